@@ -1,0 +1,58 @@
+"""Score real generations while training with the Hugging Face Trainer and FSDP.
+
+The names below are the whole public API. They load on first use, so the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from genexp.data.example import Example
+    from genexp.errors import GenexpError
+    from genexp.evaluation.api import evaluate
+    from genexp.evaluation.base import Evaluator, GenerationEvaluator, Metric, Table
+    from genexp.evaluation.check import check_evaluator
+    from genexp.evaluation.reductions import Count, Gather, Sum
+    from genexp.evaluation.shards import balanced, contiguous, strided
+    from genexp.inference.types import Generation
+    from genexp.training.mixin import EvaluatorsMixin, Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Count",
+    "Evaluator",
+    "EvaluatorsMixin",
+    "Example",
+    "Gather",
+    "Generation",
+    "GenerationEvaluator",
+    "GenexpError",
+    "Metric",
+    "Sum",
+    "Table",
+    "Trainer",
+    "balanced",
+    "check_evaluator",
+    "contiguous",
+    "evaluate",
+    "strided",
+]
+
+_MODULES = {
+    "data.example": ("Example",),
+    "errors": ("GenexpError",),
+    "evaluation.api": ("evaluate",),
+    "evaluation.base": ("Evaluator", "GenerationEvaluator", "Metric", "Table"),
+    "evaluation.check": ("check_evaluator",),
+    "evaluation.reductions": ("Count", "Gather", "Sum"),
+    "evaluation.shards": ("balanced", "contiguous", "strided"),
+    "inference.types": ("Generation",),
+    "training.mixin": ("EvaluatorsMixin", "Trainer"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"genexp.{module}"), name)
+    raise AttributeError(f"module 'genexp' has no attribute {name!r}")

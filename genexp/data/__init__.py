@@ -1,0 +1,1 @@
+"""Reading rows from files and turning them into examples."""

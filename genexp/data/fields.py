@@ -1,0 +1,70 @@
+"""A field names a column, or is a Jinja template over the row."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+import jinja2.meta
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from genexp.data.row import Row, cell, is_blank
+from genexp.errors import GenexpError, describe
+
+_ONE_EXPRESSION = re.compile(r"\{\{-?((?:(?!\{\{|\}\}).)*?)-?\}\}", re.DOTALL)
+
+
+def _refuse_null(value: Any) -> Any:
+    if value is None:
+        raise ValueError("a value is null, and would read 'None'. Write `{{ column or '' }}` to allow that")
+    return value
+
+
+_SANDBOX = ImmutableSandboxedEnvironment(
+    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_refuse_null
+)
+_SANDBOX.globals = {"range": _SANDBOX.globals["range"]}  # the other globals would hide columns of their names
+
+
+class Field:
+    def __init__(self, key: str, source: str) -> None:
+        self.key = key
+        self.columns = [source]
+        self._variables: list[str] = []
+        self._render: Callable[[dict[str, Any]], Any] | None = None
+        if "{{" in source or "{%" in source:
+            try:
+                self._compile(source)
+            except jinja2.TemplateSyntaxError as error:
+                raise GenexpError(f"`{key}` is not a valid template: {error.message}") from None
+
+    def __call__(self, row: Row) -> Any:
+        """The field's value, or None where every column that it uses is empty."""
+        cells = {name: cell(row, name) for name in self.columns}
+        if cells and all(map(is_blank, cells.values())):
+            return None
+        if self._render is None:
+            return cells[self.columns[0]]
+        variables = {name: cells[name] for name in self._variables} | {"row": {**row.values, **cells}}
+        try:
+            value = self._render(variables)
+            if isinstance(value, jinja2.Undefined):
+                str(value)  # raises, naming what is missing
+            return list(value) if hasattr(value, "__next__") else value
+        except Exception as error:
+            raise GenexpError(f"{row.origin}: the `{self.key}` template failed. {describe(error)}") from None
+
+    def _compile(self, source: str) -> None:
+        tree = _SANDBOX.parse(source)
+        self._variables = sorted(jinja2.meta.find_undeclared_variables(tree) - {"row"})
+        self.columns = self._variables + [
+            lookup.arg.value
+            for lookup in tree.find_all(nodes.Getitem)
+            if isinstance(lookup.node, nodes.Name) and lookup.node.name == "row" and isinstance(lookup.arg, nodes.Const)
+        ]
+        # A lone expression keeps its type, which is how a template yields a list.
+        if expression := _ONE_EXPRESSION.fullmatch(source):
+            self._render = _SANDBOX.compile_expression(expression[1], undefined_to_none=False)
+        else:
+            self._render = _SANDBOX.from_string(source).render
