@@ -1,0 +1,1 @@
+"""The evaluator interface and the engine that runs it across ranks."""

@@ -1,0 +1,169 @@
+"""The evaluator interface. An evaluator declares how to shard and reduce, and never calls a collective."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+from genexp.data.example import Example
+from genexp.data.loading import with_default_columns
+from genexp.data.spec import DataSpec
+from genexp.errors import GenexpError, SettingError
+from genexp.evaluation.reductions import Reduction
+from genexp.evaluation.shards import balanced
+from genexp.inference.types import Encoded, Generate, Generation, Kind
+from genexp.settings import Settings
+
+if TYPE_CHECKING:
+    from genexp.inference.codec import Codec
+    from genexp.inference.handle import ModelHandle
+
+Totals = Mapping[str, Any]
+"""The reduced fields, and `n`, the number of examples."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    better: Literal["higher", "lower"] | None = "higher"
+    """None for a count or a diagnostic, which can't select a checkpoint."""
+    mean_of: str | None = None
+    """The summed field whose mean this is. Such a metric needs no `compute`, and gets a standard error."""
+
+
+class Table(NamedTuple):
+    """An artifact of an evaluation, such as a confusion matrix."""
+
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluator(Settings):
+    """A frozen dataclass whose fields are its config. docs/evaluators.md has a complete example."""
+
+    data: DataSpec
+    batch_size: int | Literal["auto"] = "auto"
+    every: int | Literal["end"] | None = None
+    bootstrap: int = 500
+
+    needs: ClassVar[tuple[str, ...]] = ()
+    """Data fields that must be set; `a|b` asks for either."""
+    model_kinds: ClassVar[tuple[Kind, ...]] = ("causal", "seq2seq", "vision")
+
+    @property
+    def reduce(self) -> Mapping[str, Reduction]:
+        """How each field of `score` is combined."""
+        raise NotImplementedError
+
+    @property
+    def metrics(self) -> Mapping[str, Metric]:
+        raise NotImplementedError
+
+    def shard(self, costs: Sequence[float], world_size: int) -> Sequence[Sequence[int]]:
+        return balanced(costs, world_size)
+
+    def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
+        """Columns to try for data fields that the config leaves unset."""
+        return {} if with_model else {"prediction": ("prediction",), "target": ("references",)}
+
+    def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
+        """Runs once, over all examples, before training: check them, or attach a `context` to each."""
+        return examples
+
+    def requests(self, example: Example, codec: "Codec") -> Sequence[Any]:
+        """Tokenise an example, once per run. Each request is a unit of sharding."""
+        raise NotImplementedError
+
+    def cost(self, request: Any) -> float:
+        return sum(len(each.ids) for each in encoded_parts(request)) + 1
+
+    def predict(self, model: "ModelHandle", requests: Sequence[Any]) -> Sequence[Any]:
+        """One output per request."""
+        raise NotImplementedError
+
+    def join(self, outputs: Sequence[Any]) -> Any:
+        """An example's prediction from the outputs of its requests."""
+        (output,) = outputs
+        return output
+
+    def saved_prediction(self, example: Example) -> Any:
+        """The prediction that `mode=score` finds in the data."""
+        raise GenexpError(f"{type(self).__name__} needs a model, so it can't run with mode=score")
+
+    def score(self, example: Example, prediction: Any) -> Mapping[str, Any]:
+        """The fields that `reduce` names. They go into the samples file, with any others given here."""
+        raise NotImplementedError
+
+    def show(self, example: Example, prediction: Any) -> Mapping[str, Any]:
+        """Columns of the samples file that are not scores."""
+        return {}
+
+    def compute(self, totals: Totals) -> Mapping[str, float]:
+        """The metrics that are not a field's mean. A pure function."""
+        return {}
+
+    def tables(self, totals: Totals) -> Mapping[str, Table]:
+        return {}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(1, "batch_size", "every")
+        self.require_at_least(0, "bootstrap")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationEvaluator(Evaluator):
+    """An evaluator whose prediction is a `Generation`. Subclasses declare `reduce`, `metrics` and `score`."""
+
+    generate: Generate = field(default_factory=Generate)
+
+    needs: ClassVar[tuple[str, ...]] = ("prompt|messages|image",)
+
+    def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
+        return [codec.prompt(example, room=self.generate.max_new_tokens)]
+
+    def cost(self, request: Any) -> float:
+        return super().cost(request) + self.generate.max_new_tokens
+
+    def predict(self, model: "ModelHandle", requests: Sequence[Encoded]) -> Sequence[Generation]:
+        return model.generate(requests, self.generate)
+
+    def saved_prediction(self, example: Example) -> Generation:
+        saved = example.prediction
+        if example.spec.prediction == "prediction":  # a samples file keeps all of a prompt's samples beside it
+            saved = example.row.get("predictions", saved)
+        texts = saved if isinstance(saved, list) else [saved]
+        if len(texts) != self.generate.num_return_sequences:
+            raise GenexpError(
+                f"{example.origin}: {len(texts)} predictions, "
+                f"and `generate.num_return_sequences` is {self.generate.num_return_sequences}"
+            )
+        cut = tuple(self.generate.cut_at_stop("" if text is None else str(text)) for text in texts)
+        return Generation(cut, float(example.row.get("truncated") or 0))
+
+    def show(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
+        several = {"predictions": list(prediction.texts)} if len(prediction.texts) > 1 else {}
+        return {"prediction": prediction.text, **several}
+
+
+def encoded_parts(request: Any) -> list[Encoded]:
+    parts = request if isinstance(request, list | tuple) else [request]
+    return [each for each in parts if isinstance(each, Encoded)]
+
+
+def data_spec(evaluator: Evaluator, with_model: bool) -> DataSpec:
+    """The evaluator's data with its usual columns filled in, once it has every field that the evaluator needs."""
+    usual = dict(evaluator.usual_columns(with_model))
+    if evaluator.data.messages:
+        usual.pop("target", None)
+    spec = with_default_columns(evaluator.data, usual)
+    inputs = {"text", "prompt", "image"}
+    needs = (
+        evaluator.needs
+        if with_model
+        else (*(each for each in evaluator.needs if not inputs & set(each.split("|"))), "prediction")
+    )
+    for need in needs:
+        names = need.split("|")
+        if not any(getattr(spec, name) for name in names):
+            raise SettingError("data", f"needs {' or '.join(f'`{name}`' for name in names)}")
+    return spec

@@ -1,0 +1,96 @@
+"""A test for evaluators: one score on any number of ranks."""
+
+import datetime
+import math
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from genexp.errors import describe
+from genexp.evaluation.api import make_tasks
+from genexp.evaluation.base import Evaluator
+from genexp.evaluation.engine import Engine, OtherRankError
+from genexp.evaluation.registry import build_evaluators
+
+_TIMEOUT = datetime.timedelta(minutes=5)
+
+
+def check_evaluator(
+    evaluator: Evaluator | Mapping[str, Any],
+    model: Any = None,
+    tokenizer: Any = None,
+    *,
+    world_sizes: Sequence[int] = (1, 2, 3),
+) -> dict[str, float]:
+    """Raise AssertionError unless the metrics and samples are equal on real CPU ranks of each world size.
+
+    The first world size also runs with a batch size of 1. With no model, a tiny random GPT-2 stands in, unless the
+    data names a `prediction`. Returns the metrics. This starts processes, so a script must call it under
+    `if __name__ == "__main__"`.
+    """
+    built = build_evaluators({"checked": evaluator})["checked"]
+    if model is None and not (built.data.prediction or built.data.prediction_path):
+        from genexp.models.generated import tiny_model, tiny_tokenizer
+
+        model, tokenizer = tiny_model(), tiny_tokenizer()
+    cases = {f"{size} ranks": (size, evaluator) for size in world_sizes}
+    single = replace(built, batch_size=1) if built is evaluator else {**evaluator, "batch_size": 1}  # type: ignore[dict-item]
+    cases["a batch size of 1"] = (world_sizes[0], single)
+    context = torch.multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "transformers.modeling_utils"])
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "input").write_bytes(cloudpickle.dumps((model, tokenizer, list(cases.values()))))
+        torch.multiprocessing.start_processes(
+            _run_cases, (folder, os.getcwd()), nprocs=max(world_sizes), start_method="forkserver"
+        )
+        outcomes = dict(zip(cases, cloudpickle.loads(Path(folder, "output").read_bytes()), strict=True))
+    (first_case, expected), *others = outcomes.items()
+    for case, outcome in outcomes.items():
+        if isinstance(outcome, str):
+            raise AssertionError(f"with {case}, the evaluator failed: {outcome}")
+    for case, outcome in others:
+        if difference := _difference(expected, outcome):
+            raise AssertionError(f"{first_case} and {case} disagree at {difference}")
+    return dict(expected["metrics"])
+
+
+def _run_cases(rank: int, folder: str, working_folder: str) -> None:
+    os.chdir(working_folder)
+    torch.set_num_threads(1)
+    outcomes: list[Any] = []
+    source = Path(folder, "input").read_bytes()
+    for number in range(len(cloudpickle.loads(source)[2])):
+        model, tokenizer, cases = cloudpickle.loads(source)  # afresh, so that no state carries over
+        size, evaluator = cases[number]
+        if rank >= size:
+            continue
+        store = dist.FileStore(f"{folder}/store-{number}", size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+        try:
+            result = Engine().run(make_tasks(model, tokenizer, {"checked": evaluator})[0], model)
+            metrics = {name: value for name, value in result.metrics.items() if name != "seconds"}
+            outcomes.append({"metrics": metrics, "samples": result.samples})
+        except Exception as error:
+            outcomes.append(str(error) if isinstance(error, OtherRankError) else describe(error))
+        dist.destroy_process_group()
+    if rank == 0:
+        Path(folder, "output").write_bytes(cloudpickle.dumps(outcomes))
+
+
+def _difference(left: Any, right: Any, where: str = "") -> str | None:
+    if isinstance(left, dict) and isinstance(right, dict) and left.keys() == right.keys():
+        return next(filter(None, (_difference(left[key], right[key], f"{where}/{key}") for key in left)), None)
+    if isinstance(left, list) and isinstance(right, list) and len(left) == len(right):
+        return _difference(dict(enumerate(left)), dict(enumerate(right)), where)
+    if isinstance(left, float) and isinstance(right, float):
+        equal = math.isclose(left, right, rel_tol=1e-5, abs_tol=1e-7) or (math.isnan(left) and math.isnan(right))
+    else:
+        equal = left == right
+    return None if equal else f"{where.removeprefix('/')}: {left!r} and {right!r}"

@@ -1,0 +1,95 @@
+"""Finding an evaluator by `type` (built in, or an entry point) or by `_target_`."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from genexp.errors import SettingError, describe, unknown
+from genexp.evaluation.base import Evaluator
+from genexp.evaluation.reductions import Reduction, Sum
+from genexp.settings import build
+
+ENTRY_POINT_GROUP = "genexp.evaluators"
+BUILT_IN = {
+    "captioning": "genexp.evaluators.captioning:Captioning",
+    "classification": "genexp.evaluators.classification:Classification",
+    "exact_match": "genexp.evaluators.exact_match:ExactMatch",
+    "multiple_choice": "genexp.evaluators.multiple_choice:MultipleChoice",
+    "perplexity": "genexp.evaluators.perplexity:Perplexity",
+    "text_overlap": "genexp.evaluators.text_overlap:TextOverlap",
+}
+
+_ADDED_BY_THE_ENGINE = {"n", "seconds", "too_long"}
+
+
+def build_evaluators(configs: Mapping[str, Any]) -> dict[str, Evaluator]:
+    """Evaluators by instance name, from instances or their configs. A null config removes a preset's instance."""
+    evaluators = {}
+    for name, config in configs.items():
+        key = f"eval.{name}"
+        if not re.fullmatch(r"\w[\w-]*", str(name)):
+            raise SettingError(key, "an evaluator's name may hold only letters, digits, _ and -")
+        if config is not None:
+            evaluators[name] = config if isinstance(config, Evaluator) else _build(config, key)
+            _check_declarations(evaluators[name], key)
+    return evaluators
+
+
+def _build(config: Any, key: str) -> Evaluator:
+    if not isinstance(config, Mapping) or not (config.get("type") or config.get("_target_")):
+        raise SettingError(key, f"needs a `type` ({', '.join(BUILT_IN)}) or a `_target_`")
+    fields = dict(config)
+    name, target = fields.pop("type", None), fields.pop("_target_", None)
+    if target is None and name not in BUILT_IN:
+        installed = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+        if name not in installed:
+            raise SettingError(f"{key}.type", unknown("evaluator", name, [*BUILT_IN, *installed]))
+        target = installed[name]
+    return build(_load_class(str(target or BUILT_IN[name]), f"{key}._target_"), fields, key)
+
+
+def _load_class(target: str, key: str) -> type[Evaluator]:
+    """`package.module.Class`, `package.module:Class` or `path/to/file.py:Class`."""
+    location, _, name = target.rpartition(":" if ":" in target else ".")
+    try:
+        module = _import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
+    except Exception as error:
+        raise SettingError(key, f"can't import {location or target!r}. {describe(error)}") from None
+    classes = {each: cls for each, cls in vars(module).items() if isinstance(cls, type) and issubclass(cls, Evaluator)}
+    if name not in classes:
+        raise SettingError(key, unknown("evaluator class", name, classes))
+    return classes[name]
+
+
+def _import_file(path: Path) -> Any:
+    name = "genexp_plugin_" + re.sub(r"\W", "_", str(path.resolve()))
+    if name not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _check_declarations(evaluator: Evaluator, key: str) -> None:
+    owner = type(evaluator).__name__
+    try:
+        reduce, metrics = evaluator.reduce, evaluator.metrics
+    except NotImplementedError:
+        raise SettingError(key, f"{owner} must declare `reduce` and `metrics`") from None
+    if taken := _ADDED_BY_THE_ENGINE & {*reduce, *metrics}:
+        raise SettingError(key, f"{owner} declares {sorted(taken)}, which the engine adds itself")
+    for field, reduction in reduce.items():
+        if not isinstance(reduction, Reduction):
+            raise SettingError(key, f"{owner} must reduce {field!r} with Sum(), Count() or Gather()")
+    for name, metric in metrics.items():
+        if metric.mean_of and not isinstance(reduce.get(metric.mean_of), Sum):
+            raise SettingError(key, f"{owner}'s {name!r} is the mean of {metric.mean_of!r}, which it doesn't Sum()")

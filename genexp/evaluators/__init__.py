@@ -1,0 +1,1 @@
+"""The built-in evaluators. Importing them loads neither torch nor transformers."""

@@ -1,0 +1,96 @@
+"""Sequence classification, single- or multi-label. Ranks exchange counts, never logits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from genexp.data.example import Example, label_names
+from genexp.errors import GenexpError
+from genexp.evaluation.base import Evaluator, Metric, Table, Totals
+from genexp.evaluation.reductions import Count, Sum
+from genexp.inference.types import Encoded
+from genexp.metrics import classes
+
+if TYPE_CHECKING:
+    from genexp.inference.codec import Codec
+    from genexp.inference.handle import ModelHandle
+
+
+class _Truth(NamedTuple):
+    labels: list[str]
+    decisions: int
+    """With several labels a row, how many classes get a yes or a no; otherwise 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classification(Evaluator):
+    needs = ("text|prompt", "label")
+    model_kinds = ("classifier",)
+    reduce = {"accuracy": Sum(), "pairs": Count(), "decisions": Sum()}
+    metrics = {
+        "accuracy": Metric(mean_of="accuracy"),
+        **dict.fromkeys(("f1_micro", "f1_macro", "f1_weighted", "mcc"), Metric()),
+    }
+
+    def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
+        if not with_model:
+            return {"label": ("label", "labels"), "prediction": ("prediction",)}
+        return {"label": ("label", "labels")} | ({} if self.data.prompt else {"text": ("text",)})
+
+    def prepare(self, examples: Sequence[Example], codec: Any) -> Sequence[Example]:
+        if codec is not None:
+            labels = [[codec.classes[each] for each in codec.class_positions(example)] for example in examples]
+            decisions = len(codec.classes) if codec.multi_label else 0
+        else:
+            labels = [label_names(example.label) for example in examples]
+            seen = {name for each in (*labels, *map(self.saved_prediction, examples)) for name in each}
+            # A samples file knows the model's class count; other files reveal only the classes they use.
+            multi_label = any(isinstance(example.label, list) for example in examples)
+            decisions = max(len(seen), int(examples[0].row.get("decisions") or 0)) if multi_label else 0
+        return [
+            replace(example, context=_Truth(each, decisions)) for example, each in zip(examples, labels, strict=True)
+        ]
+
+    def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
+        return [codec.prompt(example)]
+
+    def predict(self, model: "ModelHandle", requests: Sequence[Encoded]) -> Sequence[list[str]]:
+        return model.classify(requests)
+
+    def saved_prediction(self, example: Example) -> list[str]:
+        names = [] if example.prediction is None else label_names(example.prediction)
+        if len(names) != 1 and not isinstance(example.label, list):
+            raise GenexpError(f"{example.origin}: expected one predicted label, got {example.prediction!r}")
+        return names
+
+    def score(self, example: Example, prediction: list[str]) -> Mapping[str, Any]:
+        labels, decisions = example.context
+        pairs: list[tuple[str | None, str | None]]
+        if decisions:
+            names = sorted({*labels, *prediction})
+            pairs = [(name if name in labels else None, name if name in prediction else None) for name in names]
+        else:
+            pairs = list(zip(labels, prediction, strict=False))
+        return {"accuracy": int(set(labels) == set(prediction)), "pairs": pairs, "decisions": decisions}
+
+    def show(self, example: Example, prediction: list[str]) -> Mapping[str, Any]:
+        labels, decisions = example.context
+        if decisions or not labels:
+            return {"prediction": prediction, "references": labels, "label": labels}
+        return {"prediction": prediction[0], "references": labels, "label": labels[0]}
+
+    def compute(self, totals: Totals) -> Mapping[str, float]:
+        counts = list(classes.per_class(totals["pairs"]).values())
+        if decisions := round(totals["decisions"]):
+            mcc = classes.matthews_of_decisions(counts, decisions)
+            return classes.f1_scores(counts, decisions // totals["n"]) | {"mcc": mcc}
+        return classes.f1_scores(counts, len(counts)) | {"mcc": classes.matthews(counts)}
+
+    def tables(self, totals: Totals) -> Mapping[str, Table]:
+        counts = classes.per_class(totals["pairs"])
+        report = [[name, each.precision, each.recall, each.f1, each.support] for name, each in counts.items()]
+        tables = {"per_class": Table(["class", "precision", "recall", "f1", "support"], report)}
+        if not totals["decisions"]:
+            cells = [[label, prediction, count] for (label, prediction), count in totals["pairs"].items()]
+            tables["confusion_matrix"] = Table(["label", "prediction", "count"], cells)
+        return tables

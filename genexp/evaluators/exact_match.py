@@ -1,0 +1,73 @@
+"""Does the generated answer equal a reference?"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from genexp.data.example import Example
+from genexp.errors import SettingError
+from genexp.evaluation.base import GenerationEvaluator, Metric
+from genexp.evaluation.reductions import Reduction, Sum
+from genexp.inference.types import Generation
+from genexp.metrics import answers
+from genexp.metrics.answers import Normalization
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExactMatch(GenerationEvaluator):
+    extract: str | None = None
+    extract_which: Literal["first", "last"] = "first"
+    normalize: Normalization | tuple[Normalization, ...] = ()
+    pass_at: tuple[int, ...] | None = None
+
+    needs = (*GenerationEvaluator.needs, "target|messages")
+
+    def check(self) -> None:
+        try:
+            re.compile(self.extract or "")
+        except re.error as error:
+            raise SettingError("extract", f"not a regular expression: {error}") from None
+        samples = self.generate.num_return_sequences
+        if self.pass_at and not (self.generate.do_sample and all(1 <= k <= samples for k in self.pass_at)):
+            raise SettingError(
+                "pass_at", "needs generate.do_sample, and each k from 1 to generate.num_return_sequences"
+            )
+
+    @property
+    def reduce(self) -> Mapping[str, Reduction]:
+        return dict.fromkeys(self.metrics, Sum())
+
+    @property
+    def metrics(self) -> Mapping[str, Metric]:
+        names = ("exact_match", "token_f1", *(f"pass@{k}" for k in self._ks))
+        return {name: Metric(mean_of=name) for name in names} | {"truncated": Metric(None, mean_of="truncated")}
+
+    def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
+        # A reference may be a worked solution to extract from, or already the bare answer.
+        expected = [self._normalized(self._extracted(each) or each) for each in example.references]
+        found = [self._extracted(text) for text in prediction.texts]
+        given = [self._normalized(each) for each in found if each is not None]
+        samples, correct = len(found), sum(answer in expected for answer in given)
+        return {
+            **({"answer": found[0]} if self.extract else {}),
+            "exact_match": correct / samples,
+            "token_f1": sum(max(answers.token_f1(answer, each) for each in expected) for answer in given) / samples,
+            **{f"pass@{k}": answers.pass_at_k(samples, correct, k) for k in self._ks},
+            "truncated": prediction.truncated,
+        }
+
+    @property
+    def _ks(self) -> Sequence[int]:
+        if not self.generate.do_sample:
+            return ()
+        return self.pass_at or sorted({1, self.generate.num_return_sequences})
+
+    def _extracted(self, text: str) -> str | None:
+        return answers.extract(text, self.extract, self.extract_which) if self.extract else text
+
+    def _normalized(self, text: str) -> str:
+        return answers.normalize(text, (self.normalize,) if isinstance(self.normalize, str) else self.normalize)

@@ -1,0 +1,73 @@
+"""Multiple choice by log-likelihood, as lm-eval scores it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from genexp.data.example import Example
+from genexp.data.loading import correct_choice
+from genexp.errors import GenexpError
+from genexp.evaluation.base import Evaluator, Metric
+from genexp.evaluation.reductions import Sum
+from genexp.inference.types import Encoded
+
+if TYPE_CHECKING:
+    from genexp.inference.codec import Codec
+    from genexp.inference.handle import ModelHandle
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultipleChoice(Evaluator):
+    needs = ("prompt|messages|image", "choices", "label")
+    reduce = {"accuracy": Sum(), "accuracy_norm": Sum()}
+    metrics = {name: Metric(mean_of=name) for name in reduce}
+
+    def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
+        saved = {} if with_model else {"prediction": ("loglikelihoods", "prediction")}
+        return {"choices": ("choices",), "label": ("label",), **saved}
+
+    def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
+        for example in examples:
+            if len(example.choices) < 2 or not all(example.choices):
+                raise GenexpError(
+                    f"{example.origin}: needs two or more choices, none empty, not {list(example.choices)}"
+                )
+        return [replace(example, context=correct_choice(example)) for example in examples]
+
+    def requests(self, example: Example, codec: "Codec") -> Sequence[list[Encoded]]:
+        return [[codec.pair(example, choice) for choice in example.choices]]
+
+    def predict(self, model: "ModelHandle", requests: Sequence[list[Encoded]]) -> Sequence[list[float]]:
+        return [[-each.nll for each in choices] for choices in model.loglikelihood(requests)]
+
+    def saved_prediction(self, example: Example) -> list[float]:
+        """A log-likelihood per choice, or the chosen one, given as a label is."""
+        if not isinstance(example.prediction, list):
+            chosen = correct_choice(replace(example, label=example.prediction))
+            return [0.0 if position == chosen else -1.0 for position in range(len(example.choices))]
+        if len(example.prediction) != len(example.choices):
+            raise GenexpError(f"{example.origin}: {len(example.prediction)} scores for {len(example.choices)} choices")
+        return [float(each) for each in example.prediction]
+
+    def score(self, example: Example, prediction: list[float]) -> Mapping[str, Any]:
+        if any(map(math.isnan, prediction)):
+            return dict.fromkeys(self.reduce, math.nan)
+        per_character = [each / len(choice) for each, choice in zip(prediction, example.choices, strict=True)]
+        return {
+            "accuracy": int(_best(prediction) == example.context),
+            "accuracy_norm": int(_best(per_character) == example.context),
+        }
+
+    def show(self, example: Example, prediction: list[float]) -> Mapping[str, Any]:
+        return {
+            "prediction": example.choices[_best(prediction)],
+            "references": [example.choices[example.context]],
+            "choices": list(example.choices),
+            "label": example.context,
+            "loglikelihoods": prediction,
+        }
+
+
+def _best(scores: Sequence[float]) -> int:
+    return max(range(len(scores)), key=scores.__getitem__)

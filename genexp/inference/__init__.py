@@ -1,0 +1,1 @@
+"""Getting predictions from a model, however its weights are held."""

@@ -1,0 +1,197 @@
+"""A codec turns examples into a model's inputs. Training and evaluation share it, so they can't drift apart."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from genexp.data.example import Example, label_names
+from genexp.errors import GenexpError, unknown
+from genexp.inference.chat import ChatTemplate
+from genexp.inference.types import IGNORED_LABEL, Encoded, Kind
+
+Inputs = dict[str, Any]
+
+# Tokenizers report a huge number when they know no limit.
+_NO_LIMIT = 1_000_000_000
+
+
+class Codec:
+    kind: ClassVar[Kind]
+    continues_prompt: ClassVar[bool] = True
+    """Whether the answer extends the prompt's own sequence, as in a decoder-only model."""
+
+    def __init__(self, config: Any, processor: Any) -> None:
+        self.config = config
+        self.processor = processor
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.chat = ChatTemplate(processor if processor.chat_template else self.tokenizer, self.tokenizer)
+        self.eos_id: int | None = first_set(self.tokenizer.eos_token_id, self.tokenizer.sep_token_id)
+        self.pad_id: int = first_set(self.tokenizer.pad_token_id, self.eos_id, 0)
+        self.positions: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+
+    def prompt(self, example: Example, room: int = 0) -> Encoded:
+        """The input to generate from, leaving `room` for the new tokens."""
+        raise NotImplementedError
+
+    def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
+        """The prompt and `target`, with labels on the target alone. For training it ends with EOS."""
+        raise GenexpError(f"a {self.kind} model can't score or learn a `target`")
+
+    def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        return self.padded_inputs([each.ids for each in batch])
+
+    def training_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        return self.prompt_inputs(batch) | {"labels": pad([each.labels for each in batch], IGNORED_LABEL)}
+
+    def scoring_inputs(self, batch: Sequence[Encoded]) -> tuple[Inputs, torch.Tensor]:
+        """Inputs, and the token that each of the last logits should predict."""
+        inputs = self.training_inputs(batch)
+        if not self.continues_prompt:
+            return inputs, inputs["labels"]
+        return inputs, inputs.pop("labels").roll(-1, dims=1)
+
+    def new_tokens(self, output: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        """What `generate` added: everything after the prompt, or after the decoder's start token."""
+        return output[:, inputs["input_ids"].shape[1] if self.continues_prompt else 1 :]
+
+    def generate_options(self, end_ids: Iterable[int]) -> dict[str, Any]:
+        return {"eos_token_id": sorted(end_ids) or None, "pad_token_id": self.pad_id}
+
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def prompt_text(self, example: Example) -> str:
+        """The prompt as the model reads it, chat template included."""
+        if example.messages:
+            return self.chat.prompt(example.messages, example.image is not None, example.origin)
+        return example.prompt or example.text or ""
+
+    @functools.cached_property
+    def context_length(self) -> int | None:
+        stated = self.tokenizer.model_max_length if self.tokenizer.model_max_length < _NO_LIMIT else None
+        if self.continues_prompt:
+            return self.positions or stated
+        # An encoder may reserve positions (RoBERTa's 514 hold 512 tokens).
+        return min(filter(None, (self.positions, stated)), default=None)
+
+    def max_length(self, example: Example) -> int:
+        asked = example.spec.max_length
+        if asked and self.positions and asked > self.positions:
+            raise GenexpError(f"`max_length` is {asked}, and the model has {self.positions} positions")
+        return asked or self.context_length or _NO_LIMIT
+
+    def must_cut(self, example: Example, length: int, limit: int) -> bool:
+        if length > limit and example.spec.too_long == "error":
+            raise GenexpError(
+                f"{example.origin}: {length} tokens, and {limit} fit. Shorten it, or set `too_long: truncate`."
+            )
+        return length > limit
+
+    def padded_inputs(self, ids: Sequence[Any], *, left: bool = False) -> Inputs:
+        masks = [np.ones(len(each), dtype=np.int64) for each in ids]
+        return {"input_ids": pad(ids, self.pad_id, left=left), "attention_mask": pad(masks, 0, left=left)}
+
+    def encoded(
+        self, example: Example, ids: Sequence[int], labels: Sequence[int] | None = None, **more: Any
+    ) -> Encoded:
+        if example.image is not None and self.kind != "vision":
+            raise GenexpError(f"{example.origin}: the data has an image, and a {self.kind} model can't see it")
+        return Encoded(
+            ids=np.asarray(ids, dtype=np.int32),
+            labels=None if labels is None else np.asarray(labels, dtype=np.int32),
+            image=example.image,
+            index=example.index,
+            origin=example.origin,
+            chat=example.messages is not None,
+            **more,
+        )
+
+    def encoder_input(self, example: Example, text: str, pair: str | None = None) -> tuple[Any, bool]:
+        """An encoder's tokens, keeping the start of a text that is too long, and whether it was."""
+        limit = self.max_length(example)
+        tokens = self.tokenizer(text, pair, verbose=False)
+        if cut := self.must_cut(example, len(tokens["input_ids"]), limit):
+            tokens = self.tokenizer(text, pair, truncation=True, max_length=limit)
+        return tokens, cut
+
+    def target_ids(self, example: Example, target: str, training: bool) -> tuple[list[int], bool]:
+        """A separate decoder's labels, and whether they were cut."""
+        ids = list(self.tokenizer(text_target=target, add_special_tokens=training, verbose=False)["input_ids"])
+        if training and self.eos_id is not None and ids[-1:] != [self.eos_id]:
+            ids.append(self.eos_id)
+        limit = self.max_length(example)
+        return ids[:limit], self.must_cut(example, len(ids), limit)
+
+
+class Seq2SeqCodec(Codec):
+    kind = "seq2seq"
+    continues_prompt = False
+
+    def prompt(self, example: Example, room: int = 0) -> Encoded:
+        tokens, cut = self.encoder_input(example, self.prompt_text(example))
+        return self.encoded(example, tokens["input_ids"], cut=cut)
+
+    def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
+        source = self.prompt(example)
+        labels, cut = self.target_ids(example, target, training)
+        return self.encoded(example, source.ids.tolist(), labels, cut=source.cut or cut)
+
+
+class ClassifierCodec(Codec):
+    kind = "classifier"
+    continues_prompt = False
+
+    def __init__(self, config: Any, processor: Any) -> None:
+        super().__init__(config, processor)
+        self.classes = [str(config.id2label[position]) for position in range(config.num_labels)]
+        self.multi_label = config.problem_type == "multi_label_classification"
+
+    def prompt(self, example: Example, room: int = 0) -> Encoded:
+        tokens, cut = self.encoder_input(example, self.prompt_text(example), example.text_pair)
+        type_ids = np.asarray(tokens["token_type_ids"], dtype=np.int32) if "token_type_ids" in tokens else None
+        return self.encoded(example, tokens["input_ids"], type_ids=type_ids, cut=cut)
+
+    def class_positions(self, example: Example) -> list[int]:
+        """The row's classes. A label is a class's name or, failing that, its position."""
+        if isinstance(example.label, list) and not self.multi_label:
+            raise GenexpError(f"{example.origin}: a list of labels needs a multi-label model (`model.multi_label`)")
+        positions = []
+        for name in label_names(example.label):
+            if name in self.classes:
+                positions.append(self.classes.index(name))
+            elif name.isdecimal() and int(name) < len(self.classes):
+                positions.append(int(name))
+            else:
+                raise GenexpError(f"{example.origin}: {unknown('label', name, self.classes)}")
+        return positions
+
+    def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        inputs = super().prompt_inputs(batch)
+        if batch[0].type_ids is not None:
+            inputs["token_type_ids"] = pad([each.type_ids for each in batch], 0)
+        return inputs
+
+    def training_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        targets = torch.zeros(len(batch), len(self.classes))
+        for row, each in enumerate(batch):
+            targets[row, np.asarray(each.labels).tolist()] = 1
+        return self.prompt_inputs(batch) | {"labels": targets if self.multi_label else targets.argmax(dim=1)}
+
+
+def pad(rows: Sequence[Any], value: int, *, left: bool = False) -> torch.Tensor:
+    width = max(map(len, rows))
+    padded = np.full((len(rows), width), value, dtype=np.int64)
+    for line, row in zip(padded, rows, strict=True):
+        start = width - len(row) if left else 0
+        line[start : start + len(row)] = row
+    return torch.from_numpy(padded)
+
+
+def first_set(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)

@@ -1,0 +1,64 @@
+"""Comparing a short answer with its references."""
+
+import math
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from typing import Literal
+
+Normalization = Literal["lowercase", "punctuation", "articles", "whitespace", "squad", "numeric"]
+
+_NUMBER = re.compile(r"([-+]?)[$€£]?((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)\s?%?\.?")
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def extract(text: str, pattern: str, which: Literal["first", "last"]) -> str | None:
+    """The match's first group that took part, or the whole match if the pattern has no group."""
+    matches = list(re.finditer(pattern, text))
+    if not matches:
+        return None
+    match = matches[0 if which == "first" else -1]
+    return next((group for group in match.groups() if group is not None), match[0])
+
+
+def normalize(text: str, steps: Iterable[Normalization]) -> str:
+    text = text.strip()
+    for step in steps:
+        text = _STEPS[step](text).strip()
+    return text
+
+
+def token_f1(prediction: str, reference: str) -> float:
+    """SQuAD's F1 over words."""
+    predicted, expected = prediction.split(), reference.split()
+    if not predicted or not expected:
+        return float(predicted == expected)
+    return 2 * (Counter(predicted) & Counter(expected)).total() / (len(predicted) + len(expected))
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include a correct one."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def _canonical_number(text: str) -> str:
+    """`$1,234.50` becomes `1234.5`. Text that is not one number stays as it is."""
+    match = _NUMBER.fullmatch(text.replace("\N{MINUS SIGN}", "-"))
+    if match is None:
+        return text
+    digits = f"{Decimal(match[2].replace(',', '')):f}"
+    if "." in digits:
+        digits = digits.rstrip("0").removesuffix(".")
+    return f"-{digits}" if match[1] == "-" and digits != "0" else digits
+
+
+_STEPS: dict[str, Callable[[str], str]] = {
+    "lowercase": str.lower,
+    "punctuation": lambda text: text.translate(_NO_PUNCTUATION),
+    "articles": lambda text: re.sub(r"\b(a|an|the)\b", " ", text),
+    "whitespace": lambda text: " ".join(text.split()),
+    "squad": lambda text: normalize(text, ("lowercase", "punctuation", "articles", "whitespace")),
+    "numeric": _canonical_number,
+}
