@@ -1,0 +1,4 @@
+path: generated:dates
+split: train
+prompt: "Date: {{date}}\nISO:"
+target: iso

@@ -1,0 +1,4 @@
+path: generated:shapes
+split: train
+chat: true
+instruction: Describe the image in a few words.

@@ -1,0 +1,4 @@
+path: generated:tickets
+split: train
+text: text
+label: topic

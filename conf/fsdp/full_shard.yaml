@@ -1,0 +1,3 @@
+# Weights, gradients and optimizer state are sharded over all ranks.
+strategy: full_shard
+eval_weights: auto

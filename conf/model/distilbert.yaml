@@ -1,0 +1,2 @@
+name: distilbert/distilbert-base-uncased
+dtype: float32

@@ -1,0 +1,2 @@
+name: distilbert/distilgpt2
+dtype: float32

@@ -1,0 +1,2 @@
+name: google/flan-t5-small
+dtype: float32

@@ -1,0 +1,2 @@
+name: HuggingFaceTB/SmolLM2-135M-Instruct
+dtype: float32

@@ -1,0 +1,82 @@
+"""The commands that work on existing run folders."""
+
+import argparse
+import json
+from pathlib import Path
+
+from genexp.tracking import console
+
+NAMES = ("report", "compare", "export", "workspace")
+
+
+def run(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m genexp")
+    commands = parser.add_subparsers(required=True)
+
+    report = commands.add_parser("report", description="Rebuild report.html, and a sweep's summary.csv.")
+    report.add_argument("folder", type=Path, help="a run or sweep folder, finished or not")
+    report.set_defaults(command=_report)
+
+    compare = commands.add_parser("compare", description="Paired differences between runs, with 95% intervals.")
+    compare.add_argument("folders", type=Path, nargs="+", help="runs, the baseline first; or a sweep, for its two best")
+    compare.add_argument(
+        "--step", type=int, help="the step to compare (default: each run's selected step, or its last)"
+    )
+    compare.add_argument("--flips", type=int, default=10, help="how many flipped examples to print (default: 10)")
+    compare.add_argument("--json", action="store_true", help="print everything as JSON")
+    compare.set_defaults(command=_compare)
+
+    export = commands.add_parser("export", description="Write a checkpoint as a model that from_pretrained loads.")
+    export.add_argument("checkpoint", type=Path, help="a folder such as RUN/checkpoints/checkpoint-100")
+    export.add_argument("output", type=Path, help="a new folder")
+    export.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its base model")
+    export.set_defaults(command=_export)
+
+    workspace = commands.add_parser("workspace", description="Build a wandb workspace from a run's declared metrics.")
+    workspace.add_argument("folder", type=Path, help="a run or sweep folder")
+    workspace.add_argument("--entity", help="default: the run's wandb.entity")
+    workspace.add_argument("--project", help="default: the run's wandb.project")
+    workspace.add_argument("--dry-run", action="store_true", help="print the layout, and save nothing")
+    workspace.set_defaults(command=_workspace)
+
+    options = parser.parse_args(arguments)
+    options.command(options)
+
+
+def _report(options: argparse.Namespace) -> None:
+    from genexp.reporting.report import write_run_report
+    from genexp.reporting.sweep import summarise_sweep
+    from genexp.runs.folder import RunFolder
+
+    if RunFolder(options.folder).exists():
+        console.say(f"Report: {write_run_report(RunFolder(options.folder))}")
+    else:
+        summarise_sweep(options.folder)
+
+
+def _compare(options: argparse.Namespace) -> None:
+    from genexp.reporting.compare import compare_runs, print_comparison
+
+    comparisons = compare_runs(options.folders, options.step)
+    if options.json:
+        print(json.dumps(comparisons, indent=2))
+    else:
+        for comparison in comparisons:
+            print_comparison(comparison, options.flips)
+
+
+def _export(options: argparse.Namespace) -> None:
+    from genexp.models.export import export_checkpoint
+
+    export_checkpoint(options.checkpoint, options.output, options.merge)
+    console.say(f"Exported to {options.output}")
+
+
+def _workspace(options: argparse.Namespace) -> None:
+    from genexp.tracking.workspace import build_workspace, print_workspace, save_workspace
+
+    workspace = build_workspace(options.folder, options.entity, options.project)
+    if options.dry_run:
+        print_workspace(workspace)
+    else:
+        console.say(f"Workspace: {save_workspace(workspace)}")

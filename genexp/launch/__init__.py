@@ -1,0 +1,1 @@
+"""The parent process: Hydra, validation and starting ranks. It imports no transformers."""

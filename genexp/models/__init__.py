@@ -1,0 +1,1 @@
+"""Loading, sharding and exporting models."""

@@ -1,0 +1,98 @@
+"""Writing a model so that plain `from_pretrained` loads it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from genexp import ranks
+from genexp.errors import GenexpError
+from genexp.inference.architectures import base_of
+from genexp.inference.weights import compute_device, reshard
+from genexp.models.loading import load_base, load_model
+from genexp.models.source import ADAPTER_INFO_NAME, ModelSource, open_model
+from genexp.runs import checkpoints, files
+from genexp.runs.config import FsdpSettings, ModelSettings
+
+
+def export_model(model: Any, source: ModelSource, folder: Path, merged: Path | None = None) -> None:
+    """Every rank calls this, and rank 0 writes. A LoRA model exports its adapter, and to `merged` if it asks to."""
+    has_adapter = base_of(model) is not model
+    weights = _gathered_weights(model, skip_base=has_adapter)
+    if ranks.rank() == 0:
+        with _new_folder(folder) as partial:
+            model.save_pretrained(
+                partial, state_dict=weights, **({"save_embedding_layers": False} if has_adapter else {})
+            )
+            source.processor.save_pretrained(partial)
+            if has_adapter:
+                info = {"format_version": files.FORMAT_VERSION, "model": source.saved_settings()}
+                files.write_json(partial / ADAPTER_INFO_NAME, info)
+        if merged and (lora := source.settings.adapter) and lora.merge:
+            import peft
+
+            _write_merged(
+                peft.PeftModel.from_pretrained(load_base(replace(source, adapter=folder)), str(folder)), source, merged
+            )
+    ranks.barrier()
+
+
+def export_checkpoint(checkpoint: Path, folder: Path, merge: bool) -> None:
+    found = checkpoints.open_checkpoint(checkpoint)
+    if found is None:
+        raise GenexpError(f"{checkpoint} is not a complete checkpoint. They are in a run's checkpoints folder.")
+    if folder.is_file() or any(folder.glob("*")):
+        raise GenexpError(f"{folder} already exists. Give a new folder.")
+    saved = found.info["model"]
+    source = open_model(
+        ModelSettings(name=str(checkpoint), dtype=saved["dtype"], trust_remote_code=saved["trust_remote_code"])
+    )
+    if merge and source.adapter is None:
+        raise GenexpError(f"--merge is for LoRA, and {checkpoint} has no adapter")
+    model = load_model(source, torch.device("cpu"), FsdpSettings())
+    if merge:
+        _write_merged(model, source, folder)
+    else:
+        export_model(model, source, folder)
+
+
+def _write_merged(model: Any, source: ModelSource, folder: Path) -> None:
+    with _new_folder(folder) as partial:
+        model.merge_and_unload().save_pretrained(partial)
+        source.processor.save_pretrained(partial)
+
+
+def _gathered_weights(model: Any, skip_base: bool) -> dict[str, torch.Tensor]:
+    """Whole tensors on rank 0's CPU, gathered one at a time. Tied weights stay one tensor, and are saved once."""
+    reshard(model)
+    device = compute_device(model)
+    whole: dict[int, torch.Tensor] = {}
+    weights = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if skip_base and "lora_" not in name and "modules_to_save" not in name:
+            continue
+        if id(tensor) not in whole:
+            full = tensor.detach().to(device).full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+            whole[id(tensor)] = full.cpu() if ranks.rank() == 0 else torch.empty(0)
+        weights[name] = whole[id(tensor)]
+    return weights
+
+
+@contextmanager
+def _new_folder(folder: Path) -> Iterator[Path]:
+    from safetensors import SafetensorError
+
+    partial = files.partial_folder(folder)
+    files.remove(partial)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        files.publish_folder(folder)
+    except (OSError, SafetensorError) as error:
+        problem = files.write_error(folder, error)
+        files.remove(partial)
+        raise problem from error

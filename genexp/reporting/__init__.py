@@ -1,0 +1,1 @@
+"""Summaries, comparisons and reports, built from run folders alone."""

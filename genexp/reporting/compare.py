@@ -1,0 +1,138 @@
+"""Is the difference between two runs real? Paired bootstrap intervals, and the examples that flipped."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from genexp.errors import GenexpError
+from genexp.evaluation import statistics
+from genexp.evaluation.base import Evaluator
+from genexp.evaluation.registry import build_evaluators
+from genexp.reporting.summary import RunSummary, ranked, summarise
+from genexp.runs.folder import RunFolder, runs_in
+from genexp.runs.resume import saved_config
+from genexp.tracking import console
+
+_RESAMPLES = 2000
+_LONGEST_SHOWN = 120
+
+
+def compare_runs(folders: Sequence[Path], step: int | None) -> list[dict[str, Any]]:
+    """Each later run against the first. A sweep folder stands for its second-best run and its best."""
+    if len(folders) == 1:
+        jobs = [job for job in ranked([summarise(run) for run in runs_in(folders[0])])[0] if job.status == "finished"]
+        if len(jobs) < 2:
+            raise GenexpError("give two run folders, or a sweep with two finished jobs")
+        baseline, others = jobs[1], [jobs[0]]
+    else:
+        baseline, *others = (summarise(RunFolder(folder)) for folder in folders)
+    return [each for other in others for each in _compare(baseline, other, step)]
+
+
+def print_comparison(comparison: dict[str, Any], most_flips: int) -> None:
+    console.say(f"\n{comparison['evaluator']}, {comparison['n']} paired examples")
+    for side in ("a", "b"):
+        console.say(
+            f"  {side.upper()}: {comparison[side]['run']} at step {comparison[side]['step']} ({comparison[side]['name']})"
+        )
+    rows = [
+        [
+            name,
+            each["a"],
+            each["b"],
+            each["difference"],
+            f"{each['ci_low']:+.4f} to {each['ci_high']:+.4f}",
+            each["verdict"],
+        ]
+        for name, each in comparison["metrics"].items()
+    ]
+    console.table(["metric", "A", "B", "B - A", "95% interval", "verdict"], rows)
+    if flips := comparison["flips"]:
+        gains = sum(flip["better"] == "b" for flip in flips)
+        console.say(
+            f"By {comparison['flipped_by']}, B does better on {gains} examples and worse on {len(flips) - gains}."
+        )
+        for flip in flips[:most_flips]:
+            console.say(f"\n  #{flip['index']} ({flip['better'].upper()} is better) {_short(flip['prompt'], end=True)}")
+            for label, key in (("reference", "references"), ("A", "a"), ("B", "b")):
+                console.say(f"    {label}: {_short(flip[key])}")
+
+
+def _compare(a: RunSummary, b: RunSummary, step: int | None) -> list[dict[str, Any]]:
+    shared = [name for name in a.manifest["evaluators"] if a.run.sample_steps(name) and b.run.sample_steps(name)]
+    if not shared:
+        raise GenexpError(f"{a.run.path} and {b.run.path} have no evaluator's samples in common")
+    evaluators = build_evaluators({name: saved_config(a.run)["eval"][name] for name in shared})
+    for name in shared:
+        rows_a, rows_b = (each.manifest["fingerprints"][f"eval.{name}.data"]["rows"] for each in (a, b))
+        if rows_a != rows_b:
+            raise GenexpError(
+                f"eval.{name} has other data in {a.run.path} than in {b.run.path}, so they can't be paired"
+            )
+        if a.manifest["evaluators"][name] != b.manifest["evaluators"][name]:
+            raise GenexpError(f"eval.{name} has other metrics in {a.run.path} than in {b.run.path}")
+    return [_compare_evaluator(name, evaluators[name], a, b, step) for name in shared]
+
+
+def _compare_evaluator(
+    name: str, evaluator: Evaluator, a: RunSummary, b: RunSummary, step: int | None
+) -> dict[str, Any]:
+    steps = [_step_to_compare(each, name, step) for each in (a, b)]
+    rows = [each.run.samples(name, at) for each, at in zip((a, b), steps, strict=True)]
+    values_a, values_b = (statistics.metrics_of_rows(evaluator, each) for each in rows)
+    draws_a, draws_b = (statistics.bootstrap(evaluator, each, _RESAMPLES) for each in rows)
+    metrics = {}
+    for metric in draws_a:
+        low, high = statistics.interval(draws_b[metric] - draws_a[metric])
+        b_is_better = (low > 0) == (evaluator.metrics[metric].better == "higher")
+        metrics[metric] = {
+            "a": values_a[metric],
+            "b": values_b[metric],
+            "difference": values_b[metric] - values_a[metric],
+            "ci_low": low,
+            "ci_high": high,
+            "verdict": ("B is better" if b_is_better else "A is better") if low > 0 or high < 0 else "within noise",
+        }
+    deciding = next((each for each in evaluator.metrics.values() if each.mean_of and each.better), None)
+    return {
+        "evaluator": name,
+        "n": len(rows[0]),
+        **{
+            side: {"run": str(each.run.path), "name": each.manifest["name"], "step": at}
+            for side, each, at in zip("ab", (a, b), steps, strict=True)
+        },
+        "metrics": metrics,
+        "flipped_by": deciding and deciding.mean_of,
+        "flips": _flips(*rows, str(deciding.mean_of), deciding.better == "higher") if deciding else [],
+    }
+
+
+def _step_to_compare(summary: RunSummary, name: str, asked: int | None) -> int:
+    steps = summary.run.sample_steps(name)
+    if asked is not None and asked not in steps and len(steps) > 1:
+        raise GenexpError(f"{summary.run.path} has eval.{name} at steps {steps}, not {asked}")
+    wanted = summary.best_step if asked is None else asked
+    return wanted if wanted is not None and wanted in steps else steps[-1]
+
+
+def _flips(rows_a: statistics.Rows, rows_b: statistics.Rows, field: str, higher: bool) -> list[dict[str, Any]]:
+    """The examples whose score changed, the largest change first."""
+    changed = [(a, b) for a, b in zip(rows_a, rows_b, strict=True) if abs(a[field] - b[field]) > 1e-9]
+    return [
+        {
+            "index": a["index"],
+            "better": "b" if (b[field] > a[field]) == higher else "a",
+            "prompt": a["prompt"],
+            "references": a["references"],
+            "a": a["prediction"],
+            "b": b["prediction"],
+        }
+        for a, b in sorted(changed, key=lambda pair: -abs(pair[0][field] - pair[1][field]))
+    ]
+
+
+def _short(value: Any, end: bool = False) -> str:
+    text = (" | ".join(map(str, value)) if isinstance(value, list) else str(value or "")).replace("\n", "\\n")
+    if len(text) <= _LONGEST_SHOWN:
+        return text
+    return f"...{text[-_LONGEST_SHOWN:]}" if end else f"{text[:_LONGEST_SHOWN]}..."

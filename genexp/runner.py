@@ -1,0 +1,155 @@
+"""What a rank does: read the data, load the model, then train or evaluate, and write the results."""
+
+import logging
+import math
+import platform
+from importlib.metadata import version
+from typing import Any
+
+import torch
+import transformers
+
+from genexp import __version__, ranks
+from genexp.errors import under_key
+from genexp.evaluation.engine import Engine
+from genexp.evaluation.task import Task
+from genexp.inference.weights import is_sharded
+from genexp.models.export import export_model
+from genexp.models.loading import load_model
+from genexp.models.source import ModelSource, open_model
+from genexp.models.weights import load_weights
+from genexp.runs import checkpoints, files, resume
+from genexp.runs.config import RunConfig
+from genexp.runs.folder import RunFolder
+from genexp.tracking import console
+from genexp.tracking.recorder import Recorder
+from genexp.training.selection import Selection
+from genexp.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("torch", "transformers", "accelerate")
+
+
+class Runner:
+    def __init__(
+        self,
+        config: RunConfig,
+        saved_values: dict[str, Any],
+        folder: RunFolder,
+        device: torch.device,
+        watchdog: Watchdog,
+    ) -> None:
+        self._config, self._saved_values, self._folder = config, saved_values, folder
+        self._device, self._watchdog = device, watchdog
+        self._recorder = Recorder(config, folder, device, watchdog)
+        self._engine = Engine(weights=config.fsdp.eval_weights, seed=config.seed, observer=self._recorder)
+        self._selection = Selection(config.objective, config.early_stopping)
+        self._fingerprints: dict[str, Any] = {}
+
+    def run(self) -> None:
+        transformers.utils.logging.disable_progress_bar()
+        results = self._train() if self._config.mode == "train" else self._evaluate_only()
+        ranks.barrier()
+        self._watchdog.pause()
+        if ranks.rank() == 0:
+            self._finish(results)
+
+    def _evaluate_only(self) -> dict[str, Any]:
+        config = self._config
+        source = open_model(config.model) if config.mode == "eval" else None
+        tasks = self._tasks(source)
+        self._start(events=0)
+        model = source and self._load(source)
+        with torch.autocast(self._device.type, self._mixed_dtype, enabled=self._mixed_dtype is not None):
+            results = {task.name: self._engine.run(task, model) for task in tasks}
+        self._selection.update(0, results)
+        self._recorder.evaluation(0, results)
+        return {"step": 0, "sharded": model is not None and is_sharded(model)}
+
+    def _train(self) -> dict[str, Any]:
+        from genexp.training.arguments import training_arguments
+        from genexp.training.dataset import labels_in, prepare_dataset
+        from genexp.training.trainer import RunContext, RunTrainer
+
+        config, folder = self._config, self._folder
+        checkpoint = ranks.from_first(next(reversed(checkpoints.complete_checkpoints(folder)), None))
+        arguments = training_arguments(config, folder, self._device, checkpoint)
+        with under_key("data"):
+            labels = ranks.from_first(labels_in(config.data) if ranks.rank() == 0 else None)
+        source = open_model(config.model, labels)
+        tasks = self._tasks(source)
+        with under_key("data"):
+            data = prepare_dataset(config.data, source.codec)
+        self._fingerprints["data"] = data.fingerprint
+        self._start(events=checkpoint.info["events"] if checkpoint else 0)
+        if config.resume:
+            console.say(
+                f"Resuming from step {checkpoint.step}." if checkpoint else "No checkpoint: starting at step 0."
+            )
+        model = self._load(source, training=True)
+        context = RunContext(folder, source, tasks, self._engine, self._selection, self._recorder, self._watchdog)
+        trainer = RunTrainer(model, arguments, data.rows, context)
+        self._watchdog.catch_stop_signals()
+        trainer.run(checkpoint)
+
+        step, best_step = trainer.state.global_step, self._selection.best_step
+        if best_step is not None and best_step != step:
+            load_weights(model, checkpoints.checkpoint_path(folder, best_step))
+        if best_step == 0:
+            log.warning("Training never improved %s, so the export holds the initial weights.", config.select)
+        self._watchdog.pause()
+        export_model(model, source, folder / "model", merged=folder / "merged")
+        if final := trainer.run_final_evaluators():
+            self._recorder.evaluation(step, final, selected_step=step if best_step is None else best_step)
+        return {"step": step, "sharded": is_sharded(model), "stopped_early": self._selection.exhausted, **data.counts}
+
+    def _tasks(self, source: ModelSource | None) -> list[Task]:
+        tasks = [Task(name, each, source and source.codec) for name, each in self._config.evaluators.items()]  # type: ignore[arg-type]
+        self._fingerprints |= {f"eval.{task.name}.data": task.fingerprint for task in tasks}
+        return tasks
+
+    def _start(self, events: int) -> None:
+        """Nothing that an earlier attempt wrote is touched until every check has passed."""
+        if ranks.rank() == 0:
+            folder = self._folder
+            if folder.holds_work():
+                resume.check_same_data(folder.manifest().get("fingerprints", {}), self._fingerprints, folder)
+                folder.rewind(events)
+                checkpoints.remove_unfinished(folder)
+            folder.write_config(self._saved_values)
+            folder.update_manifest(fingerprints=self._fingerprints, world_size=ranks.world_size())
+            self._recorder.start(self._saved_values)
+        ranks.barrier()
+
+    def _load(self, source: ModelSource, training: bool = False) -> Any:
+        config = self._config
+        how = config.fsdp.strategy if config.fsdp.enabled else "unsharded"
+        console.say(f"Loading {config.model.name} on {ranks.world_size()} x {self._device.type}, {how}.")
+        transformers.set_seed(config.seed)  # new heads and adapters start equal on every rank
+        return load_model(source, self._device, config.fsdp, self._mixed_dtype, training=training)
+
+    @property
+    def _mixed_dtype(self) -> torch.dtype | None:
+        trainer = self._config.trainer
+        return torch.bfloat16 if trainer.get("bf16") else torch.float16 if trainer.get("fp16") else None
+
+    def _finish(self, outcome: dict[str, Any]) -> None:
+        folder, selection, objective = self._folder, self._selection, self._config.objective
+        best = None
+        if objective:
+            step = outcome["step"] if selection.best_step is None else selection.best_step
+            value = math.nan if selection.best_value is None else selection.best_value
+            best = {"metric": objective.key, "value": value, "step": step, "metrics": folder.latest_metrics(step)}
+        results = {
+            "format_version": files.FORMAT_VERSION,
+            **outcome,
+            "world_size": ranks.world_size(),
+            "metrics": folder.latest_metrics(),
+            "best": best,
+            "versions": {"genexp": __version__, "python": platform.python_version()}
+            | {name: version(name) for name in _LIBRARIES},
+            "fingerprints": self._fingerprints,
+        }
+        files.write_json(folder / "results.json", results)
+        self._recorder.finish(results)

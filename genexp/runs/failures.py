@@ -1,0 +1,44 @@
+"""Each failing rank leaves a record in the run folder. That tells the other ranks to end, and the user why."""
+
+import json
+import time
+from typing import NamedTuple
+
+from genexp.runs import files
+from genexp.runs.folder import RunFolder
+from genexp.runs.secrets import scrub
+
+EXIT_AFTER_PEER = 75
+"""The exit status of a rank that ended only because another one failed."""
+EXIT_INTERRUPTED = 143
+
+
+class Failure(NamedTuple):
+    time: float
+    rank: int
+    message: str
+    details: str
+
+
+def record(run: RunFolder, rank: int, message: str, details: str = "") -> None:
+    path = run / "logs" / f"failure-rank{rank}.json"
+    if not path.exists():
+        files.write_json(path, Failure(time.time(), rank, scrub(message), scrub(details))._asdict())
+
+
+def recorded(run: RunFolder) -> list[Failure]:
+    """Earliest first. Later ones are usually ranks that lost their peer."""
+    paths = (run / "logs").glob("failure-rank*.json")
+    return sorted(Failure(**json.loads(path.read_text(encoding="utf-8"))) for path in paths)
+
+
+def forget(run: RunFolder) -> None:
+    for path in (run / "logs").glob("failure-rank*.json"):
+        path.unlink()
+
+
+def explain(failure: Failure, run: RunFolder) -> str:
+    if not failure.details:
+        return failure.message
+    log = run / "logs" / f"rank{failure.rank}.log"
+    return f"{failure.message}\n\nOn rank {failure.rank} (see {log}):\n{failure.details.rstrip()}"

@@ -1,0 +1,59 @@
+"""Checking the `trainer` section without importing transformers, which takes seconds."""
+
+import ast
+import functools
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from genexp.errors import SettingError, unknown
+from genexp.settings import convert
+
+# Fields that genexp sets itself, and what to use instead.
+_MANAGED = {
+    "output_dir": "hydra.run.dir",
+    "fsdp": "the fsdp group, as in fsdp=full_shard",
+    "fsdp_config": "the fsdp group",
+    "deepspeed": "the fsdp group",
+    "parallelism_config": "the fsdp group",
+    "use_cpu": "launch.device=cpu",
+    "ddp_timeout": "launch.timeout",
+    "load_best_model_at_end": "select",
+    "metric_for_best_model": "select",
+    "greater_is_better": "select",
+    "resume_from_checkpoint": "resume",
+    "enable_jit_checkpoint": "nothing: SIGTERM always saves a checkpoint",
+    "save_only_model": "`python -m genexp export` on a checkpoint",
+    "save_on_each_node": "a run folder that all nodes share",
+    "push_to_hub": "`hf upload` on the run's model folder",
+    "auto_find_batch_size": "gradient_accumulation_steps",
+}
+_PLAIN_TYPES: dict[str, Any] = {"int": int, "float": float, "bool": bool, "str": str, "None": None}
+
+
+@functools.cache
+def trainer_fields() -> dict[str, str]:
+    """Each field of `TrainingArguments` with its annotation, read from the installed source."""
+    spec: Any = importlib.util.find_spec("transformers")
+    module = ast.parse(Path(spec.origin).with_name("training_args.py").read_text(encoding="utf-8"))
+    (cls,) = (node for node in module.body if isinstance(node, ast.ClassDef) and node.name == "TrainingArguments")
+    fields = (node for node in cls.body if isinstance(node, ast.AnnAssign))
+    return {ast.unparse(node.target): ast.unparse(node.annotation) for node in fields}
+
+
+def check_trainer(values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        key = f"trainer.{name}"
+        if name not in trainer_fields():
+            raise SettingError(key, unknown("key", name, trainer_fields()))
+        if name in _MANAGED and value not in (None, False):
+            raise SettingError(key, f"genexp manages this. Use {_MANAGED[name]}.")
+        options = trainer_fields()[name].split(" | ")
+        if value is not None and set(options) <= _PLAIN_TYPES.keys() and "str" not in options:
+            convert(value, functools.reduce(lambda left, right: left | right, map(_PLAIN_TYPES.get, options)), key)  # type: ignore[operator]
+    reporters = values.get("report_to")
+    if {"wandb", "all"} & set(reporters if isinstance(reporters, list) else [reporters]):
+        raise SettingError(
+            "trainer.report_to", "genexp logs to wandb itself (see wandb.mode). List only other reporters."
+        )

@@ -1,0 +1,1 @@
+"""Where a run reports as it goes: its folder, the console and wandb."""

@@ -1,0 +1,118 @@
+"""genexp's evaluators in any Trainer, with no Hydra."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import transformers
+from accelerate.utils import fsdp2_prepare_model
+
+from genexp.errors import GenexpError, SettingError, unknown
+from genexp.evaluation.api import Evaluators, logged_metrics, make_tasks
+from genexp.evaluation.engine import Engine, Result
+from genexp.evaluation.task import Task
+from genexp.inference.types import EvalWeights
+from genexp.settings import convert
+from genexp.training.cpu_fsdp import enable_fsdp_on_cpu
+from genexp.training.schedule import Schedule
+
+# Trainer insists on an evaluation dataset, and evaluators bring their own.
+_NO_DATASET: Any = ()
+
+
+class EvaluatorsMixin:
+    """Put this before a Trainer class: `class MyTrainer(EvaluatorsMixin, Seq2SeqTrainer)`.
+
+    Metrics are logged in Trainer's style, as `eval_<instance>/<metric>`, which wandb and TensorBoard show as
+    `eval/<instance>/<metric>`. `metric_for_best_model="<instance>/<metric>"` takes its direction from the evaluator.
+    """
+
+    args: Any
+    state: Any
+    control: Any
+
+    def __init__(
+        self: Any, *args: Any, evaluators: Evaluators, eval_weights: EvalWeights = "auto", **kwargs: Any
+    ) -> None:
+        if len(args) < 5 and kwargs.get("eval_dataset") is None:  # the fifth argument is the dataset
+            kwargs["eval_dataset"] = _NO_DATASET
+        super().__init__(*args, **kwargs)
+        if evaluators and self.processing_class is None:
+            raise GenexpError("evaluators need the tokenizer. Pass it as `processing_class`.")
+        if evaluators and self.is_deepspeed_enabled:
+            raise GenexpError("evaluators don't run under DeepSpeed. Use FSDP2 or DDP.")
+        self._tasks = make_tasks(self.model, self.processing_class, evaluators) if evaluators else []
+        self._engine = Engine(weights=convert(eval_weights, EvalWeights, "eval_weights"), seed=self.args.seed)
+        self._schedule = Schedule(self._tasks)
+        self._unreported: dict[str, float] = {}
+        self.add_callback(self._schedule)
+        self._take_direction_from_evaluator()
+
+    def create_accelerator_and_postprocess(self: Any) -> None:
+        super().create_accelerator_and_postprocess()  # type: ignore[misc]
+        enable_fsdp_on_cpu(self)
+
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        output = super().train(*args, **kwargs)  # type: ignore[misc]
+        self._after_training()
+        return output
+
+    def evaluate(self: Any, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """During training, run the evaluators that are due; otherwise all. An `eval_dataset` is evaluated as usual."""
+        usual = functools.partial(super().evaluate, eval_dataset, *args, **kwargs)  # type: ignore[misc]
+        if eval_dataset is not None:
+            return usual()
+        tasks = self._schedule.take_due() if self.is_in_train else self._tasks
+        metrics = logged_metrics(self._run_tasks(tasks), prefix=f"{kwargs.get('metric_key_prefix', 'eval')}_")
+        if self.eval_dataset is not _NO_DATASET and (self._schedule.regular or not self.is_in_train):
+            self._unreported = metrics
+            return usual()
+        self.control.should_evaluate = False
+        if metrics:
+            self.log(metrics)
+            self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Callbacks such as early stopping get Trainer's metrics and the evaluators' in one event."""
+        output = super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+        output.metrics.update(self._unreported)
+        self._unreported = {}
+        return output
+
+    def _determine_best_metric(self: Any, metrics: Mapping[str, float], trial: Any) -> bool:
+        watched = f"eval_{(self.args.metric_for_best_model or '').removeprefix('eval_')}"
+        if watched not in metrics and ("/" in watched or not self._schedule.regular):
+            return False  # only evaluators on another schedule ran
+        return bool(super()._determine_best_metric(metrics, trial))  # type: ignore[misc]
+
+    def _run_tasks(self: Any, tasks: Iterable[Task]) -> dict[str, Result]:
+        if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
+            fsdp2_prepare_model(self.accelerator, self.model)  # Trainer shards only when it trains; twice is once
+        with self.accelerator.autocast():
+            return {task.name: self._engine.run(task, self.model) for task in tasks}
+
+    def _after_training(self: Any) -> dict[str, Result]:
+        """Run the evaluators with `every: end`, on the weights that training left in the model."""
+        results = self._run_tasks(task for task in self._tasks if task.evaluator.every == "end")
+        if results:
+            self.log(logged_metrics(results, prefix="eval_"))
+        return dict(results)
+
+    def _take_direction_from_evaluator(self: Any) -> None:
+        watched = (self.args.metric_for_best_model or "").removeprefix("eval_")
+        if "/" not in watched or not self._tasks:
+            return
+        directions = {
+            f"{task.name}/{name}": metric.better
+            for task in self._tasks
+            for name, metric in task.evaluator.metrics.items()
+            if metric.better and task.evaluator.every != "end"
+        }
+        if watched not in directions:
+            raise SettingError("metric_for_best_model", unknown("metric", watched, directions))
+        self.args.greater_is_better = directions[watched] == "higher"
+
+
+class Trainer(EvaluatorsMixin, transformers.Trainer):
+    """`transformers.Trainer`, taking `evaluators`."""

@@ -1,0 +1,30 @@
+"""The order of training rows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch.utils.data import Sampler
+
+
+class EpochOrder(Sampler[int]):
+    """An order that depends only on the seed and the epoch, in whole global batches.
+
+    An epoch's last batch is filled from its first rows. Left to accelerate, that filling would depend on the number of
+    ranks, and so would the loss.
+    """
+
+    def __init__(self, rows: int, global_batch: int, seed: int | None, drop_last: bool) -> None:
+        """With no seed, rows keep their order."""
+        self._rows, self._seed = rows, seed
+        self._length = (rows // global_batch if drop_last else -(-rows // global_batch)) * global_batch
+        self.epoch = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        if self._seed is None:
+            order = np.arange(self._rows)
+        else:
+            order = np.random.default_rng([self._seed, self.epoch]).permutation(self._rows)
+        return map(int, np.resize(order, self._length))

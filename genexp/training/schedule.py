@@ -1,0 +1,46 @@
+"""Which evaluators are due at a step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import TrainerCallback
+
+from genexp.evaluation.task import Task
+
+
+class Schedule(TrainerCallback):
+    """Trainer's own schedule covers evaluators with no `every`. All run at the last step, and none twice at one."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.tasks = tasks
+        self.due: list[str] = []
+        self.done: set[str] = set()
+        self.regular = True
+        """Whether Trainer's own schedule asked for this evaluation."""
+
+    def take_due(self) -> list[Task]:
+        names, self.due = self.due, []
+        self.done.update(names)
+        return [task for task in self.tasks if task.name in names]
+
+    def add_due(self, *, step: int | None = None, regular: bool = False, everything: bool = False) -> None:
+        for task in self.tasks:
+            every = task.evaluator.every
+            if every == "end" or task.name in (*self.done, *self.due):
+                continue
+            if everything or (regular if every is None else step is not None and step % every == 0):
+                self.due.append(task.name)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.done, self.regular = set(), True
+        self.add_due(everything=args.eval_on_start and state.global_step == 0)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.done, self.due, self.regular = set(), [], control.should_evaluate
+        step = state.global_step
+        self.add_due(step=step, regular=self.regular, everything=step >= state.max_steps)
+        control.should_evaluate |= bool(self.due)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.regular = control.should_evaluate
+        self.add_due(regular=self.regular)

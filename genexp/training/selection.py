@@ -1,0 +1,43 @@
+"""Which step is the best so far, and when to stop waiting for a better one."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from genexp.evaluation.engine import Result
+from genexp.runs.config import EarlyStopping, Objective
+
+
+class Selection:
+    """Every rank sees the same metrics, so every rank decides alike."""
+
+    def __init__(self, objective: Objective | None, stopping: EarlyStopping) -> None:
+        self._objective, self._stopping = objective, stopping
+        self.best_step: int | None = None
+        self.best_value: float | None = None
+        self.waited = 0
+
+    def update(self, step: int, results: Mapping[str, Result]) -> bool:
+        """Whether this step is the new best. A tie goes to the earlier step, unless that is the untrained model."""
+        objective = self._objective
+        if objective is None or objective.instance not in results:
+            return False
+        value = results[objective.instance].metrics[objective.metric]
+        if self.best_value is None:
+            gain = math.nan if math.isnan(value) else math.inf
+        else:
+            gain = value - self.best_value if objective.better == "higher" else self.best_value - value
+        self.waited = 0 if gain > self._stopping.min_delta else self.waited + 1
+        if improved := gain > 0 or (gain == 0 and self.best_step == 0):
+            self.best_step, self.best_value = step, value
+        return improved
+
+    @property
+    def exhausted(self) -> bool:
+        return self._stopping.patience is not None and self.waited >= self._stopping.patience
+
+    def state(self) -> dict[str, Any]:
+        return {"best_step": self.best_step, "best_value": self.best_value, "waited": self.waited}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.best_step, self.best_value, self.waited = state["best_step"], state["best_value"], state["waited"]
