@@ -24,7 +24,7 @@ _OPEN, _CLOSE = "\u27e6", "\u27e7"
 def preview(config: RunConfig) -> None:
     transformers.utils.logging.set_verbosity_error()
     with under_key("data"):
-        labels = labels_in(config.data) if config.has_training_data else None
+        labels = labels_in(config) if config.has_training_data else None
     codec = open_model(config.model, labels).codec
     console.say(f"Tokens between {_OPEN} and {_CLOSE} carry loss, or are scored.")
     if config.has_training_data:

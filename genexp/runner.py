@@ -76,7 +76,7 @@ class Runner:
         checkpoint = ranks.from_first(next(reversed(checkpoints.complete_checkpoints(folder)), None))
         arguments = training_arguments(config, folder, self._device, checkpoint)
         with under_key("data"):
-            labels = ranks.from_first(labels_in(config.data) if ranks.rank() == 0 else None)
+            labels = ranks.from_first(labels_in(config) if ranks.rank() == 0 else None)
         source = open_model(config.model, labels)
         tasks = self._tasks(source)
         with under_key("data"):

@@ -48,7 +48,7 @@ def with_default_columns(spec: DataSpec, defaults: Mapping[str, Sequence[str]]) 
     unset = {key: names for key, names in defaults.items() if getattr(spec, key) is None}
     if not unset:
         return spec
-    columns = _first_columns(spec, Renderer(spec).columns + [name for names in unset.values() for name in names])
+    columns = _first_columns(spec, [name for names in unset.values() for name in names])
     if spec.prediction_path:
         columns += _first_columns(DataSpec(path=spec.prediction_path), _JOIN_KEYS)
     found: dict[str, Any] = {
@@ -102,8 +102,8 @@ def correct_choice(example: Example) -> int:
     )
 
 
-def _first_columns(spec: DataSpec, hints: Sequence[str]) -> list[str]:
-    row = next(read_rows(spec, hints), None)
+def _first_columns(spec: DataSpec, likely: Sequence[str]) -> list[str]:
+    row = next(read_rows(spec, Renderer(spec).columns, likely), None)
     if row is None:
         raise GenexpError(f"{spec.source}: no rows")
     return list(row.values)

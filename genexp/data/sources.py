@@ -31,8 +31,8 @@ _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing"
 _NOT_DATA = re.compile(r"\.|~\$|__MACOSX|(readme|licen[sc]e)\b", re.IGNORECASE)
 
 
-def read_rows(spec: DataSpec, wanted: Collection[str] = ()) -> Iterator[Row]:
-    """Stream every row. The `wanted` columns help to find a table's header and delimiter."""
+def read_rows(spec: DataSpec, wanted: Collection[str] = (), likely: Collection[str] = ()) -> Iterator[Row]:
+    """Stream every row. The columns that are `wanted`, or only `likely`, help to find a table's header."""
     if spec.rows is not None:
         yield from _numbered(spec.rows, "rows")
     elif spec.path is None:
@@ -43,7 +43,10 @@ def read_rows(spec: DataSpec, wanted: Collection[str] = ()) -> Iterator[Row]:
         yield from _numbered(_load_dataset(spec), spec.path)
     else:
         for path in find_files(spec):
-            yield from _read_file(path, spec, wanted)
+            form = spec.format or _format_of(path)
+            if form == "text" and spec.format is None and any(name != "text" for name in wanted):
+                form = "csv"  # Excel saves tab-separated tables as .txt
+            yield from _read_file(path, form, spec, [*wanted, *likely])
 
 
 def content_hash(spec: DataSpec) -> str:
@@ -120,8 +123,8 @@ def _format_of(path: Path) -> Format | None:
     return _FORMATS.get(plain.suffix.lower())
 
 
-def _read_file(path: Path, spec: DataSpec, wanted: Collection[str]) -> Iterator[Row]:
-    match spec.format or _format_of(path):
+def _read_file(path: Path, form: Format | None, spec: DataSpec, wanted: Collection[str]) -> Iterator[Row]:
+    match form:
         case "json":
             return read_json(path, spec, wanted)
         case "csv":
@@ -130,8 +133,6 @@ def _read_file(path: Path, spec: DataSpec, wanted: Collection[str]) -> Iterator[
             return read_excel(path, spec, wanted)
         case "parquet":
             return _read_parquet(path)
-        case "text" if spec.format is None and any(name != "text" for name in wanted):
-            return read_delimited(path, spec, wanted)  # Excel saves tab-separated tables as .txt
         case "text":
             return read_text(path, spec)
     raise GenexpError(f"{path}: can't tell the format from the name. Set `format`: json, csv, parquet, excel or text.")

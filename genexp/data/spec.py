@@ -96,3 +96,8 @@ class DataSpec(Settings):
     @property
     def source(self) -> str:
         return self.path or "rows"
+
+
+def label_columns(spec: DataSpec) -> dict[str, tuple[str, ...]]:
+    """The columns that classification data usually has."""
+    return {"label": ("label", "labels")} | ({} if spec.prompt else {"text": ("text",)})

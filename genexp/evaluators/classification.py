@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from genexp.data.example import Example, label_names
+from genexp.data.spec import label_columns
 from genexp.errors import GenexpError
 from genexp.evaluation.base import Evaluator, Metric, Table, Totals
 from genexp.evaluation.reductions import Count, Sum
@@ -35,7 +36,7 @@ class Classification(Evaluator):
     def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
         if not with_model:
             return {"label": ("label", "labels"), "prediction": ("prediction",)}
-        return {"label": ("label", "labels")} | ({} if self.data.prompt else {"text": ("text",)})
+        return label_columns(self.data)
 
     def prepare(self, examples: Sequence[Example], codec: Any) -> Sequence[Example]:
         if codec is not None:

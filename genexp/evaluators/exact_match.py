@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from genexp.data.example import Example
 from genexp.errors import SettingError
@@ -12,9 +12,6 @@ from genexp.evaluation.reductions import Reduction, Sum
 from genexp.inference.types import Generation
 from genexp.metrics import answers
 from genexp.metrics.answers import Normalization
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)

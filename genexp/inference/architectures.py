@@ -69,12 +69,7 @@ def logits_processors(model: Any, options: Generate) -> list[str]:
     configured = getattr(base_of(model), "generation_config", None)
     settings = configured.to_diff_dict() if configured is not None else {}
     settings |= {name: getattr(options, name) for name in _PROCESSOR_OPTIONS if getattr(options, name) is not None}
-    return [
-        name
-        for name, value in settings.items()
-        if name not in _OVERRIDDEN and not name.startswith("_") and (value or (value is not False and "id" in name))
-        if value is not None and value != _NEUTRAL.get(name)
-    ]
+    return [name for name, value in settings.items() if _alters_logits(name, value)]
 
 
 def pads_safely(model: Any) -> bool:
@@ -101,6 +96,12 @@ def finish_logits(config: Any, logits: torch.Tensor) -> torch.Tensor:
     elif config.model_type in ("gemma2", "gemma3_text") and (cap := config.final_logit_softcapping):
         logits = logits.div_(cap).tanh_().mul_(cap)
     return logits
+
+
+def _alters_logits(name: str, value: Any) -> bool:
+    if name in _OVERRIDDEN or name.startswith("_") or value is None:
+        return False
+    return name.endswith("_id") or (bool(value) and value != _NEUTRAL.get(name))  # 0 is a token's id too
 
 
 def _is_stock(model: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ _DEFAULT_WINDOW = 2048
 
 
 class CausalCodec(Codec):
-    kind: Kind = "causal"  # type: ignore[misc]
+    kind: ClassVar[Kind] = "causal"
 
     def prompt(self, example: Example, room: int = 0) -> Encoded:
         ids = self.prompt_ids(example, self.prompt_text(example))
@@ -116,11 +117,8 @@ class CausalCodec(Codec):
 
     def _prompt_labels(self, example: Example, prompt: str, ids: list[int]) -> list[int]:
         """Within a prompt, only a conversation's earlier assistant turns carry loss."""
-        spans = (
-            self.chat.earlier_answers(example.messages or (), example.image is not None, example.origin)
-            if (example.messages)
-            else []
-        )
+        with_image = example.image is not None
+        spans = self.chat.earlier_answers(example.messages, with_image, example.origin) if example.messages else []
         if not spans:
             return [IGNORED_LABEL] * len(ids)
         offsets = self.tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]

@@ -67,7 +67,7 @@ class Tree(NamedTuple):
 
 
 class Prefill:
-    """A pass over whole sequences. `keep` receives each layer's keys and values, padded to (rows, heads, length, size)."""
+    """A pass over whole sequences. `keep` gets each layer's keys and values as (rows, heads, length, size)."""
 
     def __init__(
         self,

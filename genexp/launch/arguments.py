@@ -18,6 +18,7 @@ BUILT_IN_CONFIGS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKA
 _FOLDER_FLAGS = ("--config-dir", "-cd")
 _FLAGS_WITH_A_VALUE = (*_FOLDER_FLAGS, "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p")
 _ADDED_GROUPS = ("experiment", "sweep")
+_PLAIN_KEYS = {each.name for each in dataclasses.fields(RunConfig) if each.default is not dataclasses.MISSING}
 
 
 @dataclass
@@ -28,7 +29,8 @@ class Arguments:
 
 
 def parse_arguments(command_line: list[str]) -> Arguments:
-    arguments, typed, user_folders = Arguments(), [], []
+    arguments, user_folders = Arguments(), []
+    typed: list[str] = []
     for previous, argument in zip(["", *command_line], command_line, strict=False):
         if previous in _FOLDER_FLAGS or argument.startswith("--config-dir="):
             user_folders.append(Path(argument.removeprefix("--config-dir=")))
@@ -74,7 +76,7 @@ def _as_hydra_wants(argument: str, groups: set[str]) -> str:
         return f"{key}={value}"
     sections = {each.name for each in dataclasses.fields(RunConfig)} | groups
     if (section := key.partition(".")[0]) not in sections:
-        raise SettingError(key, unknown("key", section, sections))
+        raise SettingError(key, unknown("key", section, sections - _PLAIN_KEYS if "." in key else sections))
     # The schema checks keys itself, so one that no YAML file mentions needs no leading +.
     return f"++{key}={value}"
 

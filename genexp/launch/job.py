@@ -45,6 +45,9 @@ def run_job(composed: DictConfig) -> float | None:
     )
     try:
         return _run_in_sweep(job, composed, hydra) if in_sweep else _run(job, _resolve(composed, job))
+    except GenexpError as error:
+        console.error(str(error))
+        raise SystemExit(1) from None  # for any other exception, Hydra prints the overrides, secrets included
     finally:
         with suppress(OSError):
             folder.path.rmdir()  # Hydra makes the folder even for a job that never uses it
@@ -142,6 +145,8 @@ def _environment(ranks: int, gpus: list[str]) -> dict[str, str]:
         "OMP_NUM_THREADS": str(max(1, cores // ranks)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "MASTER_ADDR": "127.0.0.1",
+        # Huge pages for large CPU tensors. Otherwise page faults can take as long as the arithmetic.
+        **({"THP_MEM_ALLOC_ENABLE": "1"} if sys.platform == "linux" and not gpus else {}),
     }
     return {**defaults, **os.environ, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 

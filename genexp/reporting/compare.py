@@ -31,10 +31,8 @@ def compare_runs(folders: Sequence[Path], step: int | None) -> list[dict[str, An
 
 def print_comparison(comparison: dict[str, Any], most_flips: int) -> None:
     console.say(f"\n{comparison['evaluator']}, {comparison['n']} paired examples")
-    for side in ("a", "b"):
-        console.say(
-            f"  {side.upper()}: {comparison[side]['run']} at step {comparison[side]['step']} ({comparison[side]['name']})"
-        )
+    for label, side in (("A", comparison["a"]), ("B", comparison["b"])):
+        console.say(f"  {label}: {side['run']} at step {side['step']} ({side['name']})")
     rows = [
         [
             name,
@@ -103,7 +101,7 @@ def _compare_evaluator(
         },
         "metrics": metrics,
         "flipped_by": deciding and deciding.mean_of,
-        "flips": _flips(*rows, str(deciding.mean_of), deciding.better == "higher") if deciding else [],
+        "flips": _flips(rows[0], rows[1], str(deciding.mean_of), deciding.better == "higher") if deciding else [],
     }
 
 

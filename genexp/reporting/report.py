@@ -26,6 +26,8 @@ _MOST_RUNS_WITH_SAMPLES = 4
 _LONGEST_TEXT = 1_200
 _THUMBNAIL_SIDE = 224
 
+_CURVE_PARTS = (("value", ""), ("low", "_ci_low"), ("high", "_ci_high"))
+
 
 def write_run_report(run: RunFolder) -> Path:
     return write_report(run.path, [summarise(run)])
@@ -90,9 +92,6 @@ def _run_data(summary: RunSummary, folder: Path) -> dict[str, Any]:
     }
 
 
-_CURVE_PARTS = (("value", ""), ("low", "_ci_low"), ("high", "_ci_high"))
-
-
 def _all_samples(summary: RunSummary, share: float, images: dict[str, str]) -> dict[str, Any]:
     found = {name: _samples(summary, name, share, images) for name in summary.manifest["evaluators"]}
     return {name: samples for name, samples in found.items() if samples}
@@ -109,7 +108,7 @@ def _samples(summary: RunSummary, instance: str, share: float, images: dict[str,
     every = math.ceil(max(*loads, sum("image" in row for row in rows) / _MOST_IMAGES))
     metrics = summary.manifest["evaluators"][instance].values()
     deciding = next((metric for metric in metrics if metric["mean_of"] and metric["better"]), None)
-    score = deciding and deciding["mean_of"]
+    score: Any = deciding and deciding["mean_of"]
     return {
         "total": len(rows),
         "steps": steps,
@@ -164,12 +163,13 @@ def _page(title: str, data: dict[str, Any]) -> str:
         f"'sha256-{base64.b64encode(hashlib.sha256(each.encode()).digest()).decode()}'" for each in scripts
     )
     policy = f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data: blob:"
+    style = (assets / "report.css").read_text(encoding="utf-8")
     payload = json.dumps(_finite(data), separators=(",", ":")).replace("<", "\\u003c")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}"><link rel="icon" href="data:,">'
-        f"<title>{html.escape(title)} | genexp</title><style>{(assets / 'report.css').read_text(encoding='utf-8')}</style>"
+        f"<title>{html.escape(title)} | genexp</title><style>{style}</style>"
         f'</head><body><main id="report"></main><script type="application/json" id="data">{payload}</script>'
         + "".join(f"<script>{script}</script>" for script in scripts)
         + "</body></html>\n"

@@ -62,7 +62,7 @@ def _write_csv(folder: Path, jobs: list[RunSummary]) -> None:
     # Quoted, or a spreadsheet that splits on semicolons could find a formula inside a cell.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     for cells in (columns, *([row.get(column) for column in columns] for row in rows)):
-        writer.writerow(map(as_spreadsheet_text, cells))
+        writer.writerow([as_spreadsheet_text(cell) for cell in cells])
     files.write_text(folder / "summary.csv", text.getvalue())
 
 

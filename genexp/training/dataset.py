@@ -21,13 +21,14 @@ from genexp.data.example import Example, label_names
 from genexp.data.images import check_image
 from genexp.data.loading import few_shot_source, iter_examples, with_default_columns
 from genexp.data.sources import content_hash, file_hash
-from genexp.data.spec import CAPTION_COLUMNS, DataSpec
+from genexp.data.spec import CAPTION_COLUMNS, DataSpec, label_columns
 from genexp.errors import GenexpError
 from genexp.inference.causal_codec import CausalCodec
 from genexp.inference.codec import ClassifierCodec, Codec, Inputs
 from genexp.inference.types import IGNORED_LABEL, Encoded
 from genexp.models.source import DataLabels
 from genexp.runs import files
+from genexp.runs.config import RunConfig
 
 log = logging.getLogger(__name__)
 
@@ -89,8 +90,10 @@ def training_sequences(spec: DataSpec, codec: Codec) -> Iterator[Encoded]:
     raise GenexpError(f"a {codec.kind} model trains on `prompt` and `target`, or `messages`{plain_text}")
 
 
-def labels_in(spec: DataSpec) -> DataLabels | None:
+def labels_in(config: RunConfig) -> DataLabels | None:
     """The classes in labelled training data: numbers by value, from 0, and names in alphabetical order."""
+    classifies = any(each.model_kinds == ("classifier",) for each in config.evaluators.values())
+    spec = _with_label_columns(config.data) if classifies or config.model.kind == "classifier" else config.data
     if not spec.label or spec.target or spec.messages:
         return None
     names: set[str] = set()
@@ -110,11 +113,15 @@ def _with_usual_columns(spec: DataSpec, codec: Codec) -> DataSpec:
     if codec.kind == "vision" and not spec.text:
         return with_default_columns(spec, CAPTION_COLUMNS)
     if codec.kind == "classifier":
-        return with_default_columns(spec, {"label": ("label", "labels")} | ({} if spec.prompt else {"text": ("text",)}))
+        return _with_label_columns(spec)
     if spec.prompt or spec.target or spec.text:
         return spec
     chat = with_default_columns(spec, {"messages": ("messages",)})
     return chat if chat.messages else with_default_columns(spec, {"text": ("text",)})
+
+
+def _with_label_columns(spec: DataSpec) -> DataSpec:
+    return with_default_columns(spec, label_columns(spec))
 
 
 def _pairs(example: Example, codec: Codec) -> Iterator[Encoded]:

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: run test quick lint bench soak
+
+run: .venv/.base
+	$(BIN)/python -m genexp +experiment=gpt2_fsdp $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
+
+quick: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not slow" $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/.base
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+.venv/.base: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+	$(INSTALL) --editable '.[$*]'
+	touch $@

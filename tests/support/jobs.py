@@ -1,0 +1,137 @@
+"""Whole jobs. `run` is quick and starts at the runner; `command` is the real command line, and takes ten seconds."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from omegaconf import OmegaConf
+
+from genexp import worker
+from genexp.errors import GenexpError
+from genexp.runs import failures, lifecycle
+from genexp.runs.config import parse_config
+from genexp.runs.folder import RunFolder
+from genexp.tracking import console
+from genexp.watchdog import Watchdog
+from tests.support.ranks import start_ranks
+
+ROOT = Path(__file__).resolve().parents[2]
+
+DATES = {"path": "generated:dates", "prompt": "Date: {{date}}\nISO:", "target": "iso"}
+HELD_OUT = {**DATES, "split": "validation", "limit": 7}
+TINY_JOB = {
+    "model": {"name": "generated:gpt2"},
+    "data": {**DATES, "split": "train", "limit": 48},
+    "trainer": {"max_steps": 4, "logging_steps": 1, "learning_rate": 3e-3, "per_device_train_batch_size": 4},
+    "launch": {"device": "cpu"},
+    "wandb": {"mode": "disabled"},
+}
+SHARDED = {"fsdp": {"strategy": "full_shard"}}
+EVALUATORS = {
+    "eval": {
+        "heldout": {"type": "perplexity", "data": HELD_OUT},
+        "dates": {"type": "exact_match", "data": HELD_OUT, "generate": {"max_new_tokens": 12}},
+    }
+}
+# Learning these rows by heart first helps with the held-out ones, and then harms them.
+OVERFITTING = {
+    **TINY_JOB,
+    "model": {"name": "generated:gpt2", "config": {"resid_pdrop": 0.1}},
+    "data": {"rows": [{"text": "ab" * (3 + number)} for number in range(12)], "packing": False},
+    "trainer": {
+        "max_steps": 24,
+        "eval_steps": 2,
+        "save_steps": 1,
+        "logging_steps": 1,
+        "learning_rate": 5e-3,
+        "per_device_train_batch_size": 2,
+    },
+    "select": "heldout/perplexity",
+    "eval": {"heldout": {"type": "perplexity", "data": {"rows": [{"text": "aabbaaab"}, {"text": "abbbaa"}]}}},
+}
+QUICK_SMOKE = [
+    "+experiment=smoke",
+    "launch.device=cpu",
+    "wandb.mode=disabled",
+    "trainer.max_steps=4",
+    "trainer.logging_steps=1",
+]
+
+
+def merged(*layers):
+    return OmegaConf.to_container(OmegaConf.merge(*layers))
+
+
+def run(folder, *layers, ranks=1, base=TINY_JOB, before=None, overrides=(), sweep=None):
+    """Run a job on real ranks, and return its folder. Each rank calls `before` first. A failure is a GenexpError."""
+    job = lifecycle.Job(
+        values=merged(base, *layers), folder=RunFolder(Path(folder)), overrides=list(overrides), sweep=sweep
+    )
+    with lifecycle.open_run(job, parse_config(job.values)):
+        (job.folder / "logs").mkdir(exist_ok=True)
+        outcomes = start_ranks(ranks, _rank, job.values, job.folder, before)
+        causes = [failures.explain(each, job.folder) for each in failures.recorded(job.folder)]
+        error = next(iter(causes + [problem for ok, problem in outcomes if not ok]), None)
+        lifecycle.close_run(job.folder, "failed" if error else "finished", error)
+    if error:
+        raise GenexpError(error)
+    return job.folder
+
+
+def _rank(values, folder, before):
+    from genexp import ranks
+
+    console.attach_rank(folder / "logs" / f"rank{ranks.rank()}.log", ranks.rank())
+    watchdog = Watchdog(folder, ranks.rank(), None)
+    if before:
+        before()
+    worker._guarded(lambda: worker._execute(parse_config(values), values, folder, "cpu", watchdog), watchdog)
+
+
+def command_line(*arguments):
+    return [sys.executable, "-m", "genexp", *map(str, arguments)]
+
+
+def command(*arguments, cwd, status=0, env=None, timeout=400):
+    """Run `python -m genexp`, check its exit status, and return all that it printed."""
+    done = subprocess.run(
+        command_line(*arguments),
+        cwd=cwd,
+        env=env,
+        timeout=timeout,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+@contextmanager
+def started(*arguments, cwd):
+    """A job in the background, in its own process group as a shell would start it."""
+    with (Path(cwd) / "output").open("w") as output:
+        process = psutil.Popen(command_line(*arguments), cwd=cwd, stdout=output, stderr=output, start_new_session=True)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            process.kill()
+
+
+def wait_until(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def alive(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(is_alive, processes))
