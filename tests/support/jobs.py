@@ -65,14 +65,15 @@ def merged(*layers):
     return OmegaConf.to_container(OmegaConf.merge(*layers))
 
 
-def run(folder, *layers, ranks=1, base=TINY_JOB, before=None, overrides=(), sweep=None):
+def run(folder, *layers, ranks=1, base=TINY_JOB, before=None, overrides=(), sweep=None, **options):
     """Run a job on real ranks, and return its folder. Each rank calls `before` first. A failure is a GenexpError."""
     job = lifecycle.Job(
         values=merged(base, *layers), folder=RunFolder(Path(folder)), overrides=list(overrides), sweep=sweep
     )
-    with lifecycle.open_run(job, parse_config(job.values)):
+    config = parse_config(job.values)
+    with lifecycle.open_run(job, config):
         (job.folder / "logs").mkdir(exist_ok=True)
-        outcomes = start_ranks(ranks, _rank, job.values, job.folder, before)
+        outcomes = start_ranks(ranks, _rank, job.values, job.folder, before, device=config.launch.device, grouped=config.fsdp.enabled, **options)
         causes = [failures.explain(each, job.folder) for each in failures.recorded(job.folder)]
         error = next(iter(causes + [problem for ok, problem in outcomes if not ok]), None)
         lifecycle.close_run(job.folder, "failed" if error else "finished", error)
@@ -88,7 +89,8 @@ def _rank(values, folder, before):
     watchdog = Watchdog(folder, ranks.rank(), None)
     if before:
         before()
-    worker._guarded(lambda: worker._execute(parse_config(values), values, folder, "cpu", watchdog), watchdog)
+    config = parse_config(values)
+    worker._guarded(lambda: worker._execute(config, values, folder, config.launch.device, watchdog), watchdog)
 
 
 def command_line(*arguments):
@@ -135,3 +137,9 @@ def alive(processes):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     return list(filter(is_alive, processes))
+
+
+def scoring_run(folder, predictions, reference="yes", **options):
+    """A finished run whose evaluator `qa` scored these predictions."""
+    rows = [{"prediction": each, "references": [reference]} for each in predictions]
+    return run(folder, {"mode": "score", "eval": {"qa": {"type": "exact_match", "data": {"rows": rows}}}}, **options)

@@ -93,7 +93,7 @@ def seq2seq_model():
 
 def sharded(model):
     """As accelerate shards a model: a unit per layer, and the rest in the root."""
-    mesh = init_device_mesh("cpu", (ranks.world_size(),))
+    mesh = init_device_mesh(model.device.type, (ranks.world_size(),))
     for layers in [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]:
         for layer in layers:
             if type(layer).__name__ in model._no_split_modules:

@@ -7,6 +7,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 
 import cloudpickle
 
@@ -15,29 +16,32 @@ _PRELOADED = [
     "genexp.runner",
     "genexp.training.trainer",
     "peft",
+    "sklearn.metrics",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.auto.tokenization_auto",
 ]
-_CONTEXT = multiprocessing.get_context("forkserver")
 
 
-def on_ranks(world_size, function, *args, timeout=240, **kwargs):
+def on_ranks(world_size, function, *args, **options):
     """Call `function` on each rank of a new process group, and return the ranks' results."""
-    outcomes = start_ranks(world_size, function, *args, timeout=timeout, **kwargs)
+    outcomes = start_ranks(world_size, function, *args, **options)
     errors = [f"rank {rank}: {value}" for rank, (ok, value) in enumerate(outcomes) if not ok]
     assert not errors, "\n".join(errors)
     return [value for _, value in outcomes]
 
 
-def start_ranks(world_size, function, *args, timeout=240, **kwargs):
-    """As `on_ranks`, but each rank gives (True, result) or (False, what went wrong)."""
-    _CONTEXT.set_forkserver_preload(_PRELOADED)
+def start_ranks(world_size, function, *args, timeout=240, threads=1, device="cpu", grouped=False):
+    """As `on_ranks`, but each rank gives (True, result) or (False, what went wrong).
+
+    A single rank has no process group unless it is `grouped`.
+    """
+    context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+    context.set_forkserver_preload(_PRELOADED)
+    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})}
     with tempfile.TemporaryDirectory() as folder:
-        call = cloudpickle.dumps((function, args, kwargs))
-        processes = [
-            _CONTEXT.Process(target=_rank_main, args=(rank, world_size, folder, call, dict(os.environ), os.getcwd()))
-            for rank in range(world_size)
-        ]
+        setup = _Setup(world_size, grouped or world_size > 1, threads, device, folder, environment, os.getcwd())
+        call = cloudpickle.dumps((function, args))
+        processes = [context.Process(target=_rank_main, args=(rank, setup, call)) for rank in range(world_size)]
         for process in processes:
             process.start()
         deadline = time.monotonic() + timeout
@@ -54,25 +58,41 @@ def start_ranks(world_size, function, *args, timeout=240, **kwargs):
         ]
 
 
-def _rank_main(rank, world_size, folder, call, environment, working_folder):
+class _Setup(NamedTuple):
+    world_size: int
+    grouped: bool
+    threads: int
+    device: str
+    folder: str
+    environment: dict
+    working_folder: str
+
+
+def _rank_main(rank, setup, call):
     import torch
     import torch.distributed as dist
 
-    os.chdir(working_folder)
-    os.environ.update(environment, MASTER_ADDR="127.0.0.1", CUDA_VISIBLE_DEVICES="")
-    torch.set_num_threads(1)
-    if world_size > 1:
-        own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size}
-        os.environ.update({name: str(value) for name, value in own.items()})
-        store = dist.FileStore(f"{folder}/store", world_size)
-        limit = datetime.timedelta(minutes=3)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=limit)
+    os.chdir(setup.working_folder)
+    os.environ.update(setup.environment)
+    torch.set_num_threads(setup.threads)
+    if setup.device == "cuda":
+        torch.cuda.set_device(rank)
+    if setup.grouped:
+        size = setup.world_size
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        dist.init_process_group(
+            "gloo" if setup.device == "cpu" else "cpu:gloo,cuda:nccl",
+            store=dist.FileStore(f"{setup.folder}/store", size),
+            rank=rank,
+            world_size=size,
+            timeout=datetime.timedelta(minutes=10),
+        )
     try:
-        function, args, kwargs = cloudpickle.loads(call)
-        outcome = True, function(*args, **kwargs)
+        function, args = cloudpickle.loads(call)
+        outcome = True, function(*args)
     except BaseException:
         outcome = False, traceback.format_exc()
-    Path(folder, str(rank)).write_bytes(cloudpickle.dumps(outcome))
+    Path(setup.folder, str(rank)).write_bytes(cloudpickle.dumps(outcome))
     if outcome[0] and dist.is_initialized():
         dist.barrier()  # a rank that left early would break a slower one's last collective
     os._exit(0)

@@ -1,0 +1,166 @@
+"""genexp and its peers. Each loads the same weights and examples, warms up on two rows, and returns a pass to time."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from PIL import Image
+from torch.distributed.fsdp import register_fsdp_forward_method
+
+from benchmarks.measuring import DEVICE, Pass
+from genexp import ranks
+from genexp.data.example import Example
+from genexp.evaluation.api import make_tasks
+from genexp.evaluation.engine import Engine
+from genexp.evaluation.task import Task
+from genexp.inference.codec import pad
+from genexp.inference.types import IGNORED_LABEL
+from tests.support.models import sharded
+
+
+class Job(NamedTuple):
+    model: str
+    evaluator: dict[str, Any]
+    sharded: bool = False
+
+
+class Outcome(NamedTuple):
+    samples: list[dict[str, Any]]
+    flops: float
+    """In linear layers. The packed paths run no padding, so all of these are useful."""
+    path: str
+
+
+def genexp(job: Job, onednn: str = "auto", weights: Any = "auto") -> Pass:
+    os.environ["GENEXP_ONEDNN"] = onednn
+    model, processor, task = _load(job)
+    few = job.evaluator | {"data": job.evaluator["data"] | {"limit": 2}}
+    if "generate" in few:
+        few["generate"] = few["generate"] | {"max_new_tokens": 2}
+    engine, flops = Engine(weights=weights), [0]
+    engine.run(make_tasks(model, processor, {"warm_up": few})[0], model)
+
+    def count(layer: Any, inputs: Any) -> None:
+        flops[0] += 2 * layer.weight.numel() * inputs[0].shape[:-1].numel()
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+            layer.register_forward_pre_hook(count)
+
+    def work() -> Outcome:
+        result = engine.run(task, model)
+        return Outcome(result.samples, sum(ranks.all_gather(flops[0])), result.path)
+
+    return work
+
+
+def synced_generate(job: Job, batch_size: int) -> Pass:
+    """The usual recipe: every rank takes its share of the prompts, and calls `generate` on the sharded model."""
+    model, tokenizer, task = _load(job)
+    register_fsdp_forward_method(model, "generate")
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    options = task.evaluator.generate
+    stops = transformers.StoppingCriteriaList([transformers.StopStringCriteria(tokenizer, options.stop_strings)])
+
+    def run(examples: Sequence[Example], new_tokens: int) -> list[str]:
+        texts = []
+        for batch in _in_batches(examples[ranks.rank() :: ranks.world_size()], batch_size):
+            inputs = tokenizer([each.prompt for each in batch], padding=True, return_tensors="pt").to(DEVICE)
+            output = model.generate(
+                **inputs, max_new_tokens=new_tokens, do_sample=False, stopping_criteria=stops, synced_gpus=True
+            )
+            texts += tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        return [options.cut_at_stop(text) for row in zip(*ranks.all_gather(texts), strict=True) for text in row]
+
+    run(task.examples[:2], 2)
+    return lambda: run(task.examples, options.max_new_tokens)
+
+
+def lm_eval(job: Job, batch_size: int) -> Pass:
+    """lm-eval's model class alone, without the time that it takes to build tasks and metrics."""
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    model, tokenizer, task = _load(job)
+    peer = HFLM(model, tokenizer=tokenizer, batch_size=batch_size, max_length=job.evaluator.get("window"))
+
+    def run(examples: Sequence[Example], warm_up: bool = False) -> list[Any]:
+        def ask(method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
+            return getattr(peer, method)([Instance(method, {}, each, 0) for each in arguments], disable_tqdm=True)
+
+        if job.evaluator["type"] == "perplexity":
+            return ask("loglikelihood_rolling", [(each.text[: 200 if warm_up else None],) for each in examples])
+        if job.evaluator["type"] == "multiple_choice":
+            pairs = [(each.prompt, f" {choice}") for each in examples for choice in each.choices]
+            return [likelihood for likelihood, _ in ask("loglikelihood", pairs)]
+        generate = task.evaluator.generate
+        options = {"until": list(generate.stop_strings), "max_gen_toks": 2 if warm_up else generate.max_new_tokens}
+        return ask("generate_until", [(each.prompt, options | {"do_sample": False}) for each in examples])
+
+    run(task.examples[:2], warm_up=True)
+    return lambda: run(task.examples)
+
+
+def trainer_evaluate(job: Job, batch_size: int) -> Pass:
+    """Trainer at its leanest: tokenised beforehand, padded per batch, and keeping only the loss."""
+    model, _, task = _load(job)
+    rows = [unit.request.ids for unit in task.units]
+
+    def collate(batch: list[Any]) -> dict[str, torch.Tensor]:
+        labels = pad(batch, IGNORED_LABEL)
+        return {"input_ids": labels.clamp(min=0), "attention_mask": labels != IGNORED_LABEL, "labels": labels}
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_eval_batch_size=batch_size,
+            prediction_loss_only=True,
+            use_cpu=DEVICE == "cpu",
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(model, arguments, collate)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.evaluate(rows[:2])
+    return lambda: (trainer.evaluate(rows)["eval_loss"], batch_size)
+
+
+def caption_loop(job: Job, batch_size: int) -> Pass:
+    model, processor, task = _load(job)
+    processor.tokenizer.padding_side = "left"
+    content = [{"type": "image"}, {"type": "text", "text": job.evaluator["data"]["instruction"]}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+    def run(examples: Sequence[Example], new_tokens: int) -> list[str]:
+        texts = []
+        for batch in _in_batches(examples, batch_size):
+            images = [[Image.open(each.image).convert("RGB")] for each in batch]
+            inputs = processor(text=[prompt] * len(batch), images=images, padding=True, return_tensors="pt").to(DEVICE)
+            output = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)
+            texts += processor.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        return texts
+
+    run(task.examples[:2], 2)
+    return lambda: run(task.examples, task.evaluator.generate.max_new_tokens)
+
+
+Peer = Callable[[Job, int], Pass]
+
+
+def _load(job: Job) -> tuple[Any, Any, Task]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if job.evaluator["type"] == "captioning":
+        model = transformers.AutoModelForImageTextToText.from_pretrained(job.model, dtype="float32")
+        processor = transformers.AutoProcessor.from_pretrained(job.model, do_image_splitting=False)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype="float32")
+        processor = transformers.AutoTokenizer.from_pretrained(job.model)
+    model = sharded(model.to(DEVICE)) if job.sharded else model.to(DEVICE)
+    return model, processor, make_tasks(model, processor, {"timed": job.evaluator})[0]
+
+
+def _in_batches(examples: Sequence[Example], size: int) -> list[Sequence[Example]]:
+    return [examples[start : start + size] for start in range(0, len(examples), size)]

@@ -1,0 +1,101 @@
+"""Timing one pass in fresh processes, so that no contender inherits another's memory or warm caches."""
+
+import functools
+import gc
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from genexp import ranks
+from tests.support.ranks import on_ranks
+
+Pass = Callable[[], Any]
+"""The work to time. It returns its answers."""
+
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+CORES = len(os.sched_getaffinity(0))
+FSDP_RANKS = min(2, torch.cuda.device_count()) or 2
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    """On the largest rank: resident memory on a CPU, allocated memory on a GPU."""
+    answers: Any
+
+
+def measure(prepare: Callable[[], Pass], sharded: bool = False) -> Measurement:
+    """`prepare` loads and warms up, untimed."""
+    size = FSDP_RANKS if sharded else 1
+    each = on_ranks(size, _timed, prepare, grouped=sharded, **rank_options(size), device=DEVICE)
+    return Measurement(max(one.seconds for one in each), max(one.peak_bytes for one in each), each[0].answers)
+
+
+def rank_options(world_size: int) -> dict[str, int]:
+    return {"threads": max(1, CORES // world_size), "timeout": 3600}
+
+
+def median(measurements: Sequence[Measurement]) -> Measurement:
+    seconds, peaks, answers = zip(*measurements, strict=True)
+    return Measurement(statistics.median(seconds), statistics.median(peaks), answers[0])
+
+
+def best_batch_size(trial: Callable[[int], Measurement], start: int, most: int) -> tuple[int, Measurement]:
+    """Double the batch size while that is faster, and otherwise halve it while that is."""
+    trial = functools.cache(trial)
+    best = start = min(start, most)
+    while best < most and trial(min(2 * best, most)).seconds < trial(best).seconds:
+        best = min(2 * best, most)
+    while 1 < best <= start and trial(best // 2).seconds < trial(best).seconds:
+        best //= 2
+    return best, trial(best)
+
+
+def best_matrix_product() -> float:
+    """The most FLOP/s that any float32 product reaches here, on all cores."""
+
+    def work() -> float:
+        from genexp.inference import onednn
+
+        rates = []
+        for rows, inner, columns in [(2048, 768, 3072), (1024, 2048, 2048), *[(8192,) * 3] * (DEVICE == "cuda")]:
+            inputs, weight = torch.rand(rows, inner, device=DEVICE), torch.rand(columns, inner, device=DEVICE)
+            products = [functools.partial(torch.nn.functional.linear, inputs, weight)]
+            if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
+                products.append(functools.partial(onednn._linear, inputs, onednn._pack(weight), None))
+            rates += [2 * rows * inner * columns / _seconds(each)[0] for each in products for _ in range(10)]
+        return max(rates)
+
+    return on_ranks(1, work, **rank_options(1), device=DEVICE)[0]
+
+
+def memory_bytes(field: str = "VmHWM") -> int:
+    if DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated() if field == "VmHWM" else torch.cuda.memory_allocated()
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _timed(prepare: Callable[[], Pass]) -> Measurement:
+    work = prepare()
+    gc.collect()
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+    ranks.barrier()
+    seconds, answers = _seconds(work)
+    return Measurement(seconds, memory_bytes(), answers)
+
+
+def _seconds(work: Pass) -> tuple[float, Any]:
+    start = time.perf_counter()
+    answers = work()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, answers

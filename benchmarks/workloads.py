@@ -1,0 +1,88 @@
+"""What is timed, against whom, and what it means for their answers to agree."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import contenders
+
+Samples = list[dict[str, Any]]
+
+TEXT_MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
+
+
+class Workload(NamedTuple):
+    evaluator: dict[str, Any]
+    peer: contenders.Peer
+    first_batch_size: int
+    """Where the search for the peer's best batch size starts."""
+    agreement: Callable[[Samples, Any], float]
+    """The share of genexp's answers that equal the peer's."""
+    target: float
+    sharded: bool = False
+    models: tuple[str, ...] = TEXT_MODELS
+
+
+def workloads(data: Path, scale: float) -> dict[str, Workload]:
+    def rows(file: str, count: int, **fields: Any) -> dict[str, Any]:
+        # An even count, because ranks that call `generate` in step need equal numbers of batches.
+        return {"path": str(data / file), "limit": 2 * math.ceil(count * scale / 2), **fields}
+
+    question = "Question: {{question}}\nAnswer:"
+    shots = {"n": 3, "path": str(data / "gsm8k/train_1000.jsonl")}
+    gsm8k = {
+        "type": "exact_match",
+        "data": rows("gsm8k/test.jsonl", 32, prompt=question, target="answer", fewshot=shots),
+        "generate": {"max_new_tokens": 48, "stop": ["\n\n", "Question:"]},
+    }
+    nq_open = {
+        "type": "exact_match",
+        "data": rows("nq_open/dev.jsonl", 192, prompt=question, target="answer"),
+        "generate": {"max_new_tokens": 16, "stop": ["\n", "."]},
+    }
+    lines = {"type": "perplexity", "data": rows("wikitext2_raw/wiki.test.raw", 64)}
+    text = (data / "wikitext2_raw/wiki.valid.raw").read_text(encoding="utf-8")
+    documents = [{"text": text[start : start + 9000]} for start in range(0, 9000 * math.ceil(3 * scale), 9000)]
+    long_documents = {"type": "perplexity", "data": {"rows": documents}, "window": 1024}
+    choices = {"prompt": "Question: {{goal}}\nAnswer:", "choices": ["sol1", "sol2"]}
+    piqa = {"type": "multiple_choice", "data": rows("piqa/valid.jsonl", 96, **choices)}
+    captions = {
+        "type": "captioning",
+        "data": rows("coco_images/captions_val.json", 6, chat=True, instruction="Describe the image in a few words."),
+        "generate": {"max_new_tokens": 20},
+    }
+    smolvlm = ("HuggingFaceTB/SmolVLM-256M-Instruct",)
+    return {
+        "fewshot_fsdp": Workload(gsm8k, contenders.synced_generate, 16, _same_texts, 4, sharded=True),
+        "fewshot": Workload(gsm8k, contenders.lm_eval, 16, _same_texts, 2),
+        "zeroshot": Workload(nq_open, contenders.lm_eval, 96, _same_texts, 1.3),
+        "lines": Workload(lines, contenders.trainer_evaluate, 1, _same_mean_of_batches, 2.5),
+        "documents": Workload(long_documents, contenders.lm_eval, 1, _same_nll, 1.3),
+        "choices": Workload(piqa, contenders.lm_eval, 16, _same_likelihoods, 1.5),
+        "captions": Workload(captions, contenders.caption_loop, 6, _same_texts, 1, models=smolvlm),
+    }
+
+
+def _same_texts(samples: Samples, texts: list[str]) -> float:
+    return sum(row["prediction"] == text for row, text in zip(samples, texts, strict=True)) / len(texts)
+
+
+def _close(ours: list[float], theirs: list[float]) -> float:
+    return sum(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(ours, theirs, strict=True)) / len(theirs)
+
+
+def _same_nll(samples: Samples, likelihoods: list[float]) -> float:
+    return _close([-row["nll"] for row in samples], likelihoods)
+
+
+def _same_likelihoods(samples: Samples, likelihoods: list[float]) -> float:
+    return _close([each for row in samples for each in row["loglikelihoods"]], likelihoods)
+
+
+def _same_mean_of_batches(samples: Samples, answer: tuple[float, int]) -> float:
+    """Trainer reports a mean of batch means, which can be rebuilt from genexp's rows."""
+    loss, size = answer
+    batches = [samples[start : start + size] for start in range(0, len(samples), size)]
+    total = sum(len(rows) * sum(row["nll"] for row in rows) / sum(row["tokens"] for row in rows) for rows in batches)
+    return _close([total / len(samples)], [loss])
