@@ -14,7 +14,16 @@ from pathlib import Path
 
 from benchmarks import contenders, training
 from benchmarks.contenders import Job
-from benchmarks.measuring import CORES, DEVICE, FSDP_RANKS, Measurement, best_batch_size, best_matrix_product, measure, median
+from benchmarks.measuring import (
+    CORES,
+    DEVICE,
+    FSDP_RANKS,
+    Measurement,
+    best_batch_size,
+    best_matrix_product,
+    measure,
+    median,
+)
 from benchmarks.workloads import TEXT_MODELS, Workload, workloads
 
 _OWN = ("ten_times", "twentieth", "training", "sharded_weights")
@@ -38,7 +47,19 @@ def main() -> None:
 
     limit = best_matrix_product()
     print(f"{DEVICE}, {CORES} cores, {FSDP_RANKS} ranks under FSDP. Best matrix product: {limit / 1e9:.0f} GFLOP/s.")
-    _header("Work", "Model", "Peer (batch)", "Peer s", "genexp s", "Ratio", "Without oneDNN", "Target", "Peak GB, peer / genexp / without", "Of the limit", "Equal")
+    _header(
+        "Work",
+        "Model",
+        "Peer (batch)",
+        "Peer s",
+        "genexp s",
+        "Ratio",
+        "Without oneDNN",
+        "Target",
+        "Peak GB, peer / genexp / without",
+        "Of the limit",
+        "Equal",
+    )
     agreed = [
         _against_peer(name, workload, model, options.repeats, limit)
         for name, workload in known.items()
@@ -55,8 +76,17 @@ def main() -> None:
         _pair("twentieth", small, "2nd", "20th", *(Measurement(*evaluations[each], None) for each in (1, 19)))
         print(f"<!-- seconds: {' '.join(f'{seconds:.2f}' for seconds, _ in evaluations)} -->")
     if "training" in chosen:
-        steps = [(training.bare_step_seconds(small, data), training.genexp_step_seconds(small, data)) for _ in range(options.repeats)]
-        _pair("training", small, "Trainer", "genexp", *(Measurement(statistics.median(each), 0, None) for each in zip(*steps, strict=True)))
+        steps = [
+            (training.bare_step_seconds(small, data), training.genexp_step_seconds(small, data))
+            for _ in range(options.repeats)
+        ]
+        _pair(
+            "training",
+            small,
+            "Trainer",
+            "genexp",
+            *(Measurement(statistics.median(each), 0, None) for each in zip(*steps, strict=True)),
+        )
     if "sharded_weights" in chosen:
         job = Job(large, _limited(known["lines"].evaluator, 16), sharded=True)
         both = [measure(functools.partial(contenders.genexp, job, "0", each), True) for each in ("gathered", "sharded")]
@@ -104,7 +134,10 @@ def _ten_times(name: str, job: Job, repeats: int) -> None:
 
     data = job.evaluator["data"]
     rows = [dict(row.values) for row in read_rows(DataSpec(path=data["path"]))][: data["limit"]]
-    jobs = [job._replace(evaluator=job.evaluator | {"data": data | {"path": None, "limit": None, "rows": rows * times}}) for times in (1, 10)]
+    jobs = [
+        job._replace(evaluator=job.evaluator | {"data": data | {"path": None, "limit": None, "rows": rows * times}})
+        for times in (1, 10)
+    ]
     both = [median([measure(functools.partial(contenders.genexp, each)) for _ in range(repeats)]) for each in jobs]
     _pair(f"ten_times, {name}", job.model, f"{len(rows)} rows", f"{10 * len(rows)} rows", *both)
 
@@ -116,7 +149,13 @@ def _limited(evaluator: dict, rows: int) -> dict:
 def _pair(name: str, model: str, name_a: str, name_b: str, a: Measurement, b: Measurement) -> None:
     times = (a.seconds, b.seconds, b.seconds / a.seconds)
     memory = (a.peak_bytes / 1e9, b.peak_bytes / 1e9, b.peak_bytes / a.peak_bytes) if a.peak_bytes else (None,) * 3
-    _row(name, model.rpartition("/")[2], name_a, name_b, *("" if each is None else f"{each:.2f}" for each in times + memory))
+    _row(
+        name,
+        model.rpartition("/")[2],
+        name_a,
+        name_b,
+        *("" if each is None else f"{each:.2f}" for each in times + memory),
+    )
 
 
 def _header(*columns: str) -> None:

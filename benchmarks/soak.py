@@ -22,7 +22,11 @@ def main() -> None:
     options = parser.parse_args()
     generator = random.Random(options.seed)
     job = ["+experiment=smoke", "wandb.mode=disabled", "model.config.resid_pdrop=0.1", "trainer.logging_steps=1"]
-    job += [f"trainer.max_steps={_STEPS_PER_KILL * (options.kills + 2)}", "trainer.eval_steps=4", "trainer.save_steps=3"]
+    job += [
+        f"trainer.max_steps={_STEPS_PER_KILL * (options.kills + 2)}",
+        "trainer.eval_steps=4",
+        "trainer.save_steps=3",
+    ]
     job += ["trainer.save_total_limit=2", "resume=auto"]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GENEXP_CACHE"] = folder

@@ -60,7 +60,7 @@ class Runner:
         source = open_model(config.model) if config.mode == "eval" else None
         tasks = self._tasks(source)
         self._start(events=0)
-        model = source and self._load(source)
+        model = self._load(source) if source else None
         with torch.autocast(self._device.type, self._mixed_dtype, enabled=self._mixed_dtype is not None):
             results = {task.name: self._engine.run(task, model) for task in tasks}
         self._selection.update(0, results)
@@ -105,7 +105,8 @@ class Runner:
         return {"step": step, "sharded": is_sharded(model), "stopped_early": self._selection.exhausted, **data.counts}
 
     def _tasks(self, source: ModelSource | None) -> list[Task]:
-        tasks = [Task(name, each, source and source.codec) for name, each in self._config.evaluators.items()]  # type: ignore[arg-type]
+        codec = source.codec if source else None
+        tasks = [Task(name, each, codec) for name, each in self._config.evaluators.items()]
         self._fingerprints |= {f"eval.{task.name}.data": task.fingerprint for task in tasks}
         return tasks
 

@@ -20,7 +20,8 @@ class Settings:
     """Fields are converted to their annotated types, so a nested section may be given as a dict."""
 
     def __post_init__(self) -> None:
-        for name, hint in _field_hints(type(self)).items():
+        cls: type = type(self)
+        for name, hint in _field_hints(cls).items():
             object.__setattr__(self, name, convert(getattr(self, name), hint, name))
         self.check()
 

@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import termios
 import time
 from contextlib import suppress
 
@@ -27,6 +28,7 @@ def smoke(tmp_path_factory):
     """The smoke experiment on a terminal, with secrets in its config and environment."""
     folder = tmp_path_factory.mktemp("smoke")
     controller, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (40, 120))
     process = subprocess.Popen(
         command_line(
             "+experiment=smoke",

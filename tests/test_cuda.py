@@ -1,12 +1,19 @@
 """The paths that only a GPU takes. These use every GPU up to two."""
 
-
 import pytest
 import torch
 
 from genexp.runs.folder import RunFolder
 from tests.support.jobs import EVALUATORS, QUICK_SMOKE, SHARDED, command, run
-from tests.support.models import ARCHITECTURES, causal_model, evaluated, generation_of, plain_generations, predictions, texts
+from tests.support.models import (
+    ARCHITECTURES,
+    causal_model,
+    evaluated,
+    generation_of,
+    plain_generations,
+    predictions,
+    texts,
+)
 from tests.support.weights import curve, losses
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]

@@ -25,7 +25,9 @@ def install(folder, source):
 
 
 def pip(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps", "--no-build-isolation"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps", "--no-build-isolation"], check=True
+    )
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,9 @@ def repository(tmp_path_factory):
 def test_the_smoke_and_a_users_experiment_run(tmp_path, repository, source):
     if source == "wheel":
         pip("wheel", "--wheel-dir", tmp_path, repository)
-    python = install(tmp_path / "env", next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{repository.as_uri()}")
+    python = install(
+        tmp_path / "env", next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{repository.as_uri()}"
+    )
     where = subprocess.check_output([python, "-c", "import genexp; print(genexp.__file__)"], cwd=tmp_path, text=True)
     assert Path(where).is_relative_to(tmp_path)
 
@@ -52,7 +56,13 @@ def test_the_smoke_and_a_users_experiment_run(tmp_path, repository, source):
         (tmp_path / name).write_text("text,category\nWhere is my card?,card_arrival\nIt was stolen,lost_card\n")
     experiments = {"smoke": [], "mine": ["--config-dir", "my_conf", "model.name=generated:gpt2"]}
     for name, own in experiments.items():
-        quick = ["trainer.max_steps=2", "wandb.mode=disabled", "launch.device=cpu", "launch.nproc=1", f"hydra.run.dir={name}"]
+        quick = [
+            "trainer.max_steps=2",
+            "wandb.mode=disabled",
+            "launch.device=cpu",
+            "launch.nproc=1",
+            f"hydra.run.dir={name}",
+        ]
         subprocess.run([python, "-m", "genexp", *own, f"+experiment={name}", *quick], cwd=tmp_path, check=True)
         assert RunFolder(tmp_path / name).results()["sharded"]
         assert (tmp_path / name / "report.html").is_file()

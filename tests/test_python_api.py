@@ -13,6 +13,12 @@ from tests.support.ranks import on_ranks
 ROWS = [{"input_ids": ids, "labels": ids} for ids in [tiny_tokenizer().encode("ab" * 6)] * 16]
 
 
+def padding_tokenizer():
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
 def arguments(folder, **options):
     usual = {"max_steps": 4, "learning_rate": 5e-3, "per_device_train_batch_size": 2, "save_strategy": "no"}
     return transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **usual | options)
@@ -33,7 +39,14 @@ def test_the_mixin_shards_on_cpu_ranks_and_gives_one_process_scores(tmp_path, we
             pass
 
         args = arguments(tmp_path, eval_strategy="steps", eval_steps=2, **options)
-        trainer = Mine(tiny_model(), args, train_dataset=ROWS, processing_class=tiny_tokenizer(), evaluators=EVALUATORS["eval"], eval_weights=weights)
+        trainer = Mine(
+            tiny_model(),
+            args,
+            train_dataset=ROWS,
+            processing_class=padding_tokenizer(),
+            evaluators=EVALUATORS["eval"],
+            eval_weights=weights,
+        )
         trainer.train()
         return logged(trainer, "eval_heldout/perplexity"), logged(trainer, "eval_dates/n"), is_sharded(trainer.model)
 
@@ -45,7 +58,12 @@ def test_the_mixin_shards_on_cpu_ranks_and_gives_one_process_scores(tmp_path, we
 
 def test_evaluating_without_training_shards_too(tmp_path):
     def evaluate():
-        trainer = genexp.Trainer(tiny_model(), arguments(tmp_path, fsdp=True), processing_class=tiny_tokenizer(), evaluators=EVALUATORS["eval"])
+        trainer = genexp.Trainer(
+            tiny_model(),
+            arguments(tmp_path, fsdp=True),
+            processing_class=padding_tokenizer(),
+            evaluators=EVALUATORS["eval"],
+        )
         return trainer.evaluate()["eval_heldout/loss"], is_sharded(trainer.model)
 
     expected = genexp.evaluate(tiny_model(), tiny_tokenizer(), EVALUATORS["eval"])["eval/heldout/loss"]
@@ -54,13 +72,19 @@ def test_evaluating_without_training_shards_too(tmp_path):
 
 def test_trainers_own_selection_minimises_perplexity_beside_an_eval_dataset(tmp_path):
     def train():
-        options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2, "max_steps": 30}
+        options = {
+            "eval_strategy": "steps",
+            "save_strategy": "steps",
+            "eval_steps": 2,
+            "save_steps": 2,
+            "max_steps": 30,
+        }
         trainer = genexp.Trainer(
             tiny_model(),
             arguments(tmp_path, load_best_model_at_end=True, metric_for_best_model="heldout/perplexity", **options),
             train_dataset=ROWS,
             eval_dataset=ROWS,
-            processing_class=tiny_tokenizer(),
+            processing_class=padding_tokenizer(),
             callbacks=[transformers.EarlyStoppingCallback(2)],
             evaluators=OVERFITTING["eval"],
         )
@@ -78,7 +102,12 @@ def test_the_documented_examples_run(tmp_path, monkeypatch):
     (tmp_path / "test.csv").write_text("question,answer\nWhy?,Because\n")
 
     def follow_the_page():
-        names = {"model": tiny_model(), "tokenizer": tiny_tokenizer(), "train_dataset": ROWS, "args": arguments(tmp_path)}
+        names = {
+            "model": tiny_model(),
+            "tokenizer": padding_tokenizer(),
+            "train_dataset": ROWS,
+            "args": arguments(tmp_path),
+        }
         for block in code_blocks("docs/python-api.md", "python"):
             exec(block, names)
         return logged(names["trainer"], "eval_qa/n"), names["metrics"]["eval/qa/n"]

@@ -23,7 +23,9 @@ def browser():
     if program is None:
         pytest.skip("needs Chromium on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*_NO_NETWORK, "--host-resolver-rules=MAP * ~NOTFOUND"])
+        yield playwright.chromium.launch(
+            executable_path=program, args=[*_NO_NETWORK, "--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
 
 
 @pytest.fixture
@@ -71,13 +73,17 @@ def test_curves_and_one_example_across_steps(tmp_path, open_report):
 
 
 def test_images_and_the_confusion_matrix(tmp_path, open_report):
-    captions = {"type": "captioning", "data": {"rows": captioned_images(tmp_path, 2)}, "generate": {"max_new_tokens": 2}}
+    captions = {
+        "type": "captioning",
+        "data": {"rows": captioned_images(tmp_path, 2)},
+        "generate": {"max_new_tokens": 2},
+    }
     model = {"name": str(save_vision_model("git", tmp_path / "git"))}
     page = open_report(run(tmp_path / "a", {"mode": "eval", "model": model, "eval": {"c": captions}}))
     expect(page.locator("#example img")).to_have_js_property("naturalWidth", 50)
     classes = {"type": "classification", "data": {"rows": [{"label": HOSTILE, "prediction": "b"}] * 2}}
     page = open_report(run(tmp_path / "b", {"mode": "score", "eval": {"c": classes}}))
-    expect(page.locator(".chart.tall .ytick").first).to_have_text(HOSTILE)
+    expect(page.locator(".chart.tall .xtick text").first).to_have_text(HOSTILE)
 
 
 def test_a_sweep_sorts_and_its_csv_holds_no_formula(tmp_path, open_report, capsys):
@@ -92,7 +98,7 @@ def test_a_sweep_sorts_and_its_csv_holds_no_formula(tmp_path, open_report, capsy
     page = open_report(tmp_path)
     assert column(page, "jobs", 2) == ["#1", "#2", "#0"]
     for expected in (["1e-05", "0.001", "0.1"], ["0.1", "0.001", "1e-05"]):
-        page.get_by_role("button", name="lr", exact=True).click()
+        page.locator("#jobs th button").get_by_text("lr", exact=True).click()
         assert column(page, "jobs", 3) == expected
 
 
@@ -113,7 +119,10 @@ def test_a_large_run_shows_a_subset_and_says_so(tmp_path, open_report):
     done = scoring_run(tmp_path, ["yes", "no"])
     (event,), (row, _) = done.events(), done.samples("qa", 0)
     for step in range(20):
-        rows = (row | {"index": n, "prompt": f"question {n} " * 9, "prediction": f"answer {n} {step}"} for n in range(10_000))
+        rows = (
+            row | {"index": n, "prompt": f"question {n} " * 9, "prediction": f"answer {n} {step}"}
+            for n in range(10_000)
+        )
         done.samples_path("qa", step).write_text("".join(json.dumps(each) + "\n" for each in rows))
         done.append_event(event | {"step": step})
     assert write_run_report(done).stat().st_size < 10e6

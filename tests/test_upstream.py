@@ -30,7 +30,9 @@ def test_genexp_overrides_just_these_private_methods_of_trainer():
 @pytest.mark.parametrize("name", sorted(OVERRIDDEN - {"_run_epoch"}))
 def test_trainer_still_calls_them_with_these_arguments(name):
     assert f"self.{name}" in inspect.getsource(transformers.Trainer)
-    ours, theirs = (list(inspect.signature(getattr(cls, name)).parameters) for cls in (RunTrainer, transformers.Trainer))
+    ours, theirs = (
+        list(inspect.signature(getattr(cls, name)).parameters) for cls in (RunTrainer, transformers.Trainer)
+    )
     assert ours == theirs
 
 

@@ -88,7 +88,7 @@ class Gather(Reduction):
         return [value for _, value in sorted((pair for each in partials for pair in each), key=lambda pair: pair[0])]
 
     def resampler(self, values: Sequence[Any]) -> Callable[[np.ndarray], Any]:
-        return lambda draws: [values[row] for row in np.repeat(np.arange(len(values)), draws)]
+        return lambda draws: [values[row] for row in np.repeat(np.arange(len(values)), draws).tolist()]
 
 
 def _add(values: Sequence[Any], add: Callable[[Sequence[Any]], Any]) -> Any:

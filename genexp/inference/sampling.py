@@ -43,7 +43,7 @@ class Sampler:
         noise = torch.empty(logits.shape, device=self._device)
         for row, stream in zip(noise, streams, strict=True):
             row.uniform_(torch.finfo(torch.float32).tiny, 1, generator=stream)
-        return self._warpers(None, logits.float()) - noise.log_().neg_().log_()  # type: ignore[arg-type]
+        return self._warpers(None, logits.float()) - noise.log_().neg_().log_()
 
 
 class Ending:

@@ -113,7 +113,7 @@ def _with_adapter(model: Any, source: ModelSource, empty: bool) -> Any:
         tower = [name for name, _ in model.named_modules() if is_in_vision_tower(name)]
         config = peft.LoraConfig(
             r=lora.r,
-            lora_alpha=lora.alpha,  # type: ignore[arg-type]
+            lora_alpha=lora.alpha,
             lora_dropout=lora.dropout,
             target_modules=lora.target_modules if isinstance(lora.target_modules, str) else list(lora.target_modules),
             # Adapting the image encoder costs a backward pass through it, so it has to be asked for by name.

@@ -61,8 +61,8 @@ def _write_csv(folder: Path, jobs: list[RunSummary]) -> None:
     text = io.StringIO()
     # Quoted, or a spreadsheet that splits on semicolons could find a formula inside a cell.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    for cells in (columns, *([row.get(column) for column in columns] for row in rows)):
-        writer.writerow([as_spreadsheet_text(cell) for cell in cells])
+    writer.writerow(map(as_spreadsheet_text, columns))
+    writer.writerows([as_spreadsheet_text(row.get(column)) for column in columns] for row in rows)
     files.write_text(folder / "summary.csv", text.getvalue())
 
 

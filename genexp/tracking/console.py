@@ -92,7 +92,7 @@ def attach_rank(log_path: Path, rank: int) -> None:
     with log_path.open("ab") as log:
         for descriptor in (2,) if _speaks else (1, 2):
             os.dup2(log.fileno(), descriptor)
-    sys.stderr = _Scrubbed(sys.stderr)  # type: ignore[assignment]
+    sys.stderr = _Scrubbed(sys.stderr)
     if not _speaks:
         sys.stdout = sys.stderr
     faulthandler.enable(2)

@@ -12,8 +12,9 @@ from urllib.parse import urlparse
 from genexp.data.images import load_image
 from genexp.errors import describe
 from genexp.evaluation.engine import Result
-from genexp.runs.config import RunConfig
+from genexp.runs.config import RunConfig, WandbSettings
 from genexp.runs.folder import Event, RunFolder
+from genexp.settings import build
 from genexp.tracking import console
 
 log = logging.getLogger(__name__)
@@ -96,7 +97,8 @@ class WandbMirror:
         os.environ.setdefault("WANDB_DATA_DIR", str(self._folder / "wandb"))
         import wandb
 
-        settings, manifest = self._config.wandb, self._folder.manifest()
+        # From the saved values, in which secrets are redacted.
+        settings, manifest = build(WandbSettings, saved_values.get("wandb", {})), self._folder.manifest()
         self._run = wandb.init(
             mode=mode,  # type: ignore[arg-type]
             dir=self._folder.path,

@@ -224,11 +224,14 @@ def _write(spec: DataSpec, codec: Codec, path: Path) -> None:
 
 def _to_row(sequence: Encoded) -> dict[str, Any]:
     row = {name: getattr(sequence, name, None) for name in _SCHEMA.names}
-    arrays = {name: np.asarray(row[name], dtype=np.int32) for name in _ARRAYS if row[name] is not None}
-    return row | arrays | {"image": sequence.image and str(sequence.image), "length": len(sequence.ids)}
+    return row | _arrays(row) | {"image": sequence.image and str(sequence.image), "length": len(sequence.ids)}
 
 
 def _from_row(row: dict[str, Any]) -> Encoded:
     values = {name: value for name, value in row.items() if name != "length"}
-    arrays = {name: np.asarray(row[name], dtype=np.int32) for name in _ARRAYS if row[name] is not None}
-    return Encoded(**values | arrays | {"image": row["image"] and Path(row["image"])})
+    values |= _arrays(row) | {"image": row["image"] and Path(row["image"])}
+    return Encoded(**values)
+
+
+def _arrays(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: np.asarray(row[name], dtype=np.int32) for name in _ARRAYS if row[name] is not None}

@@ -121,7 +121,7 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
             return self._order
         return super()._get_train_sampler(train_dataset)
 
-    def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:  # type: ignore[override]
+    def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         # Trainer checks for the end only after a step, and a resumed run may already be there.
         if self.state.global_step >= self.state.max_steps or self._context.selection.exhausted:
             self.control.should_training_stop = True
@@ -192,7 +192,7 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
             self._save_rng_state(str(partial))
             ranks.barrier()
             if ranks.rank() == 0:
-                torch.save(self.lr_scheduler.state_dict(), partial / "scheduler.pt")  # type: ignore[union-attr]
+                torch.save(self.lr_scheduler.state_dict(), partial / "scheduler.pt")
                 self._save_scaler(str(partial))
                 self.state.save_to_json(str(partial / "trainer_state.json"))
                 source.config.save_pretrained(partial)
@@ -200,7 +200,7 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
                 if base_of(self.model).can_generate():
                     base_of(self.model).generation_config.to_json_file(partial / "generation_config.json")
                 if base_of(self.model) is not self.model:
-                    self.model.active_peft_config.save_pretrained(str(partial))  # type: ignore[union-attr]
+                    self.model.active_peft_config.save_pretrained(str(partial))
                 checkpoints.write_info(partial, self._checkpoint_info())
                 files.publish_folder(path)
         except OSError as error:
@@ -228,7 +228,7 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         path = Path(str(checkpoint))
         weights.load_optimizer(self.model, self.optimizer, path)
-        self.lr_scheduler.load_state_dict(torch.load(path / "scheduler.pt", weights_only=True))  # type: ignore[union-attr]
+        self.lr_scheduler.load_state_dict(torch.load(path / "scheduler.pt", weights_only=True))
 
     def _begin(self) -> None:
         # Trainer would keep the checkpoint's logging, saving and evaluation intervals.

@@ -73,7 +73,16 @@ def run(folder, *layers, ranks=1, base=TINY_JOB, before=None, overrides=(), swee
     config = parse_config(job.values)
     with lifecycle.open_run(job, config):
         (job.folder / "logs").mkdir(exist_ok=True)
-        outcomes = start_ranks(ranks, _rank, job.values, job.folder, before, device=config.launch.device, grouped=config.fsdp.enabled, **options)
+        outcomes = start_ranks(
+            ranks,
+            _rank,
+            job.values,
+            job.folder,
+            before,
+            device=config.launch.device,
+            grouped=config.fsdp.enabled,
+            **options,
+        )
         causes = [failures.explain(each, job.folder) for each in failures.recorded(job.folder)]
         error = next(iter(causes + [problem for ok, problem in outcomes if not ok]), None)
         lifecycle.close_run(job.folder, "failed" if error else "finished", error)

@@ -37,7 +37,11 @@ def start_ranks(world_size, function, *args, timeout=240, threads=1, device="cpu
     """
     context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
     context.set_forkserver_preload(_PRELOADED)
-    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})}
+    environment = {
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
+    }
     with tempfile.TemporaryDirectory() as folder:
         setup = _Setup(world_size, grouped or world_size > 1, threads, device, folder, environment, os.getcwd())
         call = cloudpickle.dumps((function, args))

@@ -4,6 +4,7 @@ const leader = DATA.runs[0];
 const directions = Object.assign({}, ...DATA.runs.map((run) => run.metrics));
 const metricKeys = [...new Set([DATA.rankedBy, ...Object.keys(directions)])].filter(Boolean);
 const firstOfEach = metricKeys.filter((key, position) => metricKeys.findIndex((each) => each.split("/")[1] === key.split("/")[1]) === position);
+const isOneEvaluation = !DATA.isSweep && leader.status === "finished" && leader.step === 0;
 
 function header() {
   const finished = DATA.runs.filter((run) => run.status === "finished").length;
@@ -17,7 +18,7 @@ function header() {
 
 function cards() {
   const metrics = selectedMetrics(leader);
-  const keys = [...new Set([...firstOfEach, ...metricKeys])].filter((key) => key in metrics).slice(0, Math.max(4, firstOfEach.length));
+  const keys = [...new Set([...firstOfEach, ...metricKeys])].filter((key) => key in metrics).slice(0, isOneEvaluation ? Infinity : Math.max(4, firstOfEach.length));
   const card = (key) => el("div", { className: "panel card" }, el("div", { className: "note" }, shortName(key)), el("strong", {}, format(metrics[key])), el("div", { className: "note" }, intervalText(metrics, key)));
   return el("div", { className: "cards" }, keys.map(card));
 }
@@ -58,4 +59,4 @@ function tables() {
 }
 
 const config = el("details", {}, el("summary", {}, DATA.isSweep ? `Config of ${runLabel(leader)}` : "Config"), el("pre", { className: "panel" }, leader.config));
-document.getElementById("report").append(el("div", {}, header(), DATA.isSweep ? jobs() : cards(), curves(), samples(), tables(), config));
+document.getElementById("report").append(el("div", {}, header(), DATA.isSweep ? jobs() : cards(), isOneEvaluation ? null : curves(), samples(), tables(), config));
