@@ -14,6 +14,7 @@ from benchmarks.measuring import DEVICE, Pass
 from genexp import ranks
 from genexp.data.example import Example
 from genexp.evaluation.api import make_tasks
+from genexp.evaluation.base import encoded_parts
 from genexp.evaluation.engine import Engine
 from genexp.evaluation.task import Task
 from genexp.inference.codec import pad
@@ -46,9 +47,15 @@ def genexp(job: Job, onednn: str = "auto", weights: Any = "auto") -> Pass:
     def count(layer: Any, inputs: Any) -> None:
         flops[0] += 2 * layer.weight.numel() * inputs[0].shape[:-1].numel()
 
+    head = model.get_output_embeddings()
     for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D) and (layer is not head or "generate" in few):
             layer.register_forward_pre_hook(count)
+    if "generate" not in few:  # a hook on the head would turn tiled scoring off
+        labels = [part.labels for unit in task.units for part in encoded_parts(unit.request)]
+        flops[0] += (
+            2 * head.weight.numel() * sum(int((each != IGNORED_LABEL).sum()) for each in labels) * (ranks.rank() == 0)
+        )
 
     def work() -> Outcome:
         result = engine.run(task, model)

@@ -24,6 +24,12 @@ PROMPTS = ["a shared prefix, " + text for text in texts([1, 2, 5, 11, 12, 30, 3,
 encode = tiny_tokenizer().encode
 
 
+@pytest.fixture(autouse=True)
+def _small_tiles(monkeypatch):
+    """A tiny vocabulary would otherwise fit in one tile."""
+    monkeypatch.setattr(batching.Budget, "logits_tile", (16, 100))
+
+
 def test_every_architecture_with_a_shortcut_is_tested():
     assert architectures.LEFT_PADDED_ARCHITECTURES.issubset(ARCHITECTURES)
 
@@ -63,6 +69,28 @@ def test_likelihoods_equal_plain_transformers(name):
     for row, prompt in zip(result.samples, PROMPTS, strict=False):
         expected = [-plain_nll(model, encode(f"{prompt} {choice}"), len(choice) + 1) for choice in choices]
         assert row["loglikelihoods"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "mamba"])
+def test_token_accuracy_breaks_ties_as_greedy_decoding_does(name):
+    model, (text,) = causal_model(name), texts([200])
+    ids = torch.tensor([EOS, *encode(text)])
+    with torch.no_grad():
+        # Three tokens of the text tie, and so do their twins in a later tile.
+        weight = model.get_output_embeddings().weight
+        weight.zero_()
+        weight[[*encode("abc"), 250], 0] = 1
+        weight[[*encode("xyz"), 150], 0] = -1
+        expected = int((model(ids[None, :-1]).logits[0].argmax(dim=-1) == ids[1:]).sum())
+    result = evaluated(model, {"type": "perplexity", "data": {"rows": [{"text": text}]}})
+    assert result.samples[0]["correct_tokens"] == expected > 0
+
+
+def test_an_adapted_head_is_not_bypassed():
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(causal_model("llama"), config).eval()
+    result = evaluated(model, {"type": "perplexity", "data": {"rows": [{"text": "a text"}]}})
+    assert result.samples[0]["nll"] == pytest.approx(plain_nll(model, [EOS, *encode("a text")], 6), rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +154,8 @@ def test_onednn_changes_no_answer_and_outlives_no_update(name, monkeypatch):
         assert "oneDNN" in result.path
         assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=8)
         seen.append(predictions(result))
+        (row,) = evaluated(model, {"type": "perplexity", "data": {"rows": [{"text": "a text"}]}}).samples
+        assert row["nll"] == pytest.approx(plain_nll(model, [EOS, *encode("a text")], 6), rel=1e-5)
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.add_(0.1 * torch.randn_like(parameter))

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from genexp.inference import onednn
 from genexp.inference.types import Generate
 
 PACKED_ARCHITECTURES = frozenset(
@@ -62,6 +63,13 @@ def why_not_packed(model: Any) -> str | None:
     if any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention")):
         return "its attention is not purely causal"
     return None
+
+
+def why_not_tiled(model: Any) -> str | None:
+    """None where the output head is its weight and bias alone, and so can be applied a part at a time."""
+    head = base_of(model).get_output_embeddings()
+    plain = type(head).forward is torch.nn.Linear.forward and not (head._forward_hooks or head._forward_pre_hooks)
+    return None if plain and not onednn.has_foreign_forward(head) else "the output head is adapted or customised"
 
 
 def logits_processors(model: Any, options: Generate) -> list[str]:

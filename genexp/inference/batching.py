@@ -33,9 +33,9 @@ class Budget:
         return self._scaled(16384 if self._on_gpu else 1024)
 
     @property
-    def head_rows(self) -> int:
-        """Positions whose logits exist at one time."""
-        return self._scaled(2048 if self._on_gpu else 256)
+    def logits_tile(self) -> tuple[int, int]:
+        """The positions and vocabulary entries whose logits exist at one time. On a CPU, that stays in its cache."""
+        return self.tokens // (4 if self._on_gpu else 1) or 1, 16384 if self._on_gpu else 1024
 
     @property
     def cache_bytes(self) -> int:

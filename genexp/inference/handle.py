@@ -77,7 +77,7 @@ class ModelHandle:
 
     def loglikelihood(self, groups: Sequence[Group]) -> list[list[Likelihood]]:
         """The likelihood of each sequence's labelled tokens. A group's common start is computed once."""
-        obstacle = architectures.why_not_packed(self.module)
+        obstacle = architectures.why_not_packed(self.module) or architectures.why_not_tiled(self.module)
         self.paths.append(f"model.forward ({obstacle})" if obstacle else "packed scoring")
 
         def fast(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:

@@ -1,7 +1,8 @@
 """Log-likelihoods, packed or through the model's own forward pass. Logits never outlive their batch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ Group = Sequence[Encoded]
 """Sequences that start alike, such as one question with each of its choices."""
 
 Scored = Iterator[tuple[int, list[Likelihood]]]
+
+Head = Callable[[torch.Tensor, int], Iterable[torch.Tensor]]
+"""From positions and a width to their logits, in tiles of that many vocabulary entries. Each tile is a new tensor."""
 
 
 class _Targets(NamedTuple):
@@ -38,7 +42,7 @@ def packed_likelihoods(model: PackedModel, budget: Budget, groups: Sequence[Grou
             for start, group in zip(step.starts.tolist(), targets, strict=True)
             for each in group
         ]
-        yield from _regroup(batch, groups, _score(model.hidden(step), model.logits, moved, budget.head_rows))
+        yield from _regroup(batch, groups, _score(partial(model.logit_tiles, model.hidden(step)), moved, budget))
 
 
 def plain_likelihoods(
@@ -59,7 +63,7 @@ def plain_likelihoods(
         for row, line in enumerate(labels.numpy()):
             places = np.flatnonzero(line != IGNORED_LABEL)
             targets.append(_Targets(places + row * width + skipped, line[places]))
-        scores = _score(logits.flatten(0, 1), lambda chunk: chunk, targets, budget.head_rows)
+        scores = _score(partial(_tiles_of, logits.flatten(0, 1)), targets, budget)
         del logits
         for each, likelihood in zip(batch, scores, strict=True):
             position, member = owners[each]
@@ -90,35 +94,47 @@ def _tree(group: Group, start: int) -> tuple[Tree, list[_Targets]]:
     return Tree(np.concatenate(ids), np.concatenate(positions), forks), targets
 
 
-def _score(
-    states: torch.Tensor, head: Callable[[torch.Tensor], torch.Tensor], targets: Sequence[_Targets], chunk: int
-) -> list[Likelihood]:
-    """Apply the head to the scored positions only, a chunk at a time, and once to a position that sequences share."""
+def _score(head: Head, targets: Sequence[_Targets], budget: Budget) -> list[Likelihood]:
+    """Apply the head to the scored positions only, a tile at a time, and once to a position that sequences share."""
     needed, slot = np.unique(np.concatenate([each.places for each in targets]), return_inverse=True)
     tokens = np.concatenate([each.tokens for each in targets])
     nll, correct = np.zeros(len(tokens)), np.zeros(len(tokens), dtype=bool)
-
-    def tensor(values: Any) -> torch.Tensor:
-        return torch.from_numpy(values).to(states.device, torch.long)
-
-    for part in np.array_split(np.arange(len(needed)), -(-len(needed) // chunk)) if len(needed) else ():
+    height, width = budget.logits_tile
+    for part in np.array_split(np.arange(len(needed)), -(-len(needed) // height)) if len(needed) else ():
         members = np.flatnonzero((slot >= part[0]) & (slot <= part[-1]))
-        rows, wanted = tensor(slot[members] - part[0]), tensor(tokens[members])
-        logits = head(states[tensor(needed[part])]).float()
-        chosen = logits[rows, wanted]
-        top = logits.amax(dim=-1)
-        is_top = chosen == top[rows]
-        # Among equal logits, greedy decoding takes the first. Finding it is slow, so only these rows do.
-        is_top[is_top.clone()] = logits[rows[is_top]].argmax(dim=-1) == wanted[is_top]
-        log_total = logits.sub_(top[:, None]).exp_().sum(dim=-1).double().log_() + top
-        nll[members] = (log_total[rows] - chosen).cpu().numpy()
-        correct[members] = is_top.cpu().numpy()
-        del logits
+        tiles = head(torch.from_numpy(needed[part]), width)
+        nll[members], correct[members] = _score_tiles(tiles, width, slot[members] - part[0], tokens[members])
     ends = np.cumsum([len(each.tokens) for each in targets])[:-1]
     return [
         Likelihood(float(losses.sum()), len(losses), int(hits.sum()))
         for losses, hits in zip(np.split(nll, ends), np.split(correct, ends), strict=True)
     ]
+
+
+def _score_tiles(
+    tiles: Iterable[torch.Tensor], width: int, rows: np.ndarray, tokens: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's negative log-likelihood in its row, and whether greedy decoding would pick it."""
+    home, columns = np.divmod(tokens, width)
+    tops, totals, chosen, leads = [], [], [], []
+    for number, tile in enumerate(tiles):
+        tile = tile.float()
+        here = home == number
+        own_rows, own_columns = (torch.from_numpy(each[here]).to(tile.device, torch.long) for each in (rows, columns))
+        chosen.append(tile[own_rows, own_columns])
+        leads.append(tile[own_rows].argmax(dim=-1) == own_columns)
+        tops.append(tile.amax(dim=-1).clamp_(min=torch.finfo(tile.dtype).min))  # a whole tile may be -inf
+        totals.append(tile.sub_(tops[-1][:, None]).exp_().sum(dim=-1))
+    top = torch.stack(tops).cpu().double()
+    log_total = (top + torch.stack(totals).cpu().double().log()).logsumexp(dim=0).numpy()
+    back = np.argsort(np.argsort(home, kind="stable"))  # from the tiles' order to the tokens'
+    # Among equal logits greedy decoding takes the first, as argmax does within a tile and between tiles.
+    correct = torch.cat(leads).cpu().numpy()[back] & (top.argmax(dim=0).numpy()[rows] == home)
+    return log_total[rows] - torch.cat(chosen).cpu().numpy()[back], correct
+
+
+def _tiles_of(logits: torch.Tensor, places: torch.Tensor, width: int) -> Iterator[torch.Tensor]:
+    return (columns[places] for columns in logits.split(width, dim=-1))
 
 
 def _regroup(batch: Sequence[int], groups: Sequence[Group], scores: list[Likelihood]) -> Scored:

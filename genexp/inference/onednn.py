@@ -20,6 +20,8 @@ from genexp.inference.memory import free_bytes
 _SMALLEST_WEIGHT = 100_000
 _FEWEST_ROWS = 4
 _REQUIRED_GAIN = 1.1
+# The rows and outputs of the two products that are measured. A CPU can gain on one and lose on the other.
+_DECODING, _PREFILL = (16, 16384), (256, 2048)
 
 
 @contextmanager
@@ -28,14 +30,14 @@ def faster_products(model: nn.Module, device: torch.device) -> Iterator[bool]:
     layers = [
         module
         for module in model.modules()
-        if type(module) in (nn.Linear, Conv1D)
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward)
         and "forward" not in vars(module)
         and _weight(module).dtype == torch.float32
         and _weight(module).numel() >= _SMALLEST_WEIGHT
     ]
     copies = sum(_weight(layer).nbytes for layer in layers)
     usable = device.type == "cpu" and layers and not torch.is_autocast_enabled("cpu")
-    if not (usable and 2 * copies < free_bytes(device) and _is_faster()):
+    if not (usable and 2 * copies < free_bytes(device) and (_is_faster(_DECODING[0]) or _is_faster(_PREFILL[0]))):
         yield False
         return
     for layer in layers:
@@ -47,6 +49,16 @@ def faster_products(model: nn.Module, device: torch.device) -> Iterator[bool]:
             del vars(layer)["forward"]
 
 
+def has_foreign_forward(layer: nn.Module) -> bool:
+    return not isinstance(vars(layer).get("forward"), _Product | None)
+
+
+def some_outputs(layer: Any, inputs: torch.Tensor, outputs: slice) -> torch.Tensor:
+    """A part of a linear layer's outputs. Its weights are not packed, which would save little on so many rows."""
+    product = _linear if "forward" in vars(layer) and _is_faster(_rows(inputs)) else nn.functional.linear
+    return product(inputs, layer.weight[outputs], None if layer.bias is None else layer.bias[outputs])
+
+
 class _Product:
     def __init__(self, layer: Any) -> None:
         self._layer = layer
@@ -54,11 +66,15 @@ class _Product:
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         layer = self._layer
-        if inputs.numel() < _FEWEST_ROWS * inputs.shape[-1]:
+        if not _is_faster(_rows(inputs)):
             return type(layer).forward(layer, inputs)
         if self._packed is None:
             self._packed = _pack(_weight(layer))
         return _linear(inputs, self._packed, layer.bias)
+
+
+def _rows(inputs: torch.Tensor) -> int:
+    return inputs.numel() // inputs.shape[-1]
 
 
 def _weight(layer: Any) -> torch.Tensor:
@@ -74,16 +90,17 @@ def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def _is_faster() -> bool:
+def _is_faster(rows: int) -> bool:
     setting = os.environ.get("GENEXP_ONEDNN", "auto")
-    if setting == "0" or not torch.backends.mkldnn.is_available():
+    if setting == "0" or rows < _FEWEST_ROWS or not torch.backends.mkldnn.is_available():
         return False
-    return setting == "1" or _measured_gain(torch.get_num_threads()) >= _REQUIRED_GAIN
+    shape = _PREFILL if rows >= _PREFILL[0] // 2 else _DECODING
+    return setting == "1" or _measured_gain(shape, torch.get_num_threads()) >= _REQUIRED_GAIN
 
 
 @functools.cache
-def _measured_gain(threads: int) -> float:
-    weight, inputs = torch.ones(8192, 768), torch.ones(32, 768)
+def _measured_gain(shape: tuple[int, int], threads: int) -> float:
+    inputs, weight = (torch.ones(size, 768) for size in shape)
     try:
         packed = _pack(weight)
         return _best_time(lambda: inputs @ weight.T) / _best_time(lambda: _linear(inputs, packed, None))

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 
+from genexp.inference import onednn
 from genexp.inference.architectures import finish_logits
 from genexp.inference.codec import pad
 
@@ -148,6 +149,12 @@ class PackedModel:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return finish_logits(self.config, self._model.get_output_embeddings()(hidden))
+
+    def logit_tiles(self, hidden: torch.Tensor, places: torch.Tensor, width: int) -> Iterator[torch.Tensor]:
+        """Needs a head that `architectures.why_not_tiled` accepts."""
+        head, hidden = self._model.get_output_embeddings(), hidden[places]
+        for start in range(0, head.out_features, width):
+            yield finish_logits(self.config, onednn.some_outputs(head, hidden, slice(start, start + width)))
 
     def prefix(self, ids: np.ndarray) -> Prefix:
         prefix = Prefix(len(ids))
