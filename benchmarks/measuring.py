@@ -2,9 +2,12 @@
 
 import functools
 import gc
+import io
+import logging
 import os
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from genexp import ranks
+from genexp.inference import onednn
 from tests.support.ranks import on_ranks
 
 Pass = Callable[[], Any]
@@ -59,20 +63,18 @@ def best_batch_size(trial: Callable[[int], Measurement], start: int, most: int) 
 
 def best_matrix_product() -> float:
     """The most FLOP/s that any float32 product reaches here, on all cores."""
+    return on_ranks(1, _best_rate, **rank_options(1), device=DEVICE)[0]
 
-    def work() -> float:
-        from genexp.inference import onednn
 
-        rates = []
-        for rows, inner, columns in [(2048, 768, 3072), (1024, 2048, 2048), *[(8192,) * 3] * (DEVICE == "cuda")]:
-            inputs, weight = torch.rand(rows, inner, device=DEVICE), torch.rand(columns, inner, device=DEVICE)
-            products = [functools.partial(torch.nn.functional.linear, inputs, weight)]
-            if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
-                products.append(functools.partial(onednn._linear, inputs, onednn._pack(weight), None))
-            rates += [2 * rows * inner * columns / _seconds(each)[0] for each in products for _ in range(10)]
-        return max(rates)
-
-    return on_ranks(1, work, **rank_options(1), device=DEVICE)[0]
+def _best_rate() -> float:
+    rates = []
+    for rows, inner, columns in [(2048, 768, 3072), (1024, 2048, 2048), *[(8192,) * 3] * (DEVICE == "cuda")]:
+        inputs, weight = torch.rand(rows, inner, device=DEVICE), torch.rand(columns, inner, device=DEVICE)
+        products = [functools.partial(torch.nn.functional.linear, inputs, weight)]
+        if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
+            products.append(functools.partial(onednn._linear, inputs, onednn._pack(weight), None))
+        rates += [2 * rows * inner * columns / _seconds(each)[0] for each in products for _ in range(10)]
+    return max(rates)
 
 
 def memory_bytes(field: str = "VmHWM") -> int:
@@ -82,6 +84,8 @@ def memory_bytes(field: str = "VmHWM") -> int:
 
 
 def _timed(prepare: Callable[[], Pass]) -> Measurement:
+    sys.stderr = io.StringIO()  # lm-eval's progress bars can't all be turned off
+    logging.disable(logging.WARNING)
     work = prepare()
     gc.collect()
     if DEVICE == "cuda":

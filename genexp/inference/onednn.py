@@ -19,6 +19,7 @@ from genexp.inference.memory import free_bytes
 # Below these sizes the default is as fast, and needs no set-up.
 _SMALLEST_WEIGHT = 100_000
 _FEWEST_ROWS = 4
+_MANY_ROWS = 128
 _REQUIRED_GAIN = 1.1
 # The rows and outputs of the two products that are measured. A CPU can gain on one and lose on the other.
 _DECODING, _PREFILL = (16, 16384), (256, 2048)
@@ -63,10 +64,13 @@ class _Product:
     def __init__(self, layer: Any) -> None:
         self._layer = layer
         self._packed: torch.Tensor | None = None
+        self._short_passes = 0
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        layer = self._layer
-        if not _is_faster(_rows(inputs)):
+        layer, rows = self._layer, _rows(inputs)
+        self._short_passes += _FEWEST_ROWS <= rows < _MANY_ROWS
+        # Packing takes longer than one short pass saves, and scoring often ends with just one.
+        if not _is_faster(rows) or (rows < _MANY_ROWS and self._packed is None and self._short_passes == 1):
             return type(layer).forward(layer, inputs)
         if self._packed is None:
             self._packed = _pack(_weight(layer))
@@ -94,7 +98,7 @@ def _is_faster(rows: int) -> bool:
     setting = os.environ.get("GENEXP_ONEDNN", "auto")
     if setting == "0" or rows < _FEWEST_ROWS or not torch.backends.mkldnn.is_available():
         return False
-    shape = _PREFILL if rows >= _PREFILL[0] // 2 else _DECODING
+    shape = _PREFILL if rows >= _MANY_ROWS else _DECODING
     return setting == "1" or _measured_gain(shape, torch.get_num_threads()) >= _REQUIRED_GAIN
 
 
