@@ -10,7 +10,9 @@ import argparse
 import functools
 import statistics
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from benchmarks import contenders, training
 from benchmarks.contenders import Job
@@ -24,9 +26,13 @@ from benchmarks.measuring import (
     measure,
     median,
 )
-from benchmarks.workloads import TEXT_MODELS, Workload, workloads
+from benchmarks.workloads import LARGE, SHARE_OF_ROWS, SMALL, Workload, workloads
+from genexp.data.sources import read_rows
+from genexp.data.spec import DataSpec
 
 _OWN = ("ten_times", "twentieth", "training", "sharded_weights")
+_PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Ratio|Without oneDNN|Target|Peak GB|Of the limit|Equal"
+_OWN_COLUMNS = "Work|A|B|A s|B s|Ratio|A GB|B GB|Ratio"
 
 
 def main() -> None:
@@ -47,50 +53,18 @@ def main() -> None:
 
     limit = best_matrix_product()
     print(f"{DEVICE}, {CORES} cores, {FSDP_RANKS} ranks under FSDP. Best matrix product: {limit / 1e9:.0f} GFLOP/s.")
-    _header(
-        "Work",
-        "Model",
-        "Peer (batch)",
-        "Peer s",
-        "genexp s",
-        "Ratio",
-        "Without oneDNN",
-        "Target",
-        "Peak GB, peer / genexp / without",
-        "Of the limit",
-        "Equal",
-    )
+    _header(_PEER_COLUMNS)
     agreed = [
-        _against_peer(name, workload, model, options.repeats, limit)
+        _against_peer(name, workloads(data, options.scale * SHARE_OF_ROWS[model])[name], model, options.repeats, limit)
         for name, workload in known.items()
         for model in workload.models
         if name in chosen and options.model in model
     ]
-    _header("Work", "Model", "A", "B", "A s", "B s", "B / A", "A GB", "B GB", "B / A")
-    small, large = TEXT_MODELS
-    if "ten_times" in chosen:
-        for name in ("lines", "zeroshot"):
-            _ten_times(name, Job(small, known[name].evaluator), options.repeats)
-    if "twentieth" in chosen:
-        evaluations = training.twenty_evaluations(small, data, _limited(known["zeroshot"].evaluator, 32))
-        _pair("twentieth", small, "2nd", "20th", *(Measurement(*evaluations[each], None) for each in (1, 19)))
-        print(f"<!-- seconds: {' '.join(f'{seconds:.2f}' for seconds, _ in evaluations)} -->")
-    if "training" in chosen:
-        steps = [
-            (training.bare_step_seconds(small, data), training.genexp_step_seconds(small, data))
-            for _ in range(options.repeats)
-        ]
-        _pair(
-            "training",
-            small,
-            "Trainer",
-            "genexp",
-            *(Measurement(statistics.median(each), 0, None) for each in zip(*steps, strict=True)),
-        )
-    if "sharded_weights" in chosen:
-        job = Job(large, _limited(known["lines"].evaluator, 16), sharded=True)
-        both = [measure(functools.partial(contenders.genexp, job, "0", each), True) for each in ("gathered", "sharded")]
-        _pair("sharded_weights", large, "gathered", "sharded", *both)
+    _header(_OWN_COLUMNS)
+    for name, name_a, name_b, a, b in _against_itself(chosen, known, data, options.repeats):
+        times = (a.seconds, b.seconds, b.seconds / a.seconds)
+        memory = (a.peak_bytes / 1e9, b.peak_bytes / 1e9, b.peak_bytes / a.peak_bytes) if a.peak_bytes else (None,) * 3
+        _row(name, name_a, name_b, *("" if each is None else f"{each:.2f}" for each in times + memory))
     if not all(agreed):
         sys.exit("Some answers differ from the peer's.")
 
@@ -98,70 +72,78 @@ def main() -> None:
 def _against_peer(name: str, workload: Workload, model: str, repeats: int, limit: float) -> bool:
     job = Job(model, workload.evaluator, workload.sharded)
     data = workload.evaluator["data"]
-    rows = (data.get("limit") or len(data["rows"])) // (FSDP_RANKS if job.sharded else 1)
+    rows = data.get("limit") or len(data["rows"])
 
     def run(contender: contenders.Peer, *args: object) -> Measurement:
         return measure(functools.partial(contender, job, *args), job.sharded)
 
-    size, first = best_batch_size(functools.partial(run, workload.peer), workload.first_batch_size, rows)
-    # Interleaved, so that a slow spell of the machine falls on all alike.
-    rounds = [
-        (run(workload.peer, size) if number else first, run(contenders.genexp), run(contenders.genexp, "0"))
-        for number in range(repeats)
-    ]
-    peer, ours, plain = map(median, zip(*rounds, strict=True))
+    size, trial = workload.first_batch_size, functools.partial(run, workload.peer)
+    most = rows // (FSDP_RANKS if job.sharded else 1)
+    size, first = best_batch_size(trial, size, most) if workload.searches else (size, trial(size))
+    # Interleaved, so that a slow spell of the machine falls on both alike.
+    rounds = [(trial(size) if number else first, run(contenders.genexp)) for number in range(repeats)]
+    peer, ours = map(median, zip(*rounds, strict=True))
+    plain = run(contenders.genexp, "0") if "oneDNN" in ours.answers.path else ours
     equal = min(workload.agreement(each.answers.samples, peer.answers) for each in (ours, plain))
+    work = [name, model.rpartition("/")[2], rows, f"{workload.peer.__name__} ({size})"]
+    times = [f"{each.seconds:.1f}" for each in (peer, ours)]
+    ratios = [f"{peer.seconds / each.seconds:.2f}" for each in (ours, plain)]
+    peaks = " / ".join(f"{each.peak_bytes / 1e9:.2f}" for each in (peer, ours, plain))
     _row(
-        name,
-        model.rpartition("/")[2],
-        f"{workload.peer.__name__} ({size})",
-        f"{peer.seconds:.1f}",
-        f"{ours.seconds:.1f}",
-        f"{peer.seconds / ours.seconds:.2f}",
-        f"{peer.seconds / plain.seconds:.2f}",
-        workload.target,
-        " / ".join(f"{each.peak_bytes / 1e9:.2f}" for each in (peer, ours, plain)),
+        *work,
+        *times,
+        *ratios,
+        workload.target or "",
+        peaks,
         f"{ours.answers.flops / ours.seconds / limit:.0%}",
         f"{equal:.0%}",
     )
     return equal == 1
 
 
-def _ten_times(name: str, job: Job, repeats: int) -> None:
-    """The same rows ten times over, so that the work really is ten times as much."""
-    from genexp.data.sources import read_rows
-    from genexp.data.spec import DataSpec
+def _against_itself(
+    chosen: list[str], known: dict[str, Workload], data: Path, repeats: int
+) -> Iterator[tuple[str, str, str, Measurement, Measurement]]:
+    if "ten_times" in chosen:
+        for name in ("lines", "zeroshot"):
+            once, ten_times = (_repeated(known[name].evaluator, times) for times in (1, 10))
+            rows = len(once.evaluator["data"]["rows"])
+            small = median([measure(functools.partial(contenders.genexp, once)) for _ in range(repeats)])
+            large = measure(functools.partial(contenders.genexp, ten_times))
+            yield f"ten_times, {name}", f"{rows} rows", f"{10 * rows} rows", small, large
+    if "twentieth" in chosen:
+        each = training.twenty_evaluations(SMALL, data, _limited(known["zeroshot"].evaluator, 32))
+        yield "twentieth", "2nd", "20th", each[1], each[19]
+        yield "twentieth, medians", "2nd to 6th", "16th to 20th", median(each[1:6]), median(each[15:])
+    if "training" in chosen:
+        steps = [
+            (training.bare_step_seconds(SMALL, data), training.genexp_step_seconds(SMALL, data)) for _ in range(repeats)
+        ]
+        bare, ours = (Measurement(statistics.median(each), 0, None) for each in zip(*steps, strict=True))
+        yield "training", "Trainer's step", "genexp's", bare, ours
+    if "sharded_weights" in chosen:
+        job = Job(LARGE, _limited(known["lines"].evaluator, 16), sharded=True)
+        gathered, sharded = (
+            measure(functools.partial(contenders.genexp, job, "0", each), True) for each in ("gathered", "sharded")
+        )
+        yield "sharded_weights", "gathered", "sharded", gathered, sharded
 
-    data = job.evaluator["data"]
+
+def _repeated(evaluator: dict[str, Any], times: int) -> Job:
+    """The same rows over again, so that the work really is that many times as much."""
+    data = evaluator["data"]
     rows = [dict(row.values) for row in read_rows(DataSpec(path=data["path"]))][: data["limit"]]
-    jobs = [
-        job._replace(evaluator=job.evaluator | {"data": data | {"path": None, "limit": None, "rows": rows * times}})
-        for times in (1, 10)
-    ]
-    both = [median([measure(functools.partial(contenders.genexp, each)) for _ in range(repeats)]) for each in jobs]
-    _pair(f"ten_times, {name}", job.model, f"{len(rows)} rows", f"{10 * len(rows)} rows", *both)
+    return Job(SMALL, evaluator | {"data": data | {"path": None, "limit": None, "rows": rows * times}})
 
 
-def _limited(evaluator: dict, rows: int) -> dict:
+def _limited(evaluator: dict[str, Any], rows: int) -> dict[str, Any]:
     return evaluator | {"data": evaluator["data"] | {"limit": rows}}
 
 
-def _pair(name: str, model: str, name_a: str, name_b: str, a: Measurement, b: Measurement) -> None:
-    times = (a.seconds, b.seconds, b.seconds / a.seconds)
-    memory = (a.peak_bytes / 1e9, b.peak_bytes / 1e9, b.peak_bytes / a.peak_bytes) if a.peak_bytes else (None,) * 3
-    _row(
-        name,
-        model.rpartition("/")[2],
-        name_a,
-        name_b,
-        *("" if each is None else f"{each:.2f}" for each in times + memory),
-    )
-
-
-def _header(*columns: str) -> None:
+def _header(columns: str) -> None:
     print()
-    _row(*columns)
-    _row(*["---"] * len(columns))
+    _row(*columns.split("|"))
+    _row(*["---"] * (columns.count("|") + 1))
 
 
 def _row(*cells: object) -> None:

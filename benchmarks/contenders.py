@@ -86,6 +86,24 @@ def synced_generate(job: Job, batch_size: int) -> Pass:
     return lambda: run(task.examples, options.max_new_tokens)
 
 
+def generate_batch(job: Job, batch_tokens: int) -> Pass:
+    """transformers' own continuous batching. It has no stop strings."""
+    model, tokenizer, task = _load(job)
+    prompts = [unit.request.ids.tolist() for unit in task.units]
+    sizes = {"num_blocks": 8 * len(prompts), "max_batch_tokens": batch_tokens} if DEVICE == "cpu" else {}
+
+    def run(prompts: list[list[int]], new_tokens: int) -> list[str]:
+        options = transformers.GenerationConfig(max_new_tokens=new_tokens, eos_token_id=tokenizer.eos_token_id)
+        batching = transformers.ContinuousBatchingConfig(**sizes)
+        outputs = model.generate_batch(
+            prompts, generation_config=options, continuous_batching_config=batching, progress_bar=False
+        )
+        return [tokenizer.decode(each.generated_tokens, skip_special_tokens=True) for each in outputs.values()]
+
+    run([each[:20] for each in prompts[:2]], 2)
+    return lambda: run(prompts, task.evaluator.generate.max_new_tokens)
+
+
 def lm_eval(job: Job, batch_size: int) -> Pass:
     """lm-eval's model class alone, without the time that it takes to build tasks and metrics."""
     from lm_eval.api.instance import Instance
@@ -117,8 +135,9 @@ def trainer_evaluate(job: Job, batch_size: int) -> Pass:
     rows = [unit.request.ids for unit in task.units]
 
     def collate(batch: list[Any]) -> dict[str, torch.Tensor]:
-        labels = pad(batch, IGNORED_LABEL)
-        return {"input_ids": labels.clamp(min=0), "attention_mask": labels != IGNORED_LABEL, "labels": labels}
+        ids = pad(batch, IGNORED_LABEL)
+        labels = ids.index_fill(1, torch.tensor([0]), IGNORED_LABEL)  # or Trainer would count the first token too
+        return {"input_ids": ids.clamp(min=0), "attention_mask": ids != IGNORED_LABEL, "labels": labels}
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(

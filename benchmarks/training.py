@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from benchmarks.measuring import DEVICE, FSDP_RANKS, memory_bytes, rank_options
+from benchmarks.measuring import DEVICE, FSDP_RANKS, Measurement, memory_bytes, rank_options
 from genexp import ranks
 from genexp.data.spec import DataSpec
 from genexp.evaluation.engine import Engine
@@ -55,7 +55,7 @@ def bare_step_seconds(model: str, data: Path) -> float:
         return _median_step(folder)
 
 
-def twenty_evaluations(model: str, data: Path, evaluator: dict[str, Any]) -> list[tuple[float, int]]:
+def twenty_evaluations(model: str, data: Path, evaluator: dict[str, Any]) -> list[Measurement]:
     """Each evaluation's seconds, and the memory in use after it. A tiny learning rate keeps the answers as they are."""
 
     def note_evaluations(folder: str) -> None:
@@ -72,7 +72,7 @@ def twenty_evaluations(model: str, data: Path, evaluator: dict[str, Any]) -> lis
     layer = {"trainer": trainer | {"per_device_train_batch_size": 1}, "eval": {"timed": evaluator}}
     with tempfile.TemporaryDirectory() as folder:
         _run(folder, model, data, layer, before=lambda: note_evaluations(folder))
-        return _notes(folder)
+        return [Measurement(seconds, size, None) for seconds, size in _notes(folder)]
 
 
 def _run(folder: str, model: str, data: Path, layer: dict[str, Any], before: Any) -> None:

@@ -9,7 +9,9 @@ from benchmarks import contenders
 
 Samples = list[dict[str, Any]]
 
-TEXT_MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
+SMALL, LARGE, VISION = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolVLM-256M-Instruct"
+# The slower model gets half the rows.
+SHARE_OF_ROWS = {SMALL: 1, LARGE: 0.5, VISION: 1}
 
 
 class Workload(NamedTuple):
@@ -19,9 +21,10 @@ class Workload(NamedTuple):
     """Where the search for the peer's best batch size starts."""
     agreement: Callable[[Samples, Any], float]
     """The share of genexp's answers that equal the peer's."""
-    target: float
+    target: float | None
     sharded: bool = False
-    models: tuple[str, ...] = TEXT_MODELS
+    models: tuple[str, ...] = (SMALL, LARGE)
+    searches: bool = True
 
 
 def workloads(data: Path, scale: float) -> dict[str, Workload]:
@@ -34,33 +37,40 @@ def workloads(data: Path, scale: float) -> dict[str, Workload]:
     gsm8k = {
         "type": "exact_match",
         "data": rows("gsm8k/test.jsonl", 32, prompt=question, target="answer", fewshot=shots),
-        "generate": {"max_new_tokens": 48, "stop": ["\n\n", "Question:"]},
+        "generate": {"max_new_tokens": 32, "stop": ["\n\n", "Question:"]},
     }
     nq_open = {
         "type": "exact_match",
-        "data": rows("nq_open/dev.jsonl", 192, prompt=question, target="answer"),
+        "data": rows("nq_open/dev.jsonl", 96, prompt=question, target="answer"),
         "generate": {"max_new_tokens": 16, "stop": ["\n", "."]},
     }
-    lines = {"type": "perplexity", "data": rows("wikitext2_raw/wiki.test.raw", 64)}
+    lines = {"type": "perplexity", "data": rows("wikitext2_raw/wiki.test.raw", 32)}
     text = (data / "wikitext2_raw/wiki.valid.raw").read_text(encoding="utf-8")
-    documents = [{"text": text[start : start + 9000]} for start in range(0, 9000 * math.ceil(3 * scale), 9000)]
+    documents = [{"text": text[start : start + 9000]} for start in range(0, 9000 * math.ceil(2 * scale), 9000)]
     long_documents = {"type": "perplexity", "data": {"rows": documents}, "window": 1024}
     choices = {"prompt": "Question: {{goal}}\nAnswer:", "choices": ["sol1", "sol2"]}
-    piqa = {"type": "multiple_choice", "data": rows("piqa/valid.jsonl", 96, **choices)}
+    piqa = {"type": "multiple_choice", "data": rows("piqa/valid.jsonl", 48, **choices)}
     captions = {
         "type": "captioning",
-        "data": rows("coco_images/captions_val.json", 6, chat=True, instruction="Describe the image in a few words."),
+        "data": rows("coco_images/captions_val.json", 4, chat=True, instruction="Describe the image in a few words."),
         "generate": {"max_new_tokens": 20},
     }
-    smolvlm = ("HuggingFaceTB/SmolVLM-256M-Instruct",)
+    few_unstopped = gsm8k | {
+        "data": gsm8k["data"] | {"limit": math.ceil(16 * scale)},
+        "generate": {"max_new_tokens": 16},
+    }
     return {
         "fewshot_fsdp": Workload(gsm8k, contenders.synced_generate, 16, _same_texts, 4, sharded=True),
-        "fewshot": Workload(gsm8k, contenders.lm_eval, 16, _same_texts, 2),
+        "fewshot": Workload(gsm8k, contenders.lm_eval, 32, _same_texts, 2),
+        "continuous": Workload(
+            few_unstopped, contenders.generate_batch, 1024, _same_texts, None, models=(LARGE,), searches=False
+        ),
         "zeroshot": Workload(nq_open, contenders.lm_eval, 96, _same_texts, 1.3),
         "lines": Workload(lines, contenders.trainer_evaluate, 1, _same_mean_of_batches, 2.5),
+        "lines_default": Workload(lines, contenders.trainer_evaluate, 8, _same_mean_of_batches, None, searches=False),
         "documents": Workload(long_documents, contenders.lm_eval, 1, _same_nll, 1.3),
-        "choices": Workload(piqa, contenders.lm_eval, 16, _same_likelihoods, 1.5),
-        "captions": Workload(captions, contenders.caption_loop, 6, _same_texts, 1, models=smolvlm),
+        "choices": Workload(piqa, contenders.lm_eval, 8, _same_likelihoods, 1.5),
+        "captions": Workload(captions, contenders.caption_loop, 4, _same_texts, 1, models=(VISION,)),
     }
 
 
