@@ -10,7 +10,7 @@ from genexp.tracking import console
 
 def main() -> int:
     arguments = sys.argv[1:]
-    console.show_warnings()
+    console.set_up()
     try:
         if arguments and arguments[0] in commands.NAMES:
             commands.run(arguments)

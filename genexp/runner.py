@@ -3,6 +3,8 @@
 import logging
 import math
 import platform
+import sys
+from contextlib import redirect_stdout
 from importlib.metadata import version
 from typing import Any
 
@@ -70,7 +72,9 @@ class Runner:
     def _train(self) -> dict[str, Any]:
         from genexp.training.arguments import training_arguments
         from genexp.training.dataset import labels_in, prepare_dataset
-        from genexp.training.trainer import RunContext, RunTrainer
+
+        with redirect_stdout(sys.stderr):  # importing Trainer prints a line when WANDB_MODE is offline
+            from genexp.training.trainer import RunContext, RunTrainer
 
         config, folder = self._config, self._folder
         checkpoint = ranks.from_first(next(reversed(checkpoints.complete_checkpoints(folder)), None))

@@ -58,7 +58,7 @@ def test_smoke_trains_on_two_sharded_ranks_and_only_one_speaks(smoke):
     assert output.count("step 40: dates") == output.count("wandb sync") == 1
     assert all(re.search(rf"{name}: +\d+%", output) for name in ("train", "dates", "heldout"))
     assert re.search(r"heldout/perplexity .* to ", output)
-    assert "warn" not in output.lower()
+    assert not re.search("warn|info", output, re.IGNORECASE)
 
 
 def test_secrets_reach_no_file_and_no_console(smoke):
@@ -83,6 +83,11 @@ def test_preview_marks_the_tokens_with_loss(tmp_path):
     assert re.search(r"Date: [\w ,]+\nISO:⟦ \d{4}-\d\d-\d\d<\|endoftext\|>⟧", output)
     assert re.search(r"with loss +12 +12 +12 +12 +6144", output)
     assert not list(tmp_path.glob("outputs/*"))
+
+
+def test_an_ascii_terminal_gets_escapes(tmp_path):
+    output = command("+experiment=smoke", "mode=preview", cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "ISO:\\u27e6" in output
 
 
 def free_port():

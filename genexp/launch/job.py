@@ -32,7 +32,7 @@ _UNNAMED = ("resume=", "overwrite=", "wandb.", "sweep=")
 
 
 def run_job(composed: DictConfig) -> float | None:
-    console.show_warnings()
+    console.set_up()
     hydra = HydraConfig.get()
     in_sweep = hydra.mode == RunMode.MULTIRUN
     overrides = [secrets.redact_override(each.lstrip("+")) for each in hydra.overrides.task]

@@ -1,6 +1,7 @@
 """The terminal: one rank speaks, libraries go to the log, and users' text can't send control codes."""
 
 import faulthandler
+import io
 import logging
 import os
 import re
@@ -76,8 +77,10 @@ def progress_bar(name: str, total: int, hidden: bool = False, **options: Any) ->
     )
 
 
-def show_warnings() -> None:
-    """Print genexp's own warnings, each once."""
+def set_up() -> None:
+    """Print genexp's own warnings, each once, and escape what the terminal's encoding lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("genexp")
     if not any(isinstance(handler, _Warnings) for handler in logger.handlers):
         logger.addHandler(_Warnings())
@@ -98,7 +101,7 @@ def attach_rank(log_path: Path, rank: int) -> None:
     faulthandler.enable(2)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", stream=sys.stderr, force=True)
     logging.getLogger("genexp").setLevel(logging.INFO)
-    show_warnings()
+    set_up()
 
 
 def write_to_log(text: str) -> None:
