@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from genexp.errors import GenexpError, SettingError
-from genexp.runs import failures, lifecycle, secrets
+from genexp.runs import failures, lifecycle, resume, secrets
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
 from genexp.tracking import console
@@ -67,6 +67,9 @@ def join_outer_launcher(job: lifecycle.Job, config: RunConfig, device: str) -> N
         if not ranks.minimum(run.exists()):
             raise GenexpError(f"not every node can see {run.path}. The run folder must be on a shared file system.")
         console.attach_rank(run / "logs" / f"rank{rank}.log", rank)
+        if ranks.from_first(rank == 0 and resume.is_done(run, config)):
+            console.say(f"{run.path} has already finished.")
+            return
         watchdog = Watchdog(run, rank, os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None)
         watchdog.before_exit.append(lambda status: _report_early_exit(run, rank, status))
         _guarded(lambda: _execute(config, job.values, run, device, watchdog), watchdog)

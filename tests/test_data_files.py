@@ -92,7 +92,7 @@ FORMS = {
     "lines.json": JSONL,
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "packed.JSONL.GZ": gzip.compress(JSONL.encode()),
-    "packed.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "packed.jsonl.bz2": bz2.compress(JSONL.encode(), compresslevel=1),
     "packed.jsonl.xz": lzma.compress(JSONL.encode()),
     "book.xlsx": workbook(SHEET),
     "cover_sheet_and_title.XLSX": workbook([("About this file",)], [("Questions",), (), *SHEET]),
@@ -112,6 +112,14 @@ def test_excel_numbers_read_as_they_are_shown(tmp_path):
     book.active["B2"].number_format, book.active["B3"].number_format = "000", "0.00"
     book.save(tmp_path / "a.xlsx")
     assert pairs_in(tmp_path / "a.xlsx") == [("a", "007"), ("b", "1.50"), ("c", "3")]
+
+
+def test_stray_quotes_in_a_tab_separated_file_lose_no_row(tmp_path):
+    path = saved(tmp_path, "a.tsv", 'question\tgold_answer\none\t"he said\ntwo\tfine\nthree\tlength 5"\n')
+    with pytest.raises(GenexpError, match="line 2: .*Set `quoted`"):
+        pairs_in(path)
+    assert pairs_in(path, quoted=False) == [("one", '"he said'), ("two", "fine"), ("three", 'length 5"')]
+    assert pairs_in(path, quoted=True) == [("one", "he said\ntwo\tfine\nthree\tlength 5")]
 
 
 GOOD = '{"question": "q", "gold_answer": "a"}\n'

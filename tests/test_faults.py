@@ -48,6 +48,15 @@ def test_ctrl_c_sigterm_and_a_killed_parent_lose_nothing(tmp_path):
     assert "has already finished" in command("resume=run", cwd=tmp_path)
 
 
+def test_sigterm_to_a_ranks_whole_group_saves_despite_loader_workers(tmp_path):
+    """This is how torchrun passes the signal on."""
+    with started(*ENDLESS, "fsdp=none", "trainer.dataloader_num_workers=1", cwd=tmp_path) as job:
+        training(tmp_path, job)
+        os.killpg(job.children()[0].pid, signal.SIGTERM)
+        assert job.wait(60) == 143, (tmp_path / "output").read_text()
+    assert checkpoints.complete_checkpoints(RunFolder(tmp_path / "run"))
+
+
 def test_a_killed_rank_ends_the_job(tmp_path):
     with started(*ENDLESS, cwd=tmp_path) as job:
         ranks = training(tmp_path, job)

@@ -10,7 +10,8 @@ import torch
 
 from genexp import ranks
 from genexp.errors import GenexpError
-from genexp.runs import checkpoints, files
+from genexp.runs import checkpoints, files, resume
+from genexp.runs.config import parse_config
 from genexp.runs.folder import RunFolder
 from tests.support.jobs import EVALUATORS, OVERFITTING, SHARDED, TINY_JOB, merged, run
 from tests.support.weights import assert_same_weights, losses, without_timings
@@ -116,6 +117,28 @@ def test_a_finished_run_can_train_longer(tmp_path):
     longer = {"trainer": {"max_steps": 6}}
     run(tmp_path / "a", constant)
     assert_same_weights(run(tmp_path / "a", constant, longer, RESUME), run(tmp_path / "b", constant, longer))
+
+
+def test_a_finished_run_is_never_redone(tmp_path):
+    done = run(tmp_path)
+    elsewhere = merged(TINY_JOB, RESUME, {"wandb": {"project": "other"}, "launch": {"nproc": 2}})
+    assert resume.is_done(done, parse_config(elsewhere))
+    with pytest.raises(GenexpError, match="finished at step 4 with no checkpoint there"):
+        run(tmp_path, RESUME, {"trainer": {"max_steps": 6}})
+    assert done.results()["step"] == 4
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_schedule_that_follows_the_metric_resumes_exactly(tmp_path, number):
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.9}}
+    often = {"often": OVERFITTING["eval"]["heldout"] | {"every": 3}}
+    job = merged(OVERFITTING, {"trainer": plateau | {"max_steps": 8}, "eval": often})
+    with pytest.raises(GenexpError, match="exit status"):
+        run(tmp_path / "a", base=job, before=killed_at("step", 5 if number == signal.SIGKILL else 4, number))
+    whole = run(tmp_path / "b", base=job)
+    assert_same_run(run(tmp_path / "a", RESUME, base=job), whole)
+    rates = [event["train/learning_rate"] for event in whole.events() if "train/loss" in event]
+    assert rates == pytest.approx([5e-3] * 4 + [5e-4] * 2 + [5e-5] * 2)
 
 
 def test_lora_resumes_exactly(tmp_path):

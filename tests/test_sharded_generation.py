@@ -153,3 +153,16 @@ def test_a_fixed_batch_size_that_does_not_fit_is_a_clear_error():
     model.transformer.h[0].register_forward_pre_hook(no_room)
     with pytest.raises(genexp.GenexpError, match="batch_size: auto"):
         evaluated(model, generation_of(PROMPTS) | {"batch_size": 4})
+
+
+def test_running_out_of_memory_in_an_all_gather_is_not_retried():
+    def work():
+        def no_room():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        model = sharded(causal_model())
+        model.transformer.h[1].unshard = no_room
+        with pytest.raises(genexp.GenexpError, match="out of memory while gathering a layer"):
+            evaluated(model, generation_of(PROMPTS), weights="sharded")
+
+    on_ranks(2, work, timeout=60)

@@ -39,6 +39,7 @@ def test_its_checkpoint_exports_to_its_model(stored, tmp_path):
 def test_it_resumes_to_the_same_end(stored, copy, ranks):
     shutil.rmtree(copy / "checkpoints/checkpoint-4")
     shutil.rmtree(copy / "model")
+    (copy / "results.json").unlink()
     run(copy.path, {"resume": "auto"}, base=stored.config(), ranks=ranks)
     assert copy.events()[:3] == stored.events()[:3]
     assert losses(copy) == pytest.approx(losses(stored), rel=1e-5)

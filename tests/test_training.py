@@ -232,3 +232,17 @@ def test_a_setting_that_does_not_fit_the_model_fails_before_step_1(tmp_path, lay
     with pytest.raises(GenexpError, match=message):
         run(tmp_path, layer, ranks=2)
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_label_smoothing_is_the_same_under_fsdp(tmp_path):
+    smoothing = {"trainer": {"label_smoothing_factor": 0.1}}
+    one = run(tmp_path / "one", smoothing, batch(12), base=PAIR_JOB)
+    two = run(tmp_path / "two", smoothing, batch(6), SHARDED, base=PAIR_JOB, ranks=2)
+    tokenizer, model, logits, labels = tiny_tokenizer(), tiny_model(), [], []
+    for pair in PAIRS:
+        answer = [*tokenizer.encode(f" {pair['a']}"), tokenizer.eos_token_id]
+        logits.append(model(torch.tensor([tokenizer.encode(pair["q"]) + answer[:-1]])).logits[0, -len(answer) :])
+        labels += answer
+    first = torch.nn.functional.cross_entropy(torch.cat(logits), torch.tensor(labels), label_smoothing=0.1)
+    assert losses(one)[0] == pytest.approx(first.item(), rel=1e-5)
+    assert losses(two) == pytest.approx(losses(one), rel=1e-5)

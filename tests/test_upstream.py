@@ -12,6 +12,7 @@ from genexp.training.trainer import RunTrainer
 
 OVERRIDDEN = {
     "_determine_best_metric",
+    "_evaluate",
     "_get_grad_norm",
     "_get_train_sampler",
     "_load_from_checkpoint",

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +53,10 @@ class Renderer:
         self._fields = {key: Field(key, source) for key in FIELD_KEYS if (source := getattr(spec, key)) is not None}
         choices = (spec.choices,) if isinstance(spec.choices, str) else spec.choices or ()
         self._choices = [Field("choices", source) for source in choices]
+        self._joined = self._fields.pop("prediction", None) if spec.prediction_path else None
         inputs = [each for each in (*self._fields.values(), *self._choices) if each.key != "prediction"]
         self.input_columns = sorted({name for each in inputs for name in each.columns})
-        own_predictions = "prediction" in self._fields and not spec.prediction_path
-        self.columns = self.input_columns + (self._fields["prediction"].columns if own_predictions else [])
+        self.columns = self.input_columns + (self._fields["prediction"].columns if "prediction" in self._fields else [])
 
     def inputs(self, example: Example) -> list[Any]:
         """The cells that the example was made from, apart from any prediction."""
@@ -99,6 +99,11 @@ class Renderer:
             label=values.get("label"),
             prediction=values.get("prediction"),
         )
+
+    def with_prediction(self, example: Example, saved: Row) -> Example:
+        """The prediction comes from the second file alone, even if the data has a column of the same name."""
+        prediction = self._joined(saved) if self._joined else None
+        return replace(example, row={**saved.values, **example.row}, prediction=prediction)
 
     def _value(self, source: Field, row: Row) -> Any:
         value = source(row)

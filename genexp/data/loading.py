@@ -1,4 +1,4 @@
-"""From a data spec to its examples: selecting rows, few-shot prefixes and joined predictions."""
+"""From a data spec to its examples: selecting rows, and few-shot prefixes."""
 
 import hashlib
 import heapq
@@ -11,14 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 from genexp.data.example import EmptyFieldError, Example, Renderer
-from genexp.data.row import Row, cell, matching_columns
+from genexp.data.predictions import Predictions, first_prediction
+from genexp.data.row import Row, matching_columns
 from genexp.data.sources import file_hash, read_rows
 from genexp.data.spec import DataSpec, FewShot
 from genexp.errors import GenexpError
 
 log = logging.getLogger(__name__)
-
-_JOIN_KEYS = ("image_id", "id", "index")
 
 
 def iter_examples(spec: DataSpec) -> Iterator[Example]:
@@ -26,21 +25,24 @@ def iter_examples(spec: DataSpec) -> Iterator[Example]:
     render = Renderer(spec)
     shots, held_out = _few_shots(spec)
     rows: Iterable[Row] = read_rows(spec, render.columns)
-    if spec.prediction_path:
-        rows = _with_predictions(rows, spec.prediction_path)
     if held_out:
         rows = (row for position, row in enumerate(rows) if position not in held_out)
+    if predictions := spec.prediction_path and Predictions(spec.prediction_path):
+        rows = predictions.covered(rows)
     if spec.on_empty == "skip":
         rows = _without_empty(rows, render)
     count = 0
     for _, row in _select(rows, spec.limit, spec.shuffle, spec.seed):
         try:
-            yield render(row, count, spec.prefix + shots)
+            example = render(row, count, spec.prefix + shots)
         except EmptyFieldError as error:
             raise GenexpError(f"{error}. Fill it in, or set `on_empty: skip`.") from None
+        yield render.with_prediction(example, predictions.of(row, count)) if predictions else example
         count += 1
     if not count:
         raise GenexpError(f"{spec.source}: no rows")
+    if predictions and count != spec.limit:
+        predictions.check_all_used()
 
 
 def with_default_columns(spec: DataSpec, defaults: Mapping[str, Sequence[str]]) -> DataSpec:
@@ -49,10 +51,10 @@ def with_default_columns(spec: DataSpec, defaults: Mapping[str, Sequence[str]]) 
     if not unset:
         return spec
     columns = _first_columns(spec, [name for names in unset.values() for name in names])
-    if spec.prediction_path:
-        columns += _first_columns(DataSpec(path=spec.prediction_path), _JOIN_KEYS)
+    elsewhere = {"prediction": list(first_prediction(spec.prediction_path).values)} if spec.prediction_path else {}
     found: dict[str, Any] = {
-        key: next((name for name in names if matching_columns(name, columns)), None) for key, names in unset.items()
+        key: next((name for name in names if matching_columns(name, elsewhere.get(key, columns))), None)
+        for key, names in unset.items()
     }
     return replace(spec, **found)
 
@@ -90,12 +92,17 @@ def correct_choice(example: Example) -> int:
     """The position of the right choice. The label may be that position, the choice's text, or a letter."""
     label, choices = example.label, example.choices
     text = str(label).strip()
-    if text.isdecimal() and int(text) < len(choices):
-        return int(text)
+    position = int(text) if text.isdecimal() else ord(text) - ord("A") if len(text) == 1 else -1
+    readings = {position} if 0 <= position < len(choices) else set()
     if isinstance(label, str) and label in choices:
-        return choices.index(label)
-    if len(text) == 1 and 0 <= ord(text) - ord("A") < len(choices):
-        return ord(text) - ord("A")
+        readings.add(choices.index(label))
+    if len({choices[each] for each in readings}) > 1:
+        raise GenexpError(
+            f"{example.origin}: the label {label!r} is one choice's text, and another's position or letter. "
+            "Make `label` a template that yields the position as a number, such as {{ label | int }}."
+        )
+    if readings:
+        return position if position in readings else readings.pop()
     raise GenexpError(
         f"{example.origin}: the label {label!r} is not one of the {len(choices)} choices. "
         "Give its position from 0, its letter from A, or its text."
@@ -150,29 +157,3 @@ def _few_shots(spec: DataSpec) -> tuple[str, set[int]]:
         text += f"{shot.prompt}{spec.separator}{answer}{delimiter}"
     same_rows = (source.path, source.name, source.split) == (spec.path, spec.name, spec.split)
     return text, {position for position, _ in chosen} if same_rows else set()
-
-
-def _with_predictions(rows: Iterable[Row], path: str) -> Iterator[Row]:
-    """Add a second file's columns to each row, matched by `image_id`, `id` or `index`."""
-    columns = _first_columns(DataSpec(path=path), _JOIN_KEYS)
-    key = next((name for name in _JOIN_KEYS if matching_columns(name, columns)), None)
-    if key is None:
-        raise GenexpError(f"{path}: needs one of the columns {_JOIN_KEYS} to match predictions to rows")
-    predictions: dict[str, Row] = {}
-    for row in read_rows(DataSpec(path=path), [key]):
-        if predictions.setdefault(str(cell(row, key)), row) is not row:
-            raise GenexpError(f"{row.origin}: a second prediction for {key} {cell(row, key)}")
-    unmatched = 0
-    for position, row in enumerate(rows):
-        match = predictions.pop(str(position if key == "index" else cell(row, key)), None)
-        if match is not None:
-            yield row._replace(values={**match.values, **row.values})
-        elif key == "image_id":
-            unmatched += 1  # the COCO toolkit scores only the images in the results file
-        else:
-            raise GenexpError(f"{row.origin}: {path} has no prediction for this row")
-    if predictions:
-        stray = next(iter(predictions.values()))
-        raise GenexpError(f"{stray.origin}: {key} {cell(stray, key)} is not in the data")
-    if unmatched:
-        log.warning("%d images have no prediction in %s, and are not scored.", unmatched, path)

@@ -48,6 +48,7 @@ class DataSpec(Settings):
     format: Format | None = None
     encoding: str | None = None
     delimiter: str | None = None
+    quoted: bool | None = None
     sheet: str | None = None
     sample_by: Literal["line", "paragraph", "document"] = "line"
     image_root: str | None = None

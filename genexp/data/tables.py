@@ -69,18 +69,25 @@ def _detect_dialect(path: Path, spec: DataSpec, wanted: Collection[str]) -> dict
         "delimiter": delimiter,
         "skipinitialspace": bool(later_cells) and all(cell.startswith(" ") for cell in later_cells),
     }
-    if delimiter == "\t" and not _parses(path, spec, dialect):
-        # Tab-separated files are often written with no quoting, so a quote in them is just a character.
-        return {**dialect, "quoting": csv.QUOTE_NONE}
-    return dialect
+    quoted = spec.quoted if spec.quoted is not None else delimiter != "\t" or _tabs_are_quoted(path, spec, dialect)
+    return dialect if quoted else {**dialect, "quoting": csv.QUOTE_NONE}
 
 
-def _parses(path: Path, spec: DataSpec, dialect: dict[str, Any]) -> bool:
+def _tabs_are_quoted(path: Path, spec: DataSpec, dialect: dict[str, Any]) -> bool:
+    """Tab-separated files are often written with no quoting, so that a quote in them is just a character."""
+    doubtful = None
     try:
-        for _ in _records(path, spec, dialect):
-            pass
+        for line, cells in _records(path, spec, dialect):
+            lines = "\t".join(cells).rstrip("\n").split("\n")
+            if len(lines) > 1 and all(each.count("\t") == len(cells) - 1 for each in lines if each):
+                doubtful = doubtful or line
     except GenexpError:
         return False
+    if doubtful:
+        raise GenexpError(
+            f"{path}, line {doubtful}: this is either a quoted cell of several lines, or several rows with stray "
+            "quotes. Set `quoted` to true or false."
+        )
     return True
 
 

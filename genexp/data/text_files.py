@@ -20,7 +20,7 @@ from genexp.errors import GenexpError
 
 log = logging.getLogger(__name__)
 
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -39,7 +39,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as raw:
             head = raw.peek(8)
-            opener = next((each for magic, each in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+            opener = next((each for magic, each in _DECOMPRESSORS.items() if re.match(magic, head)), None)
             yield opener(raw) if opener else raw
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise GenexpError(f"{path}: can't be read: {error}") from None

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from genexp import ranks
 from genexp.errors import GenexpError
-from genexp.inference.memory import free_bytes
+from genexp.inference.memory import free_bytes, is_out_of_memory
 from genexp.inference.types import EvalWeights
 
 Held = Literal["whole", "gathered", "sharded"]
@@ -116,8 +116,7 @@ def _in_step(blocks: list[nn.Module]) -> Iterator[None]:
 
     def serve_until(wanted: int) -> None:
         while (position := ranks.minimum(wanted)) != finished:
-            for unit in _units(blocks[position]):
-                unit.unshard()
+            _gather(blocks[position])
             if position == wanted:
                 return
             reshard(blocks[position])
@@ -128,3 +127,16 @@ def _in_step(blocks: list[nn.Module]) -> Iterator[None]:
             hooks.enter_context(block.register_forward_hook(lambda block, *_: reshard(block), always_call=True))
         yield
     serve_until(finished)
+
+
+def _gather(block: nn.Module) -> None:
+    try:
+        for unit in _units(block):
+            unit.unshard()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        # The other ranks are already inside the all-gather, so this can't be retried with a smaller batch.
+        raise GenexpError(
+            f"out of memory while gathering a layer. Give the evaluator a small `batch_size`. ({error})"
+        ) from error

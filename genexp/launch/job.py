@@ -101,17 +101,12 @@ def _run(job: Job, config: RunConfig) -> float | None:
         join_outer_launcher(job, config, placement.device)
         return None
     with lifecycle.open_run(job, config) as lock:
-        if _is_done(job):
-            job.folder.update_manifest(status="finished")
+        if resume.is_done(job.folder, config):
             console.say(f"{job.folder.path} has already finished.")
         else:
             _launch(job, config, placement, lock)
     results = job.folder.results()
     return results["best"]["value"] if results and results["best"] else None
-
-
-def _is_done(job: Job) -> bool:
-    return job.folder.results() is not None and job.folder.config() == lifecycle.saved_values(job.values)
 
 
 def _launch(job: Job, config: RunConfig, placement: devices.Placement, lock: int) -> None:
@@ -120,9 +115,9 @@ def _launch(job: Job, config: RunConfig, placement: devices.Placement, lock: int
         lifecycle.close_run(job.folder, "failed", problem)
         raise GenexpError(problem)
     with ExitStack() as stack:
-        gpus = placement.gpus
+        gpus = placement.gpus[: placement.ranks]  # one process that saw more would run DataParallel on them
         if gpus and job.sweep:
-            gpus = stack.enter_context(devices.reserve_gpus(gpus, placement.ranks))
+            gpus = stack.enter_context(devices.reserve_gpus(placement.gpus, placement.ranks))
         order = {"values": job.values, "folder": str(job.folder.path), "device": placement.device}
         outcome = supervise(job.folder, order, placement.ranks, _environment(placement.ranks, gpus), lock)
     lifecycle.close_run(job.folder, outcome.status, outcome.error)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from genexp.errors import GenexpError, describe
 from genexp.reporting.report import write_run_report
 from genexp.runs import failures, resume, secrets
-from genexp.runs.config import RunConfig, parse_config
+from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,13 @@ def open_run(job: Job, config: RunConfig) -> Iterator[int]:
     run = job.folder
     with run.lock() as lock:
         if config.resume and run.exists() and run.holds_work():
-            resume.check_compatible(parse_config(resume.saved_config(run)), config, run)
+            resume.check_compatible(run, config)
+            resume.check_can_go_further(run, config)
         else:
             _clear(run, config)
             begin(job, config)
         failures.forget(run)
-        run.update_manifest(status="running", error=None)
+        run.update_manifest(status="finished" if resume.is_done(run, config) else "running", error=None)
         yield lock
 
 

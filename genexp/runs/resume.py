@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from genexp.errors import GenexpError
-from genexp.runs.config import RunConfig
+from genexp.runs.checkpoints import checkpoint_path, open_checkpoint
+from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
 from genexp.runs.secrets import REDACTED, redact
 
 _PATH_KEYS = ("path", "prediction_path", "image_root")
+_LENGTH_KEYS = ("trainer.max_steps", "trainer.num_train_epochs", "early_stopping.patience", "early_stopping.min_delta")
 # These don't change what is learned or how it is scored. Data is judged by its content, not by where it lies.
 _FREE = re.compile(
     r"""resume | overwrite | (launch|wandb|fsdp|early_stopping)\..* | model\.(wrap|attention|lora\.merge)
@@ -44,8 +46,8 @@ def saved_config(run: RunFolder) -> dict[str, Any]:
     return dict(relocate(run.config(), ""))
 
 
-def check_compatible(saved: RunConfig, now: RunConfig, run: RunFolder) -> None:
-    before, after = _flat(saved), _flat(now)
+def check_compatible(run: RunFolder, config: RunConfig) -> None:
+    before, after = _then_and_now(run, config)
     changed = [
         f"{key} ({before.get(key)!r} -> {after.get(key)!r})"
         for key in sorted(before.keys() | after.keys())
@@ -53,6 +55,24 @@ def check_compatible(saved: RunConfig, now: RunConfig, run: RunFolder) -> None:
     ]
     if changed:
         raise GenexpError(f"can't resume {run.path} with a changed config: {', '.join(changed)}. Start a new run.")
+
+
+def is_done(run: RunFolder, config: RunConfig) -> bool:
+    """Whether the run has finished, and is not asked to go further."""
+    if run.results() is None:
+        return False
+    before, after = _then_and_now(run, config)
+    return config.mode != "train" or all(before.get(key) == after.get(key) for key in _LENGTH_KEYS)
+
+
+def check_can_go_further(run: RunFolder, config: RunConfig) -> None:
+    """Going back to an earlier checkpoint would destroy a finished run's results."""
+    results = run.results()
+    if results and not is_done(run, config) and not open_checkpoint(checkpoint_path(run, results["step"])):
+        raise GenexpError(
+            f"{run.path} finished at step {results['step']} with no checkpoint there, so it can't go further. "
+            f"Start a new run from its weights, with model.name={run / 'model'}"
+        )
 
 
 def check_secrets_given(values: Mapping[str, Any]) -> None:
@@ -66,6 +86,10 @@ def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any], run: RunFo
         raise GenexpError(
             f"can't resume {run.path}: the content of {' and '.join(changed)} has changed since it started"
         )
+
+
+def _then_and_now(run: RunFolder, config: RunConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    return _flat(parse_config(saved_config(run))), _flat(config)
 
 
 def _flat(config: RunConfig) -> dict[str, Any]:

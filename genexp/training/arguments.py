@@ -14,6 +14,8 @@ from genexp.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
+
 
 def training_arguments(
     config: RunConfig, run: RunFolder, device: torch.device, checkpoint: Checkpoint | None
@@ -38,7 +40,10 @@ def training_arguments(
     if objective := config.objective:
         values["metric_for_best_model"] = f"{objective.instance}/{objective.metric}"
         values["greater_is_better"] = objective.better == "higher"
-    elif values["save_strategy"] == "best" or values.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"):
+        if values.get("lr_scheduler_type") in METRIC_SCHEDULES:
+            mode = "max" if objective.better == "higher" else "min"
+            values["lr_scheduler_kwargs"] = {"mode": mode, **values.get("lr_scheduler_kwargs", {})}
+    elif values["save_strategy"] == "best" or values.get("lr_scheduler_type") in METRIC_SCHEDULES:
         raise SettingError("select", "this save strategy or learning-rate schedule needs a metric to watch")
     try:
         arguments = TrainingArguments(**values)

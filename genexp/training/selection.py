@@ -19,10 +19,9 @@ class Selection:
 
     def update(self, step: int, results: Mapping[str, Result]) -> bool:
         """Whether this step is the new best. A tie goes to the earlier step, unless that is the untrained model."""
-        objective = self._objective
-        if objective is None or objective.instance not in results:
+        objective, value = self._objective, self.value_in(results)
+        if objective is None or value is None:
             return False
-        value = results[objective.instance].metrics[objective.metric]
         if self.best_value is None:
             gain = math.nan if math.isnan(value) else math.inf
         else:
@@ -31,6 +30,14 @@ class Selection:
         if improved := gain > 0 or (gain == 0 and self.best_step == 0):
             self.best_step, self.best_value = step, value
         return improved
+
+    def value_in(self, results: Mapping[str, Result]) -> float | None:
+        objective = self._objective
+        return (
+            results[objective.instance].metrics[objective.metric]
+            if objective and objective.instance in results
+            else None
+        )
 
     @property
     def exhausted(self) -> bool:

@@ -1,6 +1,8 @@
 """The Trainer of a genexp run. Its overrides of Trainer's private methods are guarded by tests/test_upstream.py."""
 
+import functools
 import math
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,7 @@ from genexp.evaluation.engine import Engine, Result
 from genexp.evaluation.task import Task
 from genexp.inference.architectures import base_of
 from genexp.inference.types import IGNORED_LABEL
+from genexp.inference.vision_codecs import PlaceholderCodec
 from genexp.inference.weights import is_sharded
 from genexp.models import weights
 from genexp.models.source import ModelSource
@@ -24,7 +27,7 @@ from genexp.runs import checkpoints, files
 from genexp.runs.checkpoints import Checkpoint
 from genexp.runs.folder import RunFolder
 from genexp.tracking.recorder import Recorder
-from genexp.training.arguments import global_batch
+from genexp.training.arguments import METRIC_SCHEDULES, global_batch
 from genexp.training.dataset import Collator
 from genexp.training.mixin import EvaluatorsMixin
 from genexp.training.order import EpochOrder
@@ -48,6 +51,8 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
         self._context = context
         if is_sharded(model):
             model._is_accelerate_prepared = True  # or accelerate would wrap the sharded model in DDP
+        if isinstance(context.source.codec, PlaceholderCodec) and args.ddp_find_unused_parameters is None:
+            args.ddp_find_unused_parameters = True  # a batch with no image skips the vision tower
         use_cache = getattr(model.config, "use_cache", True)
         super().__init__(model, args, Collator(context.source.codec), rows, evaluators={})
         self._use_cache = use_cache
@@ -93,7 +98,14 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
         self._context.recorder.count(
             rows=len(inputs["labels"]), tokens=inputs.get("input_ids", inputs["labels"]).numel()
         )
-        loss = super().compute_loss(model, inputs) * share * ranks.world_size()
+        if self.label_smoother is None:
+            loss = super().compute_loss(model, inputs)
+        else:  # Trainer decides by the class's name whether to shift the labels, and FSDP renames the class
+            labels, logits = inputs["labels"], model(**inputs).logits
+            if self._context.source.kind != "classifier":
+                logits = logits[:, -labels.shape[1] :]  # image features may come first
+            loss = self.label_smoother((logits,), labels, shift_labels=self._context.source.codec.continues_prompt)
+        loss = loss * share * ranks.world_size()
         if not torch.isfinite(loss):
             raise self._diverged("loss", loss.item())
         return loss
@@ -121,6 +133,12 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
             return self._order
         return super()._get_train_sampler(train_dataset)
 
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        base = loader.base_dataloader
+        base.worker_init_fn = functools.partial(_start_loader_worker, base.worker_init_fn)
+        return loader
+
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         # Trainer checks for the end only after a step, and a resumed run may already be there.
         if self.state.global_step >= self.state.max_steps or self._context.selection.exhausted:
@@ -131,10 +149,13 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
 
     # Evaluation
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
         context, step = self._context, self.state.global_step
         results = self._run_tasks(self._schedule.take_due())
         improved = context.selection.update(step, results)
+        value = context.selection.value_in(results)
+        if step and value is not None and self.args.lr_scheduler_type in METRIC_SCHEDULES:
+            self.lr_scheduler.step(value)  # before the checkpoint, where Trainer does it after
         if context.selection.exhausted:
             self._schedule.add_due(everything=True)
             results |= self._run_tasks(self._schedule.take_due())
@@ -146,13 +167,13 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
             self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         self._interrupted = self._stop_requested()
-        if improved or self._interrupted or self._scheduled_save or self._saved_step == step:
+        if improved or self._interrupted or self._scheduled_save:
             self._checkpoint()
         self.control.should_save = False
         return metrics
 
     def _determine_best_metric(self, metrics: Any, trial: Any) -> bool:
-        return False  # `evaluate` has selected and saved already
+        return False  # `_evaluate` has selected and saved already
 
     def _stop_requested(self) -> bool:
         return not ranks.minimum(not self._context.watchdog.stop_requested)
@@ -170,12 +191,9 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
 
     def _checkpoint(self) -> None:
         context, step = self._context, self.state.global_step
-        path = checkpoints.checkpoint_path(context.folder, step)
         context.watchdog.progress()
-        if self._saved_step != step:
-            self._write_checkpoint(path)
-        elif ranks.rank() == 0:  # the weights are there, and this step's evaluation has happened since
-            checkpoints.write_info(path, self._checkpoint_info())
+        if self._saved_step != step:  # one from before this step's evaluation will do: resuming repeats that
+            self._write_checkpoint(checkpoints.checkpoint_path(context.folder, step))
         self._saved_step = step
         if ranks.rank() == 0:
             checkpoints.prune(context.folder, self.args.save_total_limit, context.selection.best_step)
@@ -241,6 +259,11 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
                 self._schedule.add_due(everything=True)
                 self.args.eval_on_start = bool(self._schedule.due)
         self._context.recorder.step(self.state.global_step, self.state.max_steps)
+
+
+def _start_loader_worker(seed_worker: Any, number: int) -> None:
+    os.setpgrp()  # torchrun signals a rank's whole group, and a dead worker would fail the rank before it has saved
+    seed_worker(number)
 
 
 class _EpochsAsSteps(TrainerCallback):
