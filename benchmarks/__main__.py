@@ -79,9 +79,10 @@ def _against_peer(name: str, workload: Workload, model: str, repeats: int, limit
 
     size, trial = workload.first_batch_size, functools.partial(run, workload.peer)
     most = rows // (FSDP_RANKS if job.sharded else 1)
-    size, first = best_batch_size(trial, size, most) if workload.searches else (size, trial(size))
+    size, first = best_batch_size(trial, size, most) if workload.target else (size, trial(size))
     # Interleaved, so that a slow spell of the machine falls on both alike.
-    rounds = [(trial(size) if number else first, run(contenders.genexp)) for number in range(repeats)]
+    count = repeats if workload.target else 1
+    rounds = [(trial(size) if number else first, run(contenders.genexp)) for number in range(count)]
     peer, ours = map(median, zip(*rounds, strict=True))
     plain = run(contenders.genexp, "0") if "oneDNN" in ours.answers.path else ours
     equal = min(workload.agreement(each.answers.samples, peer.answers) for each in (ours, plain))

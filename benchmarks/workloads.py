@@ -22,9 +22,9 @@ class Workload(NamedTuple):
     agreement: Callable[[Samples, Any], float]
     """The share of genexp's answers that equal the peer's."""
     target: float | None
+    """With none, the comparison is only for information: one round, at the first batch size."""
     sharded: bool = False
     models: tuple[str, ...] = (SMALL, LARGE)
-    searches: bool = True
 
 
 def workloads(data: Path, scale: float) -> dict[str, Workload]:
@@ -62,12 +62,10 @@ def workloads(data: Path, scale: float) -> dict[str, Workload]:
     return {
         "fewshot_fsdp": Workload(gsm8k, contenders.synced_generate, 16, _same_texts, 4, sharded=True),
         "fewshot": Workload(gsm8k, contenders.lm_eval, 32, _same_texts, 2),
-        "continuous": Workload(
-            few_unstopped, contenders.generate_batch, 1024, _same_texts, None, models=(LARGE,), searches=False
-        ),
+        "continuous": Workload(few_unstopped, contenders.generate_batch, 1024, _same_texts, None, models=(LARGE,)),
         "zeroshot": Workload(nq_open, contenders.lm_eval, 96, _same_texts, 1.3),
         "lines": Workload(lines, contenders.trainer_evaluate, 1, _same_mean_of_batches, 2.5),
-        "lines_default": Workload(lines, contenders.trainer_evaluate, 8, _same_mean_of_batches, None, searches=False),
+        "lines_default": Workload(lines, contenders.trainer_evaluate, 8, _same_mean_of_batches, None),
         "documents": Workload(long_documents, contenders.lm_eval, 1, _same_nll, 1.3),
         "choices": Workload(piqa, contenders.lm_eval, 8, _same_likelihoods, 1.5),
         "captions": Workload(captions, contenders.caption_loop, 4, _same_texts, 1, models=(VISION,)),

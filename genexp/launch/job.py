@@ -35,7 +35,8 @@ def run_job(composed: DictConfig) -> float | None:
     console.set_up()
     hydra = HydraConfig.get()
     in_sweep = hydra.mode == RunMode.MULTIRUN
-    overrides = [secrets.redact_override(each.lstrip("+")) for each in hydra.overrides.task]
+    typed: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
+    overrides = [secrets.redact_override(each.lstrip("+")) for each in typed]
     folder = RunFolder(Path(hydra.runtime.output_dir))
     job = Job(
         values={},
