@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import transformers
 
+from genexp.data.example import Example
 from genexp.errors import under_key
 from genexp.evaluation.base import encoded_parts
 from genexp.evaluation.task import Task
@@ -31,11 +32,13 @@ def preview(config: RunConfig) -> None:
         with under_key("data"):
             _show("data", training_sequences(config.data, codec), codec)
     for name, evaluator in config.evaluators.items():
-        units = Task(name, evaluator, codec).units
-        _show(f"eval.{name}", (part for unit in units for part in encoded_parts(unit.request)), codec)
+        task = Task(name, evaluator, codec)
+        _show(
+            f"eval.{name}", (part for unit in task.units for part in encoded_parts(unit.request)), codec, task.examples
+        )
 
 
-def _show(title: str, sequences: Iterable[Encoded], codec: Codec) -> None:
+def _show(title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequence[Example] = ()) -> None:
     console.say(f"\n== {title}")
     lengths, with_loss, cut = [], [], 0
     for number, sequence in enumerate(sequences):
@@ -45,6 +48,8 @@ def _show(title: str, sequences: Iterable[Encoded], codec: Codec) -> None:
                 text = f"{text[: _LONGEST_SHOWN // 2]}\n[...]\n{text[-_LONGEST_SHOWN // 2 :]}"
             console.say(f"\n-- {sequence.origin}" + (f" (image: {sequence.image})" if sequence.image else ""))
             console.say(text)
+            if examples and sequence.labels is None:
+                console.say(f"-> {list(examples[sequence.index].references) or examples[sequence.index].label}")
         lengths.append(len(sequence.ids))
         cut += sequence.cut
         if sequence.labels is not None and codec.kind != "classifier":

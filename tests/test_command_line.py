@@ -82,6 +82,7 @@ def test_preview_marks_the_tokens_with_loss(tmp_path):
     output = command("+experiment=smoke", "mode=preview", cwd=tmp_path)
     assert re.search(r"Date: [\w ,]+\nISO:⟦ \d{4}-\d\d-\d\d<\|endoftext\|>⟧", output)
     assert re.search(r"with loss +12 +12 +12 +12 +6144", output)
+    assert re.search(r"ISO:\n-> \['\d{4}-\d\d-\d\d'\]", output)
     assert not list(tmp_path.glob("outputs/*"))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch.distributed.tensor import DTensor
 
 from genexp import ranks
@@ -47,6 +48,7 @@ def export_checkpoint(checkpoint: Path, folder: Path, merge: bool) -> None:
         raise GenexpError(f"{checkpoint} is not a complete checkpoint. They are in a run's checkpoints folder.")
     if folder.is_file() or any(folder.glob("*")):
         raise GenexpError(f"{folder} already exists. Give a new folder.")
+    transformers.utils.logging.disable_progress_bar()
     saved = found.info["model"]
     source = open_model(
         ModelSettings(name=str(checkpoint), dtype=saved["dtype"], trust_remote_code=saved["trust_remote_code"])

@@ -84,10 +84,12 @@ class WandbMirror:
         if run is None:
             return
         with self._guard("couldn't finish"):
-            folder = Path(run.dir).parent
             run.finish(exit_code=exit_code)
             if self._offline:
-                console.say(f"wandb ran offline. To upload the run: wandb sync {console.for_shell(folder)}")
+                parts = sorted((self._folder / "wandb").glob("offline-run-*"))  # each resume adds one
+                console.say(
+                    f"wandb ran offline. To upload the run: wandb sync {' '.join(map(console.for_shell, parts))}"
+                )
 
     def _start(self, mode: str, saved_values: Mapping[str, Any]) -> None:
         self._offline = mode == "offline"

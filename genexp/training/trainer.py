@@ -1,6 +1,7 @@
 """The Trainer of a genexp run. Its overrides of Trainer's private methods are guarded by tests/test_upstream.py."""
 
 import functools
+import logging
 import math
 import os
 import shutil
@@ -33,6 +34,8 @@ from genexp.training.mixin import EvaluatorsMixin
 from genexp.training.order import EpochOrder
 from genexp.training.selection import Selection
 from genexp.watchdog import Interrupted, Watchdog
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -253,6 +256,9 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
         self.state.compute_steps(self.args, self.state.max_steps)
         if self._resumed:
             info = self._resumed.info
+            before = transformers.TrainerState.load_from_json(str(self._resumed.path / "trainer_state.json")).max_steps
+            if before != self.state.max_steps:
+                log.warning("The learning-rate schedule now spans %d steps, not %d.", self.state.max_steps, before)
             self._schedule.due, self._schedule.done = list(info["due"]), set(info["done"])
             self._scheduled_save = info["scheduled"]
             if self.state.global_step >= self.state.max_steps or self._context.selection.exhausted:
