@@ -56,6 +56,7 @@ def test_presets_compose_and_overrides_are_typed_as_people_would():
         ("modle.name=x", "Did you mean 'model'?"),
         ("fsdp=ful_shard", "Did you mean 'full_shard'?"),
         ("eval.dates.type=exact_mach", "eval.dates.type: unknown evaluator 'exact_mach'. Did you mean 'exact_match'?"),
+        ("eval.date.data.limit=4", "Or did you mean eval.dates?"),
         ("eval.dates.generate.max_tokens=3", "Did you mean 'max_new_tokens'?"),
         ("eval.dates.data.target=isso", "unknown column 'isso'. Did you mean 'iso'?"),
         ("data.path=missing.csv", "data: missing.csv: no such file."),

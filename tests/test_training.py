@@ -182,6 +182,8 @@ def test_lora_under_fsdp_equals_the_base_plus_its_adapter(tmp_path, lively_model
     assert sampled(done, "dates", 0) == plain(base)
     assert sampled(done, "dates", 2) == plain(base, tmp_path / "middle") != plain(base)
     assert sampled(done, "dates", 4) == plain(base, done / "model") == plain(done / "merged")
+    export_checkpoint(done / "model", tmp_path / "merged_later", merge=True)
+    assert plain(tmp_path / "merged_later") == plain(done / "merged")
     assert all("lora_" in name for name in exported_weights(done))
     source = {"mode": "eval", "model": {"name": str(done / "model")}, "fsdp": {"eval_weights": weights}}
     assert sampled(run(tmp_path / "eval", SHARDED, EVALUATORS, source, ranks=2), "dates", 0) == sampled(

@@ -5,6 +5,7 @@ import importlib.util
 import re
 import sys
 from collections.abc import Mapping
+from difflib import get_close_matches
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from genexp.errors import SettingError, describe, unknown
 from genexp.evaluation.base import Evaluator
 from genexp.evaluation.reductions import Reduction, Sum
-from genexp.settings import build
+from genexp.settings import build, convert
 
 ENTRY_POINT_GROUP = "genexp.evaluators"
 BUILT_IN = {
@@ -34,6 +35,10 @@ def build_evaluators(configs: Mapping[str, Any]) -> dict[str, Evaluator]:
         key = f"eval.{name}"
         if not re.fullmatch(r"\w[\w-]*", str(name)):
             raise SettingError(key, "an evaluator's name may hold only letters, digits, _ and -")
+        if isinstance(config, Mapping) and not (config.get("type") or config.get("_target_")):
+            meant = get_close_matches(name, [each for each in configs if each != name], n=1)
+            hint = f". Or did you mean eval.{meant[0]}?" if meant else ""
+            raise SettingError(key, f"needs a `type` ({', '.join(BUILT_IN)}) or a `_target_`{hint}")
         if config is not None:
             evaluators[name] = config if isinstance(config, Evaluator) else _build(config, key)
             _check_declarations(evaluators[name], key)
@@ -41,9 +46,7 @@ def build_evaluators(configs: Mapping[str, Any]) -> dict[str, Evaluator]:
 
 
 def _build(config: Any, key: str) -> Evaluator:
-    if not isinstance(config, Mapping) or not (config.get("type") or config.get("_target_")):
-        raise SettingError(key, f"needs a `type` ({', '.join(BUILT_IN)}) or a `_target_`")
-    fields = dict(config)
+    fields = convert(config, dict, key)
     name, target = fields.pop("type", None), fields.pop("_target_", None)
     if target is None and name not in BUILT_IN:
         installed = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}

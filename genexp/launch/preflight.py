@@ -10,6 +10,7 @@ from genexp.data.spec import DataSpec
 from genexp.errors import SettingError, under_key
 from genexp.evaluation.base import data_spec
 from genexp.runs.config import RunConfig
+from genexp.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,10 @@ def preflight(config: RunConfig) -> None:
     name = config.model.name
     if config.mode != "score" and name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
         raise SettingError("model.name", f"{name} is not a folder")
+    if config.mode != "score" and RunFolder(Path(name)).exists():
+        raise SettingError(
+            "model.name", f"{name} is a run folder. Give {Path(name, 'model')}, or one of its checkpoints."
+        )
     trains = config.mode in ("train", "preview") and config.has_training_data
     if trains and _is_quick_to_read(config.data):
         with under_key("data"):

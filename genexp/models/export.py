@@ -43,13 +43,16 @@ def export_model(model: Any, source: ModelSource, folder: Path, merged: Path | N
 
 
 def export_checkpoint(checkpoint: Path, folder: Path, merge: bool) -> None:
-    found = checkpoints.open_checkpoint(checkpoint)
-    if found is None:
+    """Also takes an exported adapter, so that it can be merged after the run."""
+    if found := checkpoints.open_checkpoint(checkpoint):
+        saved = found.info["model"]
+    elif (checkpoint / ADAPTER_INFO_NAME).is_file():
+        saved = files.read_versioned(checkpoint / ADAPTER_INFO_NAME)["model"]
+    else:
         raise GenexpError(f"{checkpoint} is not a complete checkpoint. They are in a run's checkpoints folder.")
     if folder.is_file() or any(folder.glob("*")):
         raise GenexpError(f"{folder} already exists. Give a new folder.")
     transformers.utils.logging.disable_progress_bar()
-    saved = found.info["model"]
     source = open_model(
         ModelSettings(name=str(checkpoint), dtype=saved["dtype"], trust_remote_code=saved["trust_remote_code"])
     )
