@@ -69,7 +69,7 @@ def test_curves_and_one_example_across_steps(tmp_path, open_report):
     assert ([low, high, line], ring) == (expected, [done.results()["best"]["value"]])
     page.locator("#samples tbody tr").nth(2).click()
     answers = [done.samples("dates", step)[2]["prediction"] for step in (0, 2, 4)]
-    assert column(page, "history", 2) == [text if text.strip() else "(empty)" for text in answers]
+    assert column(page, "history", 2) == [text.removeprefix(" ") if text.strip() else "(empty)" for text in answers]
 
 
 def test_images_and_the_confusion_matrix(tmp_path, open_report):

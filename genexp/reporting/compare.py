@@ -8,7 +8,7 @@ from genexp.errors import GenexpError
 from genexp.evaluation import statistics
 from genexp.evaluation.base import Evaluator
 from genexp.evaluation.registry import build_evaluators
-from genexp.reporting.summary import RunSummary, ranked, summarise
+from genexp.reporting.summary import RunSummary, ranked, summarise, varying_overrides
 from genexp.runs.folder import RunFolder, runs_in
 from genexp.runs.resume import saved_config
 from genexp.tracking import console
@@ -32,7 +32,7 @@ def compare_runs(folders: Sequence[Path], step: int | None) -> list[dict[str, An
 def print_comparison(comparison: dict[str, Any], most_flips: int) -> None:
     console.say(f"\n{comparison['evaluator']}, {comparison['n']} paired examples")
     for label, side in (("A", comparison["a"]), ("B", comparison["b"])):
-        console.say(f"  {label}: {side['run']} at step {side['step']} ({side['name']})")
+        console.say(f"  {label}: {side['run']} at step {side['step']}  {' '.join(side['differs_by'])}".rstrip())
     rows = [
         [
             name,
@@ -53,7 +53,8 @@ def print_comparison(comparison: dict[str, Any], most_flips: int) -> None:
         for flip in flips[:most_flips]:
             console.say(f"\n  #{flip['index']} ({flip['better'].upper()} is better) {_short(flip['prompt'], end=True)}")
             for label, key in (("reference", "references"), ("A", "a"), ("B", "b")):
-                console.say(f"    {label}: {_short(flip[key])}")
+                if flip[key] is not None:
+                    console.say(f"    {label}: {_short(flip[key])}")
 
 
 def _compare(a: RunSummary, b: RunSummary, step: int | None) -> list[dict[str, Any]]:
@@ -96,13 +97,17 @@ def _compare_evaluator(
         "evaluator": name,
         "n": len(rows[0]),
         **{
-            side: {"run": str(each.run.path), "name": each.manifest["name"], "step": at}
+            side: {"run": str(each.run.path), "step": at, "differs_by": _own_overrides(each, [a, b])}
             for side, each, at in zip("ab", (a, b), steps, strict=True)
         },
         "metrics": metrics,
         "flipped_by": deciding and deciding.mean_of,
         "flips": _flips(rows[0], rows[1], str(deciding.mean_of), deciding.better == "higher") if deciding else [],
     }
+
+
+def _own_overrides(summary: RunSummary, both: list[RunSummary]) -> list[str]:
+    return [f"{key}={summary.overrides[key]}" for key in varying_overrides(both) if key in summary.overrides]
 
 
 def _step_to_compare(summary: RunSummary, name: str, asked: int | None) -> int:

@@ -52,7 +52,7 @@ function curveChart(runs, key, better) {
   const traces = runs.flatMap((run, place) => curveTraces(run, key, COLOURS[place], place < 2));
   if (!traces.length) return null;
   const values = runs.flatMap((run) => run.curves[key]?.value ?? []).filter((value) => typeof value === "number");
-  const spansDecades = Math.min(...values) > 0 && Math.max(...values) > 30 * Math.min(...values) && better === "lower";
+  const spansDecades = Math.min(...values) > 0 && Math.max(...values) > 10 * Math.min(...values) && better === "lower";
   const step = DATA.isSweep ? null : runs[0].bestStep;
   const axis = { gridcolor: "#eef2f6", zeroline: false, automargin: true };
   const layout = {

@@ -43,7 +43,7 @@ function sampleBrowser(sources) {
     return el("span", { className: `pill ${isWrong(score) ? "failed" : "finished"}` }, text);
   }
 
-  const answerText = (text) => (text.trim() ? text : el("i", { className: "note" }, "(empty)"));
+  const answerText = (text) => (text.trim() ? text.replace(/^ /, "") : el("i", { className: "note" }, "(empty)"));
   const picture = (example, className) => example.image && el("img", { className, src: DATA.images[example.image], alt: `example ${example.index}` });
 
   function matches(position) {
@@ -68,7 +68,7 @@ function sampleBrowser(sources) {
   function listRow(position) {
     const example = samples.examples[position];
     const [text, score] = samples.answers[step.value][position];
-    const prompt = example.prompt.length > 140 ? `…${example.prompt.slice(-140)}` : example.prompt;
+    const prompt = example.prompt.length > 100 ? `…${example.prompt.slice(-100)}` : example.prompt;
     const follow = () => { followed = position; draw(); };
     const cell = (...content) => el("td", {}, el("div", { className: "text clamp" }, ...content));
     return el(
