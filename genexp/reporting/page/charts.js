@@ -58,7 +58,7 @@ function curveChart(runs, key, better) {
   const layout = {
     margin: { l: 40, r: 10, t: 6, b: 36 },
     xaxis: { ...axis, title: { text: "step", standoff: 4 } },
-    yaxis: { ...axis, type: spansDecades ? "log" : "linear", dtick: spansDecades ? "D2" : undefined },
+    yaxis: { ...axis, type: spansDecades ? "log" : "linear", dtick: spansDecades ? "D2" : undefined, tickformat: "~g" },
     shapes: step === null ? [] : [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: "#94a3b8", width: 1, dash: "dot" } }],
   };
   const caption = el("figcaption", {}, shortName(key), el("span", {}, `${better} is better`));
