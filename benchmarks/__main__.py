@@ -109,8 +109,9 @@ def _against_itself(
         for name in ("lines", "zeroshot"):
             once, ten_times = (_repeated(known[name].evaluator, times) for times in (1, 10))
             rows = len(once.evaluator["data"]["rows"])
-            small = median([measure(functools.partial(contenders.genexp, once)) for _ in range(repeats)])
-            large = measure(functools.partial(contenders.genexp, ten_times))
+            # Without oneDNN, whose copy of the weights one process may choose and the next may not.
+            small = median([measure(functools.partial(contenders.genexp, once, "0")) for _ in range(repeats)])
+            large = measure(functools.partial(contenders.genexp, ten_times, "0"))
             yield f"ten_times, {name}", f"{rows} rows", f"{10 * rows} rows", small, large
     if "twentieth" in chosen:
         each = training.twenty_evaluations(SMALL, data, _limited(known["zeroshot"].evaluator, 32))

@@ -17,6 +17,7 @@ import torch
 
 from genexp import ranks
 from genexp.inference import onednn
+from genexp.inference.memory import return_freed_memory
 from tests.support.ranks import on_ranks
 
 Pass = Callable[[], Any]
@@ -88,6 +89,7 @@ def _timed(prepare: Callable[[], Pass]) -> Measurement:
     logging.disable(logging.WARNING)
     work = prepare()
     gc.collect()
+    return_freed_memory()
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
     else:

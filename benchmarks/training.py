@@ -39,6 +39,7 @@ def bare_step_seconds(model: str, data: Path) -> float:
             enable_fsdp_on_cpu(self)
 
     def work(folder: str) -> None:
+        transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         _note_steps(folder)
         module = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")

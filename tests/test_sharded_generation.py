@@ -1,7 +1,9 @@
 """Generation from a sharded model on real ranks."""
 
+import platform
 from dataclasses import dataclass
 
+import psutil
 import pytest
 import torch
 
@@ -143,6 +145,26 @@ def test_one_rank_backs_off_from_out_of_memory(weights):
     (result, _), (_, refusals) = on_ranks(2, work)
     assert refusals
     assert predictions(result) == plain_generations(causal_model(), PROMPTS, max_new_tokens=8)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators return memory in their own way")
+def test_memory_freed_in_an_evaluation_goes_back_to_the_system():
+    def work():
+        model, kept, process = causal_model(), [], psutil.Process()
+        evaluated(model, generation_of(PROMPTS, max_new_tokens=2))
+
+        def fragment(*_):
+            blocks = [b"x" * size for size in [50_000] * 4000]
+            kept.extend(blocks[::100])
+
+        model.transformer.h[0].register_forward_pre_hook(fragment)
+        before = process.memory_info().rss
+        evaluated(model, generation_of(PROMPTS, max_new_tokens=2))
+        return process.memory_info().rss - before, len(kept)
+
+    growth, kept = on_ranks(1, work)[0]
+    assert kept
+    assert growth < 50e6
 
 
 def test_a_fixed_batch_size_that_does_not_fit_is_a_clear_error():

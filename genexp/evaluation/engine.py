@@ -22,6 +22,7 @@ from genexp.evaluation.task import Task
 from genexp.inference.batching import Budget
 from genexp.inference.handle import ModelHandle
 from genexp.inference.kinds import unwrap
+from genexp.inference.memory import return_freed_memory
 from genexp.inference.onednn import faster_products
 from genexp.inference.types import EvalWeights
 from genexp.inference.weights import compute_device, hold_weights
@@ -110,6 +111,7 @@ class Engine:
         # A rank that failed still has to leave `hold_weights` normally, to serve the others their blocks.
         with _in_eval_mode(model), torch.no_grad(), hold_weights(model, self.weights) as held:
             outcome = self._attempt(lambda: predict(held))
+        return_freed_memory()
         return _agree(*outcome)
 
     def _together(self, work: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """How much memory a rank may still use."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -20,6 +21,12 @@ def free_bytes(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed between blocks in use, so a rank would grow from one evaluation to the next."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _free_in_container() -> float:

@@ -40,6 +40,7 @@ def start_ranks(world_size, function, *args, timeout=240, threads=1, device="cpu
     environment = {
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
+        "OMP_NUM_THREADS": str(threads),  # or accelerate chooses
         **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
     }
     with tempfile.TemporaryDirectory() as folder:
