@@ -83,6 +83,7 @@ def _run(folder: str, model: str, data: Path, layer: dict[str, Any], before: Any
         from genexp.tracking import console
 
         console._speaks = False
+        transformers.logging.set_verbosity_error()
         before()
 
     run(Path(folder, "run"), SHARDED, layer, base=base, ranks=FSDP_RANKS, before=quietly, **rank_options(FSDP_RANKS))

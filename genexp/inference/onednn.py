@@ -20,9 +20,10 @@ from genexp.inference.memory import free_bytes
 _SMALLEST_WEIGHT = 100_000
 _FEWEST_ROWS = 4
 _MANY_ROWS = 128
-_REQUIRED_GAIN = 1.1
 # The rows and outputs of the two products that are measured. A CPU can gain on one and lose on the other.
 _DECODING, _PREFILL = (16, 16384), (256, 2048)
+# A warm product flatters oneDNN: where a long one gained a third, a model's passes gained nothing.
+_REQUIRED_GAIN = {_DECODING: 1.2, _PREFILL: 1.7}
 
 
 @contextmanager
@@ -99,7 +100,7 @@ def _is_faster(rows: int) -> bool:
     if setting == "0" or rows < _FEWEST_ROWS or not torch.backends.mkldnn.is_available():
         return False
     shape = _PREFILL if rows >= _MANY_ROWS else _DECODING
-    return setting == "1" or _measured_gain(shape, torch.get_num_threads()) >= _REQUIRED_GAIN
+    return setting == "1" or _measured_gain(shape, torch.get_num_threads()) >= _REQUIRED_GAIN[shape]
 
 
 @functools.cache
