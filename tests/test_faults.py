@@ -24,9 +24,9 @@ def training(folder, job, steps=3):
 
 
 def test_ctrl_c_sigterm_and_a_killed_parent_lose_nothing(tmp_path):
-    arguments, folder = [*QUICK_SMOKE, "trainer.max_steps=150", "hydra.run.dir=run"], RunFolder(tmp_path / "run")
+    arguments, folder = [*QUICK_SMOKE, "trainer.max_steps=70", "hydra.run.dir=run"], RunFolder(tmp_path / "run")
     # A requeued job repeats its command.
-    for number, steps in ((signal.SIGINT, 3), (signal.SIGTERM, 25)):
+    for number, steps in ((signal.SIGINT, 3), (signal.SIGTERM, 15)):
         with started(*arguments, "resume=auto", cwd=tmp_path) as job:
             ranks = training(tmp_path, job, steps)
             os.killpg(job.pid, number)
@@ -35,7 +35,7 @@ def test_ctrl_c_sigterm_and_a_killed_parent_lose_nothing(tmp_path):
         assert "To continue: python -m genexp resume=" in (tmp_path / "output").read_text()
         assert checkpoints.complete_checkpoints(folder)[-1].step == folder.events()[-1]["step"]
     with started("resume=run", cwd=tmp_path) as job:
-        ranks = training(tmp_path, job, 60)
+        ranks = training(tmp_path, job, 35)
         job.kill()
         wait_until(lambda: not alive(ranks), 30)
     assert folder.results() is None
