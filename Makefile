@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test quick lint bench soak
+.PHONY: run test quick lint bench soak slurm
 
 run: .venv/.base
 	$(BIN)/python -m genexp +experiment=gpt2_fsdp $(ARGS)
@@ -11,7 +11,7 @@ test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
 
 quick: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not slow" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not slow and not cluster" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,6 +23,9 @@ bench: .venv/.bench
 
 soak: .venv/.base
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+slurm: .venv/.dev
+	$(BIN)/pytest -m cluster $(ARGS)
 
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -14,5 +14,5 @@ overwrite: false
 select: null
 early_stopping: {patience: null, min_delta: 0.0}
 launch: {device: auto, nproc: auto, timeout: 1800}
-wandb: {mode: auto, project: genexp, group: null, tags: []}
+wandb: {mode: auto, project: "${oc.env:WANDB_PROJECT,genexp}", group: null, tags: []}
 eval: {}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from genexp.inference.types import Generation
     from genexp.training.mixin import EvaluatorsMixin, Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Count",
     "Evaluator",

@@ -5,6 +5,7 @@ import math
 import platform
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -13,19 +14,19 @@ import transformers
 
 from genexp import __version__, ranks
 from genexp.errors import under_key
+from genexp.evaluation.api import logged_metrics
 from genexp.evaluation.engine import Engine
 from genexp.evaluation.task import Task
 from genexp.inference.weights import is_sharded
 from genexp.models.export import export_model
 from genexp.models.loading import load_model
 from genexp.models.source import ModelSource, open_model
-from genexp.models.weights import load_weights
-from genexp.runs import checkpoints, files, resume
+from genexp.runs import files, ownership, recovery, resume
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
+from genexp.runs.selection import Selection
 from genexp.tracking import console
 from genexp.tracking.recorder import Recorder
-from genexp.training.selection import Selection
 from genexp.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,6 @@ class Runner:
         transformers.utils.logging.disable_progress_bar()
         results = self._train() if self._config.mode == "train" else self._evaluate_only()
         ranks.barrier()
-        self._watchdog.pause()
         if ranks.rank() == 0:
             self._finish(results)
 
@@ -61,11 +61,11 @@ class Runner:
         config = self._config
         source = open_model(config.model) if config.mode == "eval" else None
         tasks = self._tasks(source)
-        self._start(events=0)
+        self._start(recovery.Restart())
         model = self._load(source) if source else None
         with torch.autocast(self._device.type, self._mixed_dtype, enabled=self._mixed_dtype is not None):
             results = {task.name: self._engine.run(task, model) for task in tasks}
-        self._selection.update(0, results)
+        self._selection.update(0, logged_metrics(results))
         self._recorder.evaluation(0, results)
         return {"step": 0, "sharded": model is not None and is_sharded(model)}
 
@@ -77,16 +77,18 @@ class Runner:
             from genexp.training.trainer import RunContext, RunTrainer
 
         config, folder = self._config, self._folder
-        checkpoint = ranks.from_first(next(reversed(checkpoints.complete_checkpoints(folder)), None))
+        restart = ranks.from_first(recovery.find_restart(folder) if ranks.rank() == 0 else recovery.Restart())
+        checkpoint = restart.checkpoint
         arguments = training_arguments(config, folder, self._device, checkpoint)
         with under_key("data"):
             labels = ranks.from_first(labels_in(config) if ranks.rank() == 0 else None)
-        source = open_model(config.model, labels)
+        saved_labels = checkpoint and checkpoint.info["model"]["labels"]  # the head's rows are in that order
+        source = open_model(replace(config.model, labels=saved_labels or config.model.labels), labels)
         tasks = self._tasks(source)
         with under_key("data"):
             data = prepare_dataset(config.data, source.codec)
         self._fingerprints["data"] = data.fingerprint
-        self._start(events=checkpoint.info["events"] if checkpoint else 0)
+        self._start(restart)
         if config.resume:
             console.say(
                 f"Resuming from step {checkpoint.step}." if checkpoint else "No checkpoint: starting at step 0."
@@ -99,10 +101,11 @@ class Runner:
 
         step, best_step = trainer.state.global_step, self._selection.best_step
         if best_step is not None and best_step != step:
-            load_weights(model, checkpoints.checkpoint_path(folder, best_step))
+            trainer.load_best(best_step)
         if best_step == 0:
             log.warning("Training never improved %s, so the export holds the initial weights.", config.select)
-        self._watchdog.pause()
+        if ranks.rank() == 0:
+            folder.update_manifest(exported=True)
         export_model(model, source, folder / "model", merged=folder / "merged")
         if final := trainer.run_final_evaluators():
             self._recorder.evaluation(step, final, selected_step=step if best_step is None else best_step)
@@ -114,14 +117,13 @@ class Runner:
         self._fingerprints |= {f"eval.{task.name}.data": task.fingerprint for task in tasks}
         return tasks
 
-    def _start(self, events: int) -> None:
+    def _start(self, restart: recovery.Restart) -> None:
         """Nothing that an earlier attempt wrote is touched until every check has passed."""
         if ranks.rank() == 0:
             folder = self._folder
-            if folder.holds_work():
+            if ownership.holds_work(folder):
                 resume.check_same_data(folder.manifest().get("fingerprints", {}), self._fingerprints, folder)
-                folder.rewind(events)
-                checkpoints.remove_unfinished(folder)
+                recovery.rewind(folder, restart)
             folder.write_config(self._saved_values)
             folder.update_manifest(fingerprints=self._fingerprints, world_size=ranks.world_size())
             self._recorder.start(self._saved_values)

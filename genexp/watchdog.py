@@ -1,4 +1,4 @@
-"""A thread in every rank that ends it when a peer has failed, its parent is gone, or it hangs."""
+"""A thread in every rank that ends it when a peer has failed, its parent is gone, or no rank advances."""
 
 import os
 import signal
@@ -6,18 +6,24 @@ import sys
 import threading
 import time
 import traceback
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from genexp import heartbeat
 from genexp.errors import GenexpError, describe
 from genexp.runs import failures
 from genexp.runs.folder import RunFolder
 from genexp.tracking import console
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1.0
 # A rank that only waits for another holds back, so that the hung one is reported first.
-_WAITING_RANK_DELAY = 2
+_WAITING_RANK_DELAY = 4
+_SHARINGS_PER_TIMEOUT = 8
+_WAITING_PLACES = ("distributed/distributed_c10d", "distributed/rendezvous", "distributed/fsdp", "torch/autograd")
+# Schedulers send these ahead of a time limit.
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Interrupted(Exception):
@@ -25,27 +31,20 @@ class Interrupted(Exception):
 
 
 class Watchdog:
-    def __init__(self, run: RunFolder, rank: int, parent: int | None) -> None:
-        self._run, self._rank, self._parent = run, rank, parent
+    def __init__(self, run: RunFolder, rank: int, parent: int | None, timeout: float) -> None:
+        self._run, self._rank, self._parent, self._timeout = run, rank, parent, timeout
         self._ending = threading.Lock()
-        self._last_progress: float | None = None
-        self.timeout = float("inf")
+        self._own_progress = self._any_progress = self._shared = time.monotonic()
+        self._seen = b""
         self.stop_requested = False
         self.before_exit: list[Callable[[int], None]] = []
         """Called with the exit status when the rank ends early."""
+        self._catch(WARNING_SIGNALS)
         threading.Thread(target=self._watch, name="genexp-watchdog", daemon=True).start()
-
-    def progress(self) -> None:
-        """The timeout counts from the last call. Loading, before the first call, may take as long as it needs."""
-        self._last_progress = time.monotonic()
-
-    def pause(self) -> None:
-        self._last_progress = None
 
     def catch_stop_signals(self) -> None:
         """From here on a signal only sets `stop_requested`. Before, it ends the rank, with nothing to lose."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
+        self._catch((signal.SIGTERM, signal.SIGINT))
 
     def fail(self, error: BaseException) -> NoReturn:
         trace = "".join(traceback.format_exception(error))
@@ -70,18 +69,41 @@ class Watchdog:
             console.write_to_log(trace)
         self.exit(1)
 
+    def _catch(self, numbers: tuple[signal.Signals, ...]) -> None:
+        for number in numbers:
+            signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
+
     def _watch(self) -> None:
         while True:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min(_POLL_SECONDS, self._timeout / _SHARINGS_PER_TIMEOUT))
             if self._parent is not None and os.getppid() != self._parent:
                 os._exit(failures.EXIT_AFTER_PEER)
-            if any(failure.rank != self._rank for failure in failures.recorded(self._run)):
+            if failures.any_recorded(self._run) and any(
+                each.rank != self._rank for each in failures.recorded(self._run)
+            ):
                 self.exit(failures.EXIT_AFTER_PEER)
-            last = self._last_progress
-            if last is not None and (idle := time.monotonic() - last) > self.timeout:
-                stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-                waiting = "torch/distributed" in stack[-1].filename or "torch/autograd" in stack[-1].filename
-                if not waiting or idle > self.timeout + _WAITING_RANK_DELAY:
-                    what = "waited for another rank" if waiting else "made no progress"
-                    message = f"rank {self._rank} {what} for {self.timeout:g} seconds, which is launch.timeout"
-                    self._fail(message, "".join(traceback.format_list(stack[-12:])))
+            frame = sys._current_frames()[threading.main_thread().ident or 0]
+            where = frame.f_code.co_filename
+            waiting = any(place in where for place in _WAITING_PLACES) or frame.f_globals["__name__"] == "genexp.ranks"
+            now = time.monotonic()
+            self._own_progress = max(
+                self._own_progress, heartbeat.last_beat() if heartbeat.is_timed() or waiting else now
+            )
+            with suppress(OSError):  # shared file systems fail now and then
+                self._exchange_progress(now)
+            if now - max(self._own_progress, self._any_progress) > self._timeout + waiting * _WAITING_RANK_DELAY:
+                what = "waited for another rank" if waiting else "made no progress"
+                message = f"rank {self._rank} {what} for {self._timeout:g} seconds, which is launch.timeout"
+                self._fail(message, "".join(traceback.format_stack(frame, limit=12)))
+
+    def _exchange_progress(self, now: float) -> None:
+        """A rank that advances rewrites a file, a few times per timeout. Only a rank that is idle reads it."""
+        path, interval = self._run / "logs" / "heartbeat", self._timeout / _SHARINGS_PER_TIMEOUT
+        if now - self._shared < interval:
+            return
+        advanced, self._shared = self._own_progress > self._shared, now
+        if advanced:
+            self._seen = uuid.uuid4().hex.encode()  # not a time, since the nodes' clocks may differ
+            path.write_bytes(self._seen)
+        elif (found := path.read_bytes()) != self._seen:
+            self._seen, self._any_progress = found, now

@@ -17,17 +17,17 @@ from genexp.runs.folder import RunFolder
 from genexp.tracking import console
 from genexp.watchdog import Interrupted, Watchdog
 
-# Collectives time out a little after the watchdog does, because its message is the better one.
-_COLLECTIVE_SLACK = 10
-_LEAST_COLLECTIVE_TIMEOUT = 120
+# Ranks get this long to find each other. After that the watchdog decides, since it knows whether any rank advances.
+_LEAST_JOINING_SECONDS = 120
+_COLLECTIVE_TIMEOUT = datetime.timedelta(days=7)
 
 
 def main() -> None:
     order = json.load(sys.stdin)
     run, rank = RunFolder(Path(order["folder"])), int(os.environ["RANK"])
-    secrets.remember(order["values"])
+    secrets.known.update(order["secrets"])
     console.attach_rank(run / "logs" / f"rank{rank}.log", rank)
-    watchdog = Watchdog(run, rank, order["parent"])
+    watchdog = Watchdog(run, rank, order["parent"], order["timeout"])
 
     def work() -> None:
         config = parse_config(order["values"])
@@ -70,7 +70,8 @@ def join_outer_launcher(job: lifecycle.Job, config: RunConfig, device: str) -> N
         if ranks.from_first(rank == 0 and resume.is_done(run, config)):
             console.say(f"{run.path} has already finished.")
             return
-        watchdog = Watchdog(run, rank, os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None)
+        parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        watchdog = Watchdog(run, rank, parent, config.launch.timeout)
         watchdog.before_exit.append(lambda status: _report_early_exit(run, rank, status))
         _guarded(lambda: _execute(config, job.values, run, device, watchdog), watchdog)
         if rank == 0:
@@ -103,14 +104,21 @@ def _join_group(config: RunConfig, device: str, store: str | None) -> None:
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    seconds = max(_LEAST_COLLECTIVE_TIMEOUT, config.launch.timeout + _COLLECTIVE_SLACK)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
-        store=dist.FileStore(store, size) if store else None,
-        rank=rank,
-        world_size=size,
-        timeout=datetime.timedelta(seconds=seconds),
-    )
+    try:
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
+            store=dist.FileStore(store, size) if store else None,
+            rank=rank,
+            world_size=size,
+            timeout=datetime.timedelta(seconds=max(_LEAST_JOINING_SECONDS, config.launch.timeout)),
+        )
+    except RuntimeError as error:
+        raise GenexpError(
+            f"rank {rank} can't reach the other ranks. If they are on several nodes, set GLOO_SOCKET_IFNAME (and "
+            f"NCCL_SOCKET_IFNAME) to the network interface that joins those. {str(error).splitlines()[0]}"
+        ) from None
+    world: Any = dist.group.WORLD
+    world.set_timeout(_COLLECTIVE_TIMEOUT)
 
 
 def _execute(config: RunConfig, values: dict[str, Any], run: RunFolder, device: str, watchdog: Watchdog) -> None:
@@ -119,7 +127,6 @@ def _execute(config: RunConfig, values: dict[str, Any], run: RunFolder, device: 
 
     from genexp.runner import Runner
 
-    watchdog.timeout = config.launch.timeout
     if config.launch.threads:
         torch.set_num_threads(config.launch.threads)
     where = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu")

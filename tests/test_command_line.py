@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import re
-import socket
 import subprocess
 import sys
 import termios
@@ -14,7 +13,7 @@ from contextlib import suppress
 import pytest
 
 from genexp.runs.folder import RunFolder
-from tests.support.jobs import QUICK_SMOKE, command, command_line
+from tests.support.jobs import QUICK_SMOKE, command, command_line, free_port
 from tests.support.wandb_runs import wandb_records
 from tests.support.weights import curve, losses, sampled
 
@@ -89,12 +88,6 @@ def test_preview_marks_the_tokens_with_loss(tmp_path):
 def test_an_ascii_terminal_gets_escapes(tmp_path):
     output = command("+experiment=smoke", "mode=preview", cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert "ISO:\\u27e6" in output
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """Paired comparisons of runs."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -7,7 +9,7 @@ import scipy.stats
 from genexp import commands
 from genexp.errors import GenexpError
 from genexp.reporting.compare import compare_runs
-from tests.support.jobs import scoring_run
+from tests.support.jobs import run, scoring_run
 
 
 def run_with(folder, right):
@@ -40,3 +42,14 @@ def test_runs_with_other_data_are_not_paired(tmp_path):
     folders = [scoring_run(tmp_path / word, ["yes", "no"], reference=word).path for word in ("yes", "no")]
     with pytest.raises(GenexpError, match="eval.qa has other data"):
         compare_runs(folders, None)
+
+
+def test_a_nan_is_not_within_noise(tmp_path):
+    def choosing(name, scores):
+        rows = [{"choices": ["a", "b"], "label": 0, "prediction": each} for each in ([0, 1], scores)]
+        return run(
+            tmp_path / name, {"mode": "score", "eval": {"c": {"type": "multiple_choice", "data": {"rows": rows}}}}
+        )
+
+    (comparison,) = compare_runs([choosing("a", [1, 0]).path, choosing("b", [math.nan, 0]).path], None)
+    assert comparison["metrics"]["accuracy"]["verdict"] == "not a number"

@@ -2,22 +2,15 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
-import hydra
 import pytest
-from omegaconf import OmegaConf
 
 from genexp.errors import GenexpError
 from genexp.launch import devices
 from genexp.launch.arguments import BUILT_IN_CONFIGS, parse_arguments
 from genexp.runs.config import parse_config
-from tests.support.jobs import SHARDED, TINY_JOB, command, merged
-
-
-def composed(*arguments):
-    with hydra.initialize_config_dir(str(BUILT_IN_CONFIGS), version_base="1.3"):
-        config = hydra.compose("config", parse_arguments(list(arguments)).overrides)
-    return parse_config(OmegaConf.to_container(config, resolve=True))
+from tests.support.jobs import SHARDED, TINY_JOB, command, composed, merged
 
 
 @pytest.mark.parametrize(
@@ -99,6 +92,7 @@ def test_parallel_jobs_never_share_a_gpu(tmp_path, monkeypatch):
     from concurrent.futures import ThreadPoolExecutor, wait
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(devices, "_uuids", lambda: ["GPU-a", "GPU-b", "GPU-c"])
 
     def reserve(count):
         with devices.reserve_gpus(["0", "1", "2"], count) as held:
@@ -110,6 +104,16 @@ def test_parallel_jobs_never_share_a_gpu(tmp_path, monkeypatch):
             waiting = pool.submit(reserve, 2)
             assert not wait([waiting], timeout=0.3).done
         assert waiting.result() == ["0", "1"]
+
+
+def test_jobs_that_slurm_gave_different_gpus_do_not_wait_for_each_other(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waits"))
+    own = iter(["GPU-a", "GPU-b"])
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(uuid=next(own)))
+    with devices.reserve_gpus(["0"], 1) as first, devices.reserve_gpus(["0"], 1) as second:
+        assert first == second == ["0"]
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_few_shot_rows_are_held_out_or_come_from_their_own_file(tmp_path):
 @pytest.mark.parametrize(("name", "column"), [("dates", "iso"), ("tickets", "text"), ("shapes", "captions")])
 def test_generated_splits_share_no_example(name, column):
     splits = [
-        [str(row[column]) for row in generated.rows(f"generated:{name}", split, seed)]
+        [str(row.values[column]) for row in generated.rows(f"generated:{name}", split, seed)]
         for seed, split in enumerate(("train", "validation", "test"))
     ]
     first = [{each.split(",")[0] if name == "shapes" else each for each in split} for split in splits]

@@ -33,7 +33,7 @@ def test_ctrl_c_sigterm_and_a_killed_parent_lose_nothing(tmp_path):
             assert job.wait(60) == 128 + number
         assert not alive(ranks)
         assert "To continue: python -m genexp resume=" in (tmp_path / "output").read_text()
-        assert checkpoints.complete_checkpoints(folder)[-1].step == folder.events()[-1]["step"]
+        assert checkpoints.complete_checkpoints(folder.path)[-1].step == folder.events()[-1]["step"]
     with started("resume=run", cwd=tmp_path) as job:
         ranks = training(tmp_path, job, 35)
         job.kill()
@@ -54,7 +54,7 @@ def test_sigterm_to_a_ranks_whole_group_saves_despite_loader_workers(tmp_path):
         training(tmp_path, job)
         os.killpg(job.children()[0].pid, signal.SIGTERM)
         assert job.wait(60) == 143, (tmp_path / "output").read_text()
-    assert checkpoints.complete_checkpoints(RunFolder(tmp_path / "run"))
+    assert checkpoints.complete_checkpoints(tmp_path / "run")
 
 
 def test_a_killed_rank_ends_the_job(tmp_path):

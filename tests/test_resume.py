@@ -56,7 +56,7 @@ def uninterrupted(tmp_path_factory):
 def assert_same_run(resumed, whole):
     assert_same_weights(resumed, whole)
     assert list(map(without_timings, resumed.events())) == list(map(without_timings, whole.events()))
-    last, expected = (checkpoints.complete_checkpoints(each)[-1] for each in (resumed, whole))
+    last, expected = (checkpoints.complete_checkpoints(each.path)[-1] for each in (resumed, whole))
     assert (last.step, last.info["selection"]) == (expected.step, expected.info["selection"])
     assert resumed.results()["best"]["step"] == whole.results()["best"]["step"]
     assert resumed.sample_steps("heldout") == whole.sample_steps("heldout")
@@ -86,7 +86,7 @@ def test_sigterm_on_one_rank_saves_at_the_next_step(tmp_path, uninterrupted):
     rarely = {"trainer": {"save_steps": 100}}
     with pytest.raises(GenexpError, match="exit status 143"):
         run(tmp_path, rarely, base=JOB, ranks=2, before=lambda: ranks.rank() and killed_at("step", 4, signal.SIGTERM)())
-    assert checkpoints.complete_checkpoints(RunFolder(tmp_path))[-1].step == 4
+    assert checkpoints.complete_checkpoints(tmp_path)[-1].step == 4
     assert_same_run(run(tmp_path, rarely, RESUME, base=JOB, ranks=2), uninterrupted)
 
 
@@ -195,7 +195,7 @@ def test_a_non_finite_loss_leaves_the_last_checkpoint_whole(tmp_path):
 
     with pytest.raises(GenexpError, match="the loss is nan at step 4.*checkpoint of step 2 is intact"):
         run(tmp_path, SHARDED, {"trainer": {"save_steps": 2}}, ranks=2, before=poison)
-    assert [each.step for each in checkpoints.complete_checkpoints(RunFolder(tmp_path))] == [2]
+    assert [each.step for each in checkpoints.complete_checkpoints(tmp_path)] == [2]
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, uninterrupted):

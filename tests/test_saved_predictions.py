@@ -57,3 +57,12 @@ def test_a_choice_label_that_reads_two_ways_is_refused():
     with pytest.raises(genexp.GenexpError, match="one choice's text, and another's position"):
         accuracy("answer")
     assert (accuracy("{{ answer | int }}"), accuracy("{{ choices.index(answer) }}")) == (1, 0)
+
+
+@pytest.mark.parametrize("prompt", [{"prompt": "Question {{id}}?"}, {}], ids=["with a prompt", "without"])
+def test_an_index_into_rows_that_were_shuffled_otherwise_is_refused(tmp_path, prompt):
+    data = {"rows": ROWS, "prompt": "Question {{id}}?", "target": "answer", "prediction": "answer", "shuffle": True}
+    saved = evaluated(None, {"type": "exact_match", "data": data}).samples
+    assert score(tmp_path, saved, shuffle=True, **prompt)["exact_match"] == 1
+    with pytest.raises(genexp.GenexpError, match="answers another prompt than rows, row 1.*`shuffle`"):
+        score(tmp_path, saved, **prompt)

@@ -1,20 +1,20 @@
 """The best checkpoint, early stopping and the export."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 
+from genexp.reporting.summary import summarise
 from genexp.runs.config import EarlyStopping, Objective
-from genexp.training.selection import Selection
-from tests.support.jobs import OVERFITTING, SHARDED, run
+from genexp.runs.selection import Selection
+from tests.support.jobs import EVALUATORS, OVERFITTING, SHARDED, run
 from tests.support.weights import curve
 
 
 def selected(values, better="higher", **stopping):
     selection = Selection(Objective("a", "m", better), EarlyStopping(**stopping))
     for step, value in enumerate(values):
-        selection.update(step, {"a": SimpleNamespace(metrics={"m": value})})
+        selection.update(step, {"eval/a/m": value})
         if selection.exhausted:
             break
     return selection.best_step, step
@@ -50,3 +50,11 @@ def test_early_stopping_ends_every_rank(tmp_path, metric):
     assert results["best"]["value"] == (min if metric == "perplexity" else max)(scores.values())
     assert results["step"] == results["best"]["step"] + 2 * OVERFITTING["trainer"]["eval_steps"]
     assert results["step"] < OVERFITTING["trainer"]["max_steps"]
+
+
+def test_an_unfinished_run_is_summarised_at_the_step_that_training_chose(tmp_path):
+    done = run(tmp_path, EVALUATORS, {"select": "dates/exact_match", "trainer": {"eval_steps": 2}})
+    assert curve(done, "dates/exact_match") == {0: 0, 2: 0, 4: 0}
+    chosen = done.results()["best"]["step"]
+    (done / "results.json").unlink()
+    assert summarise(done).best_step == chosen == 2

@@ -102,3 +102,8 @@ def test_runs_started_in_the_same_second_get_two_folders(tmp_path):
     with started(*arguments, cwd=tmp_path) as first, started(*arguments, cwd=tmp_path) as second:
         assert (first.wait(200), second.wait(200)) == (0, 0)
     assert len(list(tmp_path.glob("outputs/*/results.json"))) == 2
+
+
+@pytest.mark.parametrize("jobs", [["-m", "seed=range(0,0)"], ["+sweep=optuna", "hydra.sweeper.n_trials=0"]], ids=str)
+def test_a_sweep_in_which_nothing_ran_fails(tmp_path, jobs):
+    assert "error: " in command(*ONE_RANK, *jobs, cwd=tmp_path, status=1)

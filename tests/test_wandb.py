@@ -1,15 +1,21 @@
 """What real offline wandb runs hold."""
 
 import os
+import re
+import time
+from urllib.parse import urlparse
 
 import pytest
+import wandb
 
 from genexp.errors import GenexpError
+from genexp.tracking import wandb_mirror
 from genexp.tracking.wandb_mirror import resolve_mode
 from genexp.tracking.workspace import build_workspace, save_workspace
-from tests.support.jobs import EVALUATORS, SHARDED, TINY_JOB, run
+from tests.support.jobs import EVALUATORS, SHARDED, TINY_JOB, composed, run
+from tests.support.ranks import on_ranks
 from tests.support.vision import captioned_images, save_vision_model
-from tests.support.wandb_runs import wandb_records, wandb_summary, wandb_table
+from tests.support.wandb_runs import wandb_records, wandb_summary, wandb_table, wandb_uploads
 from tests.support.weights import curve, sampled
 
 OFFLINE = {"wandb": {"mode": "offline"}}
@@ -42,6 +48,7 @@ def test_samples_accumulate_over_steps(tracked):
     rows = wandb_table(tracked, "samples/dates")
     expected = [(step, text) for step in (0, 2, 4) for text in sampled(tracked, "dates", step)[:3]]
     assert [(row["step"], row["prediction"]) for row in rows] == expected
+    assert list(map(len, wandb_uploads(tracked, "samples/dates"))) == [3, 3, 3]
 
 
 def test_images_and_the_confusion_matrix(tmp_path):
@@ -91,14 +98,56 @@ def test_a_resumed_run_keeps_its_id(tmp_path):
     assert ids == [done.manifest()["wandb_id"]] * 2
 
 
-def test_auto_is_online_only_with_credentials(tmp_path, monkeypatch):
-    monkeypatch.delenv("WANDB_MODE")
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    assert resolve_mode("auto") == "offline"
-    (tmp_path / "netrc").write_text("machine api.wandb.ai\n  login user\n  password 0000\n")
-    assert resolve_mode("auto") == "online"
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    assert resolve_mode("auto") == "offline"
+@pytest.mark.parametrize("host", [None, "api.wandb.ai", urlparse(wandb.Settings().base_url).netloc])
+def test_auto_is_online_only_with_credentials(tmp_path, host):
+    def modes():
+        os.environ["NETRC"] = str(tmp_path / "netrc")
+        asked_offline = resolve_mode("auto")
+        del os.environ["WANDB_MODE"]
+        return asked_offline, resolve_mode("auto")
+
+    if host:
+        (tmp_path / "netrc").write_text(f"machine {host}\n  login user\n  password {'0' * 40}\n")
+    assert on_ranks(1, modes) == [("offline", "online" if host else "offline")]
+
+
+@pytest.mark.parametrize("cause", ["has no credentials", "couldn't connect"])
+def test_online_that_cannot_be_had_says_so_at_both_ends(tmp_path, cause):
+    def arrange():
+        os.environ["NETRC"] = str(tmp_path / "none")
+        if cause == "couldn't connect":
+            os.environ["WANDB_API_KEY"] = "0" * 40
+        init = wandb.init
+        wandb.init = lambda **options: init(**options) if options["mode"] == "offline" else 1 / 0
+
+    done = run(tmp_path, {"wandb": {"mode": "online"}}, before=arrange)
+    (folder,) = (done / "wandb").glob("offline-run-*")
+    said = [line for line in (done / "logs/rank0.log").read_text().splitlines() if cause in line]
+    assert [line.endswith(f"wandb sync {folder}") for line in said] == [True, True]
+
+
+def test_names_that_wandb_refuses_are_mended(tmp_path):
+    done = run(tmp_path, OFFLINE, {"wandb": {"project": "team/llm", "tags": ["t" * 70]}})
+    started = wandb_records(done)["run"][0]
+    assert (started["project"], started["tags"]) == ("team-llm", ["t" * 64])
+    assert "wandb would refuse 'team/llm'" in (done / "logs/rank0.log").read_text()
+
+
+def test_wandb_project_comes_from_the_environment(monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "theirs")
+    assert composed("+experiment=smoke").wandb.project == "theirs"
+    assert composed("+experiment=smoke", "wandb.project=mine").wandb.project == "mine"
+
+
+@pytest.mark.parametrize("method", ["log", "finish"])
+def test_wandb_that_hangs_holds_nothing_up(tmp_path, method):
+    def hang():
+        wandb_mirror._FINISH_SECONDS = 1
+        setattr(wandb.Run, method, lambda *_, **__: time.sleep(1000))
+
+    done = run(tmp_path, OFFLINE, before=hang, timeout=40)
+    assert done.results()["step"] == TINY_JOB["trainer"]["max_steps"]
+    assert re.search("didn't finish.*wandb sync", (done / "logs/rank0.log").read_text())
 
 
 def test_the_workspace_plots_what_the_run_logs(tracked):

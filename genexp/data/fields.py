@@ -9,20 +9,20 @@ import jinja2.meta
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from genexp.data.row import Row, cell, is_blank
+from genexp.data.row import Row, cell, is_blank, is_nan
 from genexp.errors import GenexpError, describe
 
 _ONE_EXPRESSION = re.compile(r"\{\{-?((?:(?!\{\{|\}\}).)*?)-?\}\}", re.DOTALL)
 
 
-def _refuse_null(value: Any) -> Any:
+def _as_output(value: Any) -> Any:
     if value is None:
         raise ValueError("a value is null, and would read 'None'. Write `{{ column or '' }}` to allow that")
-    return value
+    return "" if is_nan(value) else value
 
 
 _SANDBOX = ImmutableSandboxedEnvironment(
-    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_refuse_null
+    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_as_output
 )
 _SANDBOX.globals = {"range": _SANDBOX.globals["range"]}  # the other globals would hide columns of their names
 
@@ -31,6 +31,8 @@ class Field:
     def __init__(self, key: str, source: str) -> None:
         self.key = key
         self.columns = [source]
+        self.shown: list[str] = []
+        """The columns that a template prints with no condition or default."""
         self._variables: list[str] = []
         self._render: Callable[[dict[str, Any]], Any] | None = None
         if "{{" in source or "{%" in source:
@@ -39,6 +41,10 @@ class Field:
             except jinja2.TemplateSyntaxError as error:
                 raise GenexpError(f"`{key}` is not a valid template: {error.message}") from None
 
+    @property
+    def is_column(self) -> bool:
+        return self._render is None
+
     def __call__(self, row: Row) -> Any:
         """The field's value, or None where every column that it uses is empty."""
         cells = {name: cell(row, name) for name in self.columns}
@@ -46,6 +52,7 @@ class Field:
             return None
         if self._render is None:
             return cells[self.columns[0]]
+        cells = {name: "" if is_nan(value) else value for name, value in cells.items()}
         variables = {name: cells[name] for name in self._variables} | {"row": {**row.values, **cells}}
         try:
             value = self._render(variables)
@@ -58,13 +65,20 @@ class Field:
     def _compile(self, source: str) -> None:
         tree = _SANDBOX.parse(source)
         self._variables = sorted(jinja2.meta.find_undeclared_variables(tree) - {"row"})
-        self.columns = self._variables + [
-            lookup.arg.value
-            for lookup in tree.find_all(nodes.Getitem)
-            if isinstance(lookup.node, nodes.Name) and lookup.node.name == "row" and isinstance(lookup.arg, nodes.Const)
-        ]
+        self.columns = self._variables + [name for each in tree.find_all(nodes.Getitem) if (name := _column(each))]
+        printed = (_column(each) for node in tree.body if isinstance(node, nodes.Output) for each in node.nodes)
+        self.shown = [name for name in dict.fromkeys(printed) if name and name in self.columns]
         # A lone expression keeps its type, which is how a template yields a list.
         if expression := _ONE_EXPRESSION.fullmatch(source):
             self._render = _SANDBOX.compile_expression(expression[1], undefined_to_none=False)
         else:
             self._render = _SANDBOX.from_string(source).render
+
+
+def _column(node: nodes.Node) -> str | None:
+    """The column that `name`, `row['name']` or either with a filter stands for."""
+    if isinstance(node, nodes.Filter) and node.node and node.name not in ("default", "d"):
+        return _column(node.node)
+    if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+        return node.arg.value if isinstance(node.node, nodes.Name) and node.node.name == "row" else None
+    return node.name if isinstance(node, nodes.Name) else None

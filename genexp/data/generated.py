@@ -8,11 +8,11 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from genexp.data.row import Row
 from genexp.errors import GenexpError, unknown
 
 PREFIX = "generated:"
 
-_Rows = Iterator[dict[str, Any]]
 _MONTHS = "January February March April May June July August September October November December".split()
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black", "pink")
 _PLACES = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
@@ -32,7 +32,7 @@ _REQUESTS = (
 )
 
 
-def rows(path: str, split: str | None, seed: int) -> _Rows:
+def rows(path: str, split: str | None, seed: int) -> Iterator[Row]:
     name = path.removeprefix(PREFIX)
     if name not in _DATASETS:
         raise GenexpError(f"{path}: {unknown('generated dataset', name, _DATASETS)}")
@@ -46,7 +46,10 @@ def rows(path: str, split: str | None, seed: int) -> _Rows:
     chosen = {"test": pool[:tenth], "validation": pool[tenth : 2 * tenth]}.get(split or "train", pool[2 * tenth :])
     generator = random.Random(seed)
     generator.shuffle(chosen)
-    return (make_row(subject, generator) for subject in chosen)
+    return (
+        Row(make_row(subject, generator), f"{path}, row {number}", place=((path, subject), 0))
+        for number, subject in enumerate(chosen, 1)
+    )
 
 
 def _all_dates() -> list[Any]:

@@ -1,48 +1,62 @@
-"""From a data spec to its examples: selecting rows, and few-shot prefixes."""
+"""From a data spec to its examples."""
 
-import hashlib
-import heapq
+import dataclasses
 import itertools
-import json
 import logging
-import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from genexp.data.example import EmptyFieldError, Example, Renderer
-from genexp.data.predictions import Predictions, first_prediction
+from genexp.data.choices import correct_choice
+from genexp.data.example import Example
+from genexp.data.formats import format_of
+from genexp.data.predictions import Predictions, prediction_columns
+from genexp.data.rendering import EmptyFieldError, Renderer
 from genexp.data.row import Row, matching_columns
-from genexp.data.sources import file_hash, read_rows
-from genexp.data.spec import DataSpec, FewShot
+from genexp.data.selection import select, select_by_image
+from genexp.data.sources import read_rows
+from genexp.data.spec import DataSpec, FewShot, FileOptions
 from genexp.errors import GenexpError
 
 log = logging.getLogger(__name__)
 
+_ROWS_TO_JUDGE_BY = 200
 
-def iter_examples(spec: DataSpec) -> Iterator[Example]:
-    """Stream the examples. Memory grows only with `shuffle`, which holds `limit` rows."""
+
+def iter_examples(spec: DataSpec, *, one_per_image: bool = False) -> Iterator[Example]:
+    """Stream the examples. With `one_per_image`, rows that share an image give one example all their references."""
     render = Renderer(spec)
     shots, held_out = _few_shots(spec)
-    rows: Iterable[Row] = read_rows(spec, render.columns)
-    if held_out:
-        rows = (row for position, row in enumerate(rows) if position not in held_out)
-    if predictions := spec.prediction_path and Predictions(spec.prediction_path):
-        rows = predictions.covered(rows)
-    if spec.on_empty == "skip":
-        rows = _without_empty(rows, render)
+    predictions = Predictions(spec.prediction_path) if spec.prediction_path else None
+
+    def read() -> Iterator[Row]:
+        rows = read_rows(spec, render.columns)
+        rows = (row for row in rows if row.place not in held_out)
+        rows = predictions.covered(rows) if predictions else rows
+        return _without_empty(rows, spec) if spec.on_empty == "skip" else rows
+
+    groups: Iterable[list[Row]]
+    if one_per_image and not spec.messages:
+        groups = select_by_image(read, spec, render.columns_of("image"), render.columns_of("prompt"))
+    else:
+        groups = ([row] for row in select(read(), spec))
     count = 0
-    for _, row in _select(rows, spec.limit, spec.shuffle, spec.seed):
+    for rows in groups:
         try:
-            example = render(row, count, spec.prefix + shots)
+            example = _merged([render(row, count, spec.prefix + shots) for row in rows])
         except EmptyFieldError as error:
-            raise GenexpError(f"{error}. Fill it in, or set `on_empty: skip`.") from None
-        yield render.with_prediction(example, predictions.of(row, count)) if predictions else example
+            raise _explained(error, spec) from None
+        yield render.with_prediction(example, predictions.of(rows[0], example)) if predictions else example
         count += 1
     if not count:
-        raise GenexpError(f"{spec.source}: no rows")
+        raise GenexpError(f"{spec.source}: no rows" + (f" in the split {spec.split}" if spec.split else ""))
     if predictions and count != spec.limit:
         predictions.check_all_used()
+    for (key, column), rows_affected in render.empty_cells.items():
+        log.warning(
+            "%s: in %d rows the column %r is empty, so `%s` goes without it.", spec.source, rows_affected, column, key
+        )
 
 
 def with_default_columns(spec: DataSpec, defaults: Mapping[str, Sequence[str]]) -> DataSpec:
@@ -51,7 +65,7 @@ def with_default_columns(spec: DataSpec, defaults: Mapping[str, Sequence[str]]) 
     if not unset:
         return spec
     columns = _first_columns(spec, [name for names in unset.values() for name in names])
-    elsewhere = {"prediction": list(first_prediction(spec.prediction_path).values)} if spec.prediction_path else {}
+    elsewhere = {"prediction": prediction_columns(spec.prediction_path)} if spec.prediction_path else {}
     found: dict[str, Any] = {
         key: next((name for name in names if matching_columns(name, elsewhere.get(key, columns))), None)
         for key, names in unset.items()
@@ -68,45 +82,11 @@ def few_shot_source(spec: DataSpec) -> DataSpec | None:
         raise GenexpError("`fewshot` needs `prompt`, and `target` or `choices`")
     where: dict[str, Any] = {"split": shots.split or spec.split}
     if shots.path:
-        where = {"path": shots.path, "rows": None, "name": shots.name, "split": shots.split, "format": None}
+        where = {"path": shots.path, "rows": None, "name": shots.name, "split": shots.split, "target_path": None}
+        if format_of(Path(shots.path)) != format_of(Path(spec.source)):  # then the options are for another format
+            where |= dataclasses.asdict(FileOptions(encoding=spec.encoding))
     target = shots.target or spec.target
     return replace(spec, **where, target=target, limit=shots.n, shuffle=shots.shuffle, seed=shots.seed, prediction=None)
-
-
-def fingerprint(examples: Sequence[Example]) -> dict[str, str]:
-    """`rows` identifies the questions and answers, and `prompts` how they were put to the model."""
-    render = Renderer(examples[0].spec)
-    rows, prompts = hashlib.sha256(), hashlib.sha256()
-    for example in examples:
-        image = file_hash(example.image) if example.image and example.image.is_file() else None
-        rows.update(
-            json.dumps([render.inputs(example), example.references, example.label, image], default=str).encode()
-        )
-        prompts.update(
-            json.dumps([example.text, example.prompt, example.messages, example.choices], default=str).encode()
-        )
-    return {"rows": rows.hexdigest()[:16], "prompts": prompts.hexdigest()[:16]}
-
-
-def correct_choice(example: Example) -> int:
-    """The position of the right choice. The label may be that position, the choice's text, or a letter."""
-    label, choices = example.label, example.choices
-    text = str(label).strip()
-    position = int(text) if text.isdecimal() else ord(text) - ord("A") if len(text) == 1 else -1
-    readings = {position} if 0 <= position < len(choices) else set()
-    if isinstance(label, str) and label in choices:
-        readings.add(choices.index(label))
-    if len({choices[each] for each in readings}) > 1:
-        raise GenexpError(
-            f"{example.origin}: the label {label!r} is one choice's text, and another's position or letter. "
-            "Make `label` a template that yields the position as a number, such as {{ label | int }}."
-        )
-    if readings:
-        return position if position in readings else readings.pop()
-    raise GenexpError(
-        f"{example.origin}: the label {label!r} is not one of the {len(choices)} choices. "
-        "Give its position from 0, its letter from A, or its text."
-    )
 
 
 def _first_columns(spec: DataSpec, likely: Sequence[str]) -> list[str]:
@@ -116,44 +96,64 @@ def _first_columns(spec: DataSpec, likely: Sequence[str]) -> list[str]:
     return list(row.values)
 
 
-def _select(rows: Iterable[Row], limit: int | None, shuffle: bool, seed: int) -> Iterable[tuple[int, Row]]:
-    """Rows with their positions in the source. A larger `limit` extends a smaller one's selection."""
-    if not shuffle:
-        return itertools.islice(enumerate(rows), limit)
-    draw = random.Random(seed).random
-    keyed = ((draw(), position, row) for position, row in enumerate(rows))
-    return [(position, row) for _, position, row in (heapq.nsmallest(limit, keyed) if limit else sorted(keyed))]
+def _merged(examples: Sequence[Example]) -> Example:
+    first, *others = examples
+    for other in others:
+        if other.prediction != first.prediction:
+            raise GenexpError(f"{other.origin}: another prediction for the image of {first.origin}")
+    return replace(first, references=tuple(text for each in examples for text in each.references)) if others else first
 
 
-def _without_empty(rows: Iterable[Row], render: Renderer) -> Iterator[Row]:
-    skipped, first = 0, ""
+def _explained(error: EmptyFieldError, spec: DataSpec) -> GenexpError:
+    """Skipping is advised only for a stray row. Where a field is empty throughout, something else is wrong."""
+    render, head = Renderer(spec), itertools.islice(read_rows(spec, Renderer(spec).columns), _ROWS_TO_JUDGE_BY)
+    empty = [_empty_field(render, row) for row in head]
+    if error.advice is None and all(each and each.key == error.key for each in empty):
+        formulas = format_of(Path(spec.source)) == "excel"
+        cause = "If it holds formulas, open the workbook and save it." if formulas else "Does it name the right column?"
+        return GenexpError(f"{error}, as in every row so far. {cause}")
+    return GenexpError(f"{error}. {error.advice or 'Fill it in, or set `on_empty: skip`.'}")
+
+
+def _empty_field(render: Renderer, row: Row) -> EmptyFieldError | None:
+    try:
+        render(row, 0)
+    except EmptyFieldError as error:
+        return error
+    return None
+
+
+def _without_empty(rows: Iterable[Row], spec: DataSpec) -> Iterator[Row]:
+    render, kept, skipped = Renderer(spec), 0, 0
+    first: EmptyFieldError | None = None
     try:
         for row in rows:
-            try:
-                render(row, 0)
-            except EmptyFieldError:
-                skipped, first = skipped + 1, first or row.origin
+            if error := _empty_field(render, row):
+                skipped, first = skipped + 1, first or error
             else:
+                kept += 1
                 yield row
     finally:
-        if skipped:
-            log.warning("Skipped %d rows with an empty field; the first is %s.", skipped, first)
+        if first and kept:
+            log.warning("Skipped %d rows with an empty field; the first is %s. %s", skipped, first, first.advice or "")
+    if first and not kept:
+        raise _explained(first, spec)
 
 
-def _few_shots(spec: DataSpec) -> tuple[str, set[int]]:
-    """The worked examples as text, and the positions they take out of the data."""
+def _few_shots(spec: DataSpec) -> tuple[str, set[Hashable]]:
+    """The worked examples as text, and the places of their rows."""
     source = few_shot_source(spec)
     if source is None:
         return "", set()
     render = Renderer(source)
-    chosen = list(_select(read_rows(source, render.columns), source.limit, source.shuffle, source.seed))
+    rows = read_rows(source, render.columns)
+    chosen = list(select(_without_empty(rows, source) if spec.on_empty == "skip" else rows, source))
     if len(chosen) != source.limit:
         raise GenexpError(f"{source.source}: `fewshot` asks for {source.limit} rows, and there are {len(chosen)}")
     delimiter = spec.fewshot.delimiter if isinstance(spec.fewshot, FewShot) else FewShot.delimiter
     text = ""
-    for position, row in chosen:
+    for position, row in enumerate(chosen):
         shot = render(row, position)
         answer = shot.references[0] if shot.references else shot.choices[correct_choice(shot)]
         text += f"{shot.prompt}{spec.separator}{answer}{delimiter}"
-    same_rows = (source.path, source.name, source.split) == (spec.path, spec.name, spec.split)
-    return text, {position for position, _ in chosen} if same_rows else set()
+    return text, {row.place for row in chosen}

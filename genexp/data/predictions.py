@@ -1,36 +1,42 @@
 """Predictions from a second file, matched to the data's rows."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
+from genexp.data.example import Example
+from genexp.data.formats import format_of
+from genexp.data.formats.plain_text import every_line
 from genexp.data.row import Row, cell, matching_columns
 from genexp.data.sources import read_rows
-from genexp.data.spec import DataSpec
+from genexp.data.spec import Source
 from genexp.errors import GenexpError
 
 log = logging.getLogger(__name__)
 
 _KEYS = ("image_id", "id", "index")
+_LINE = "line"
 
 
-def first_prediction(path: str) -> Row:
-    row = next(read_rows(DataSpec(path=path), (), _KEYS), None)
+def prediction_columns(path: str) -> list[str]:
+    row = next(_saved_rows(path), None)
     if row is None:
         raise GenexpError(f"{path}: no rows")
-    return row
+    return list(row.values)
 
 
 class Predictions:
-    """Rows by `image_id`, by `id`, or by `index`, which is an example's position as in a run's samples."""
+    """Rows by `image_id`, by `id`, by `index` as a run's samples count examples, or by line in a text file."""
 
     def __init__(self, path: str) -> None:
-        columns = list(first_prediction(path).values)
-        key = next((name for name in _KEYS if matching_columns(name, columns)), None)
+        columns = prediction_columns(path)
+        key = _LINE if _is_text(path) else next((name for name in _KEYS if matching_columns(name, columns)), None)
         if key is None:
             raise GenexpError(f"{path}: needs one of the columns {_KEYS} to match predictions to rows")
         self._path, self._key = path, key
         self._rows: dict[str, Row] = {}
-        for row in read_rows(DataSpec(path=path), [key]):
+        for row in _saved_rows(path):
             if self._rows.setdefault(str(cell(row, key)), row) is not row:
                 raise GenexpError(f"{row.origin}: a second prediction for {key} {cell(row, key)}")
         self._unused = dict(self._rows)
@@ -38,21 +44,68 @@ class Predictions:
     def covered(self, rows: Iterable[Row]) -> Iterator[Row]:
         """As in the COCO toolkit, only the images in the results file are scored."""
         left_out = 0
-        for row in rows:
-            if self._key != "image_id" or str(cell(row, self._key)) in self._rows:
+        for number, row in enumerate(rows, 1):
+            if self._key == _LINE:
+                self._unused.pop(str(number), None)
+                yield row._replace(place=(None, number))
+            elif self._key != "image_id" or str(cell(row, self._key)) in self._rows:
                 yield row
             else:
                 left_out += 1
         if left_out:
             log.warning("%d images have no prediction in %s, and are not scored.", left_out, self._path)
 
-    def of(self, row: Row, index: int) -> Row:
-        value = str(index if self._key == "index" else cell(row, self._key))
+    def of(self, row: Row, example: Example) -> Row:
+        by_position = {"index": example.index, _LINE: row.place[1]}
+        value = str(by_position[self._key] if self._key in by_position else cell(row, self._key))
         if value not in self._rows:
             raise GenexpError(f"{row.origin}: {self._path} has no prediction for this row")
         self._unused.pop(value, None)
-        return self._rows[value]
+        saved = self._rows[value]
+        if self._key == "index" and not _same_question(saved, example):
+            raise GenexpError(
+                f"{saved.origin} answers another prompt than {row.origin}, which has its index. "
+                "Give the data the `split`, `shuffle`, `seed` and `fewshot` that the predictions were made with."
+            )
+        return saved
 
     def check_all_used(self) -> None:
         for value, row in self._unused.items():
             raise GenexpError(f"{row.origin}: {self._key} {value} is not in the data")
+
+
+def _is_text(path: str) -> bool:
+    return Path(path).expanduser().is_file() and format_of(Path(path)) in ("text", None)
+
+
+def _saved_rows(path: str) -> Iterator[Row]:
+    if not _is_text(path):
+        return read_rows(Source(path=path), (), _KEYS)
+    lines = enumerate(every_line(Path(path).expanduser(), Source()), 1)
+    return (Row({_LINE: number, "prediction": line}, f"{path}, line {number}") for number, line in lines)
+
+
+def _same_question(saved: Row, example: Example) -> bool:
+    """False only on evidence. The saved prompt may have had shots or a template around the row's own words."""
+    asked, image = saved.values.get("prompt"), saved.values.get("image")
+    if example.image and isinstance(image, str) and Path(image).name != example.image.name:
+        return False
+    if not isinstance(asked, str) or not asked.strip():
+        return True
+    own = example.messages[-1]["content"] if example.messages else example.prompt or example.text
+    if own := own or example.row.get("prompt"):
+        own, asked = str(own).strip(), asked.strip()
+        return asked.endswith(own) or own.endswith(asked) or _has_the_rows_words(asked, example, every=True)
+    same_answers = saved.values.get("references", list(example.references)) == list(example.references)
+    return same_answers or _has_the_rows_words(asked, example, every=False)
+
+
+def _has_the_rows_words(asked: str, example: Example, every: bool) -> bool:
+    """With `every`, all the cells that went into the example's prompt; otherwise any cell at all."""
+    cells = [value.strip() for value in example.row.values() if isinstance(value, str) and value.strip()]
+    found = [
+        re.search(rf"(?<!\w){re.escape(each)}(?!\w)", asked)
+        for each in cells
+        if not every or each in (example.prompt or "")
+    ]
+    return bool(found) and (all if every else any)(found)

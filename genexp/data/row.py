@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,21 @@ class Row(NamedTuple):
     """The file and line, for error messages."""
     folder: Path | None = None
     """Where the row's relative image paths start."""
+    table: bool = False
+    """Whether it is from a CSV file or a workbook, where every cell is text."""
+    place: tuple[Hashable, int] = (None, 0)
+    """Its source and its position there. The same row has the same place, however a config names it."""
+
+
+class BadCell(str):
+    """A cell that holds no value, such as a formula's error. It says why, and is refused only if it is used."""
+
+
+def numbered(rows: Iterable[Any], source: str, folder: Path | None = None) -> Iterator[Row]:
+    for number, values in enumerate(rows, 1):
+        if not isinstance(values, Mapping):
+            raise GenexpError(f"{source}, row {number}: a row must be a mapping, not {type(values).__name__}")
+        yield Row(values, f"{source}, row {number}", folder)
 
 
 def column_key(name: object) -> str:
@@ -31,10 +46,14 @@ def matching_columns(name: str, columns: Collection[str]) -> list[str]:
 def cell(row: Row, name: str) -> Any:
     matches = matching_columns(name, row.values)
     if not matches:
-        raise GenexpError(f"{row.origin}: {unknown('column', name, row.values)}")
+        advice = " If the table has no header, name its columns with `columns`." if row.table else ""
+        raise GenexpError(f"{row.origin}: {unknown('column', name, row.values)}{advice}")
     if len(matches) > 1:
         raise GenexpError(f"{row.origin}: {name!r} could be any of the columns {matches}. Spell it as in the file.")
-    return row.values[matches[0]]
+    value = row.values[matches[0]]
+    if isinstance(value, BadCell):
+        raise GenexpError(f"{row.origin}: the cell in {name!r} {value}")
+    return value
 
 
 def is_blank(value: Any) -> bool:
@@ -42,4 +61,9 @@ def is_blank(value: Any) -> bool:
         return not value.strip()
     if isinstance(value, list | tuple):
         return all(map(is_blank, value))
-    return value is None or (isinstance(value, float) and value != value)
+    return value is None or is_nan(value)
+
+
+def is_nan(value: Any) -> bool:
+    """pandas writes an empty cell as NaN."""
+    return isinstance(value, float) and value != value

@@ -1,4 +1,4 @@
-"""The data spec: where rows come from and how their columns become examples."""
+"""The data spec. Users write one flat mapping; each step of reading takes only the part that it needs."""
 
 import codecs
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, Literal
 from genexp.errors import SettingError
 from genexp.settings import Settings
 
-Format = Literal["json", "csv", "parquet", "excel", "text"]
+FormatName = Literal["json", "csv", "parquet", "arrow", "excel", "text"]
 
 # The columns that COCO files and image folders usually have.
 CAPTION_COLUMNS = {
@@ -17,8 +17,89 @@ CAPTION_COLUMNS = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class FileOptions(Settings):
+    """How to read a file where it is ambiguous."""
+
+    format: FormatName | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoted: bool | None = None
+    columns: tuple[str, ...] | None = None
+    sheet: str | None = None
+    sample_by: Literal["line", "paragraph", "document"] = "line"
+
+    def check(self) -> None:
+        super().check()
+        if self.delimiter is not None and len(self.delimiter.replace("\\t", "\t")) != 1:
+            raise SettingError("delimiter", f"must be one character, not {self.delimiter!r}")
+        if self.columns is not None and len(set(self.columns)) < max(1, len(self.columns)):
+            raise SettingError("columns", "must give each column a name of its own")
+        if self.encoding is not None:
+            try:
+                codecs.lookup(self.encoding)
+            except LookupError:
+                raise SettingError("encoding", f"unknown encoding {self.encoding!r}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(FileOptions):
+    """Where rows come from, and which of them are taken."""
+
+    path: str | None = None
+    rows: Any = field(default=None, repr=False)
+    target_path: str | tuple[str, ...] | None = None
+    prediction_path: str | None = None
+    name: str | None = None
+    split: str | None = None
+    limit: int | None = None
+    shuffle: bool = False
+    seed: int = 0
+
+    def check(self) -> None:
+        super().check()
+        self.require_at_least(1, "limit")
+        if self.path is not None and self.rows is not None:
+            raise SettingError("rows", "give either path or rows, not both")
+        if self.target_path and self.path is None:
+            raise SettingError("target_path", "needs `path`, the file of sources")
+
+    @property
+    def source(self) -> str:
+        return self.path or "rows"
+
+    @property
+    def target_paths(self) -> tuple[str, ...]:
+        return (self.target_path,) if isinstance(self.target_path, str) else self.target_path or ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fields(Settings):
+    """Which columns, or templates over them, make an example."""
+
+    text: str | None = None
+    text_pair: str | None = None
+    prompt: str | None = None
+    target: str | None = None
+    messages: str | None = None
+    image: str | None = None
+    choices: str | tuple[str, ...] | None = None
+    label: str | None = None
+    prediction: str | None = None
+
+    image_root: str | None = None
+    list_cells: bool | None = None
+    unanswerable: bool = False
+    on_empty: Literal["error", "skip"] = "error"
+
+    def check(self) -> None:
+        super().check()
+        if self.messages and (self.prompt or self.target):
+            raise SettingError("messages", "give either messages, or prompt and target")
+
+
+@dataclass(frozen=True, kw_only=True)
 class FewShot(Settings):
-    """Worked examples before every prompt. With no `path` or `split` they are held out of the data itself."""
+    """Worked examples before every prompt. A row that is one of them is left out of the data."""
 
     n: int
     path: str | None = None
@@ -34,71 +115,39 @@ class FewShot(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSpec(Settings):
-    """The same spec serves training and evaluators. docs/data.md describes every key."""
-
-    path: str | None = None
-    rows: Any = field(default=None, repr=False)
-    name: str | None = None
-    split: str | None = None
-    limit: int | None = None
-    shuffle: bool = False
-    seed: int = 0
-
-    format: Format | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    quoted: bool | None = None
-    sheet: str | None = None
-    sample_by: Literal["line", "paragraph", "document"] = "line"
-    image_root: str | None = None
-    prediction_path: str | None = None
-
-    text: str | None = None
-    text_pair: str | None = None
-    prompt: str | None = None
-    target: str | None = None
-    messages: str | None = None
-    image: str | None = None
-    choices: str | tuple[str, ...] | None = None
-    label: str | None = None
-    prediction: str | None = None
+class Prompting(Settings):
+    """How an example is put to the model."""
 
     separator: str = " "
     prefix: str = ""
     fewshot: int | FewShot | None = None
+    instruction: str | None = None
     chat: bool = False
     system: str | None = None
-    instruction: str | None = None
 
-    on_empty: Literal["error", "skip"] = "error"
     too_long: Literal["truncate", "error"] = "truncate"
     max_length: int | None = None
     packing: bool = True
 
     def check(self) -> None:
-        self.require_at_least(1, "limit")
+        super().check()
         self.require_at_least(2, "max_length")
         self.require_at_least(0, "fewshot")
-        if self.path is not None and self.rows is not None:
-            raise SettingError("rows", "give either path or rows, not both")
-        if self.delimiter is not None and len(self.delimiter.replace("\\t", "\t")) != 1:
-            raise SettingError("delimiter", f"must be one character, not {self.delimiter!r}")
-        if self.messages and (self.prompt or self.target):
-            raise SettingError("messages", "give either messages, or prompt and target")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSpec(Prompting, Fields, Source):
+    """The same spec serves training and evaluators. docs/data.md describes every key."""
+
+    def check(self) -> None:
+        super().check()
         if self.system and not (self.chat or self.messages):
             raise SettingError("system", "needs chat: true or messages")
-        if self.encoding is not None:
-            try:
-                codecs.lookup(self.encoding)
-            except LookupError:
-                raise SettingError("encoding", f"unknown encoding {self.encoding!r}") from None
-
-    @property
-    def source(self) -> str:
-        return self.path or "rows"
+        if self.target_path:  # parallel files have just these two columns
+            object.__setattr__(self, "prompt", self.prompt or "text")
+            object.__setattr__(self, "target", self.target or "target")
 
 
-def label_columns(spec: DataSpec) -> dict[str, tuple[str, ...]]:
+def label_columns(spec: Fields) -> dict[str, tuple[str, ...]]:
     """The columns that classification data usually has."""
     return {"label": ("label", "labels")} | ({} if spec.prompt else {"text": ("text",)})

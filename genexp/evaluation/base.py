@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from genexp.data.example import Example
 from genexp.data.loading import with_default_columns
+from genexp.data.row import is_nan
 from genexp.data.spec import DataSpec
 from genexp.errors import GenexpError, SettingError
 from genexp.evaluation.reductions import Reduction
@@ -27,6 +28,8 @@ class Metric:
     """None for a count or a diagnostic, which can't select a checkpoint."""
     mean_of: str | None = None
     """The summed field whose mean this is. Such a metric needs no `compute`, and gets a standard error."""
+    interval: bool = True
+    """False for a metric that resampling would shift, such as a count of distinct words."""
 
 
 class Table(NamedTuple):
@@ -48,6 +51,8 @@ class Evaluator(Settings):
     needs: ClassVar[tuple[str, ...]] = ()
     """Data fields that must be set; `a|b` asks for either."""
     model_kinds: ClassVar[tuple[Kind, ...]] = ("causal", "seq2seq", "vision")
+    one_example_per_image: ClassVar[bool] = False
+    """Whether rows that share an image are one example, with all their references."""
 
     @property
     def reduce(self) -> Mapping[str, Reduction]:
@@ -137,7 +142,7 @@ class GenerationEvaluator(Evaluator):
                 f"{example.origin}: {len(texts)} predictions, "
                 f"and `generate.num_return_sequences` is {self.generate.num_return_sequences}"
             )
-        cut = tuple(self.generate.cut_at_stop("" if text is None else str(text)) for text in texts)
+        cut = tuple(self.generate.cut_at_stop("" if text is None or is_nan(text) else str(text)) for text in texts)
         return Generation(cut, float(example.row.get("truncated") or 0))
 
     def show(self, example: Example, prediction: Generation) -> Mapping[str, Any]:

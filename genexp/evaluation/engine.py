@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from genexp import ranks
+from genexp import heartbeat, ranks
 from genexp.data.example import Example
 from genexp.errors import GenexpError, describe
 from genexp.evaluation.base import Evaluator, Table
@@ -69,10 +69,10 @@ class Engine:
         """Every rank must call this. If any rank fails, all raise, with the model as it was."""
         start = time.perf_counter()
         evaluator = task.evaluator
-        with _random_state_kept():
+        with _random_state_kept(), heartbeat.timed():
             shards = evaluator.shard(task.costs, ranks.world_size())
             check_partition(shards, len(task.units), ranks.world_size())
-            outputs, path = self._predict(task, model and unwrap(model), shards[ranks.rank()])
+            outputs, path = self._predict(task, unwrap(model), shards[ranks.rank()])
             mine = _whole_examples(task, shards, outputs)
             rows = self._together(lambda: [_score(task, index, parts) for index, parts in mine.items()])
             partials = self._together(
@@ -165,6 +165,7 @@ def _score(task: Task, index: int, outputs: list[Any]) -> Row:
         if field not in scores:
             raise GenexpError(f"{type(evaluator).__name__} reduces {field!r}, and its `score` gave only {list(scores)}")
         scores[field] = reduction.plain(scores[field])
+    heartbeat.beat()
     return {"index": index, **_shown(evaluator, example, prediction), **scores}
 
 

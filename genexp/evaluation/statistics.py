@@ -1,13 +1,17 @@
 """Metrics from totals, with standard errors and seeded bootstrap intervals."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from genexp.errors import GenexpError
+from genexp import heartbeat
+from genexp.errors import GenexpError, describe
 from genexp.evaluation.base import Evaluator, Totals
+
+log = logging.getLogger(__name__)
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -32,18 +36,42 @@ def metrics_of_rows(evaluator: Evaluator, rows: Rows) -> dict[str, float]:
 
 
 def bootstrap(evaluator: Evaluator, rows: Rows, resamples: int) -> dict[str, np.ndarray]:
-    """Each metric on resamples of the rows. The draws depend on the row count alone, so two runs' are paired."""
+    """Each metric on resamples of the rows. The draws depend on the row count alone, so two runs' are paired.
+
+    A metric is left out, with a warning, where resampling fails or plainly doesn't suit it.
+    """
+    owner = type(evaluator).__name__
+    wanted = {name: metric for name, metric in evaluator.metrics.items() if metric.better and metric.interval}
+    found: dict[str, list[float]] = {name: [] for name in wanted}
     resamplers = {field: each.resampler([row[field] for row in rows]) for field, each in evaluator.reduce.items()}
     generator = np.random.default_rng(0)
-    values = []
-    with np.errstate(invalid="ignore"):
-        for _ in range(resamples):
-            draws = np.bincount(generator.integers(len(rows), size=len(rows)), minlength=len(rows))
-            totals = {field: resample(draws) for field, resample in resamplers.items()}
-            values.append(metrics_of(evaluator, totals | {"n": len(rows)}))
-    return {
-        name: np.array([each[name] for each in values]) for name, metric in evaluator.metrics.items() if metric.better
-    }
+    for _ in range(resamples):
+        draws = np.bincount(generator.integers(len(rows), size=len(rows)), minlength=len(rows))
+        with np.errstate(invalid="ignore"):
+            totals = {field: resample(draws) for field, resample in resamplers.items()} | {"n": len(rows)}
+        values = {name: totals[metric.mean_of] / len(rows) for name, metric in wanted.items() if metric.mean_of}
+        try:
+            values = metrics_of(evaluator, totals) if found.keys() - values.keys() else values
+        except Exception as error:
+            log.warning("%s.compute failed on a resample, so its metrics have no interval. %s", owner, describe(error))
+        found = {name: each for name, each in found.items() if name in values}
+        for name, each in found.items():
+            each.append(values[name])
+        heartbeat.beat()
+    resampled = {name: np.array(each) for name, each in found.items()}
+    for name, value in metrics_of_rows(evaluator, rows).items():
+        if name in resampled and not wanted[name].mean_of and _excludes(interval(resampled[name]), value):
+            log.warning(
+                "%s has no interval for %r: resamples repeat rows, which shifts it. Metric(interval=False) says so.",
+                owner,
+                name,
+            )
+            del resampled[name]
+    return resampled
+
+
+def _excludes(bounds: tuple[float, float], value: float) -> bool:
+    return (value < bounds[0] or value > bounds[1]) and not any(math.isclose(value, each) for each in bounds)
 
 
 def interval(values: np.ndarray) -> tuple[float, float]:
@@ -58,7 +86,7 @@ def uncertainty(evaluator: Evaluator, rows: Rows) -> dict[str, float]:
         return {}
     values = {}
     for name, metric in evaluator.metrics.items():
-        if metric.mean_of and metric.better:
+        if metric.mean_of and metric.better and metric.interval:
             spread = np.std([row[metric.mean_of] for row in rows], ddof=1)
             values[f"{name}_stderr"] = float(spread) / math.sqrt(len(rows))
     if evaluator.bootstrap:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from genexp.data.example import Example
+from genexp.data.fingerprints import fingerprint
 from genexp.data.images import check_image
-from genexp.data.loading import fingerprint, iter_examples
+from genexp.data.loading import iter_examples
 from genexp.errors import GenexpError, under_key
 from genexp.evaluation.base import Evaluator, data_spec, encoded_parts
+from genexp.inference.audit import audited
 from genexp.inference.batching import Budget
 from genexp.inference.codec import Codec
 
@@ -42,7 +44,9 @@ class Task:
             raise GenexpError(
                 f"needs a {' or '.join(evaluator.model_kinds)} model, and this one is a {codec.kind} model"
             )
-        examples = list(iter_examples(data_spec(evaluator, with_model=codec is not None)))
+        spec = data_spec(evaluator, with_model=codec is not None)
+        stream = iter_examples(spec, one_per_image=evaluator.one_example_per_image)
+        examples = list(audited(stream, codec, f"eval.{self.name}") if codec else stream)
         needs_answer = any("target" in need for need in evaluator.needs)
         for example in examples:
             if codec and example.image:

@@ -22,6 +22,7 @@ class Captioning(GenerationEvaluator):
 
     needs = ("image", "target|messages")
     model_kinds = ("vision",)
+    one_example_per_image = True
     reduce = dict.fromkeys(("cider", "bleu_counts", "rouge_l", "truncated"), Sum())
     metrics = {
         "cider": Metric(mean_of="cider"),

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from genexp.data.example import Example, label_names
+from genexp.data.example import Example
+from genexp.data.labels import class_names, label_names
+from genexp.data.row import is_blank
 from genexp.data.spec import label_columns
 from genexp.errors import GenexpError
 from genexp.evaluation.base import Evaluator, Metric, Table, Totals
@@ -43,7 +45,7 @@ class Classification(Evaluator):
             labels = [[codec.classes[each] for each in codec.class_positions(example)] for example in examples]
             decisions = len(codec.classes) if codec.multi_label else 0
         else:
-            labels = [label_names(example.label) for example in examples]
+            labels = [_named(example.label, example) for example in examples]
             seen = {name for each in (*labels, *map(self.saved_prediction, examples)) for name in each}
             # A samples file knows the model's class count; other files reveal only the classes they use.
             multi_label = any(isinstance(example.label, list) for example in examples)
@@ -59,7 +61,7 @@ class Classification(Evaluator):
         return model.classify(requests)
 
     def saved_prediction(self, example: Example) -> list[str]:
-        names = [] if example.prediction is None else label_names(example.prediction)
+        names = [] if is_blank(example.prediction) else _named(example.prediction, example)
         if len(names) != 1 and not isinstance(example.label, list):
             raise GenexpError(f"{example.origin}: expected one predicted label, got {example.prediction!r}")
         return names
@@ -95,3 +97,13 @@ class Classification(Evaluator):
             cells = [[label, prediction, count] for (label, prediction), count in totals["pairs"].items()]
             tables["confusion_matrix"] = Table(["label", "prediction", "count"], cells)
         return tables
+
+
+def _named(label: Any, example: Example) -> list[str]:
+    """Where the data has names for its classes, a number stands for its name."""
+    known = class_names(example.label)
+    spelled = {name.casefold(): name for name in known} | {str(number): name for number, name in enumerate(known)}
+    return [
+        name if name in known and not class_names(label) else spelled.get(name.casefold(), name)
+        for name in label_names(label)
+    ]

@@ -1,12 +1,13 @@
 """Does the generated answer equal a reference?"""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import regex
+
 from genexp.data.example import Example
-from genexp.errors import SettingError
+from genexp.errors import GenexpError, SettingError
 from genexp.evaluation.base import GenerationEvaluator, Metric
 from genexp.evaluation.reductions import Reduction, Sum
 from genexp.inference.types import Generation
@@ -25,8 +26,8 @@ class ExactMatch(GenerationEvaluator):
 
     def check(self) -> None:
         try:
-            re.compile(self.extract or "")
-        except re.error as error:
+            regex.compile(self.extract or "")
+        except regex.error as error:
             raise SettingError("extract", f"not a regular expression: {error}") from None
         samples = self.generate.num_return_sequences
         if self.pass_at and not (self.generate.do_sample and all(1 <= k <= samples for k in self.pass_at)):
@@ -45,8 +46,8 @@ class ExactMatch(GenerationEvaluator):
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         # A reference may be a worked solution to extract from, or already the bare answer.
-        expected = [self._normalized(self._extracted(each) or each) for each in example.references]
-        found = [self._extracted(text) for text in prediction.texts]
+        expected = [self._normalized(self._extracted(each, example) or each) for each in example.references]
+        found = [self._extracted(text, example) for text in prediction.texts]
         given = [self._normalized(each) for each in found if each is not None]
         samples, correct = len(found), sum(answer in expected for answer in given)
         return {
@@ -63,8 +64,16 @@ class ExactMatch(GenerationEvaluator):
             return ()
         return self.pass_at or sorted({1, self.generate.num_return_sequences})
 
-    def _extracted(self, text: str) -> str | None:
-        return answers.extract(text, self.extract, self.extract_which) if self.extract else text
+    def _extracted(self, text: str, example: Example) -> str | None:
+        if not self.extract or (example.spec.unanswerable and not text.strip()):
+            return text
+        try:
+            return answers.extract(text, self.extract, self.extract_which)
+        except TimeoutError:
+            raise GenexpError(
+                f"{example.origin}: `extract` took over {answers.EXTRACT_SECONDS} seconds on {text[:60]!r}. "
+                "It backtracks: avoid a repeat within a repeat, as in (a+)+."
+            ) from None
 
     def _normalized(self, text: str) -> str:
         return answers.normalize(text, (self.normalize,) if isinstance(self.normalize, str) else self.normalize)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from genexp.data.choices import chosen, correct_choice
 from genexp.data.example import Example
-from genexp.data.loading import correct_choice
 from genexp.errors import GenexpError
 from genexp.evaluation.base import Evaluator, Metric
 from genexp.evaluation.reductions import Sum
@@ -36,7 +36,7 @@ class MultipleChoice(Evaluator):
         return [replace(example, context=correct_choice(example)) for example in examples]
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[list[Encoded]]:
-        return [[codec.pair(example, choice) for choice in example.choices]]
+        return [[codec.choice(example, choice) for choice in example.choices]]
 
     def predict(self, model: "ModelHandle", requests: Sequence[list[Encoded]]) -> Sequence[list[float]]:
         return [[-each.nll for each in choices] for choices in model.loglikelihood(requests)]
@@ -44,8 +44,8 @@ class MultipleChoice(Evaluator):
     def saved_prediction(self, example: Example) -> list[float]:
         """A log-likelihood per choice, or the chosen one, given as a label is."""
         if not isinstance(example.prediction, list):
-            chosen = correct_choice(replace(example, label=example.prediction))
-            return [0.0 if position == chosen else -1.0 for position in range(len(example.choices))]
+            picked = chosen(example, example.prediction)
+            return [0.0 if position == picked else -1.0 for position in range(len(example.choices))]
         if len(example.prediction) != len(example.choices):
             raise GenexpError(f"{example.origin}: {len(example.prediction)} scores for {len(example.choices)} choices")
         return [float(each) for each in example.prediction]

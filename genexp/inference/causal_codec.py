@@ -28,13 +28,21 @@ class CausalCodec(Codec):
         return self.encoded(example, self._keep_end(ids, ids, limit), cut=cut)
 
     def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
+        return self._pair(example, target, training, earlier_answers=True)
+
+    def choice(self, example: Example, text: str) -> Encoded:
+        return self._pair(example, text, training=False, earlier_answers=False)
+
+    def _pair(self, example: Example, target: str, training: bool, earlier_answers: bool) -> Encoded:
         prompt, answer = self.split_text(example, target, training)
         ids = self.prompt_ids(example, prompt)
         answer_ids = self._continuation(example, prompt, ids, answer)
         ends_turn = example.messages is not None and self.chat.end_of_turn
         if training and not ends_turn and self.eos_id is not None and answer_ids[-1:] != [self.eos_id]:
             answer_ids.append(self.eos_id)
-        labels = self._prompt_labels(example, prompt, ids) + answer_ids
+        labels = (
+            self._prompt_labels(example, prompt, ids) if earlier_answers else [IGNORED_LABEL] * len(ids)
+        ) + answer_ids
         ids = ids + answer_ids
         limit = self.max_length(example) + (not training)  # the last token of a scored text is never an input
         if cut := self.must_cut(example, len(ids), limit):

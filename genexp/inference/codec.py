@@ -1,16 +1,22 @@
 """A codec turns examples into a model's inputs. Training and evaluation share it, so they can't drift apart."""
 
 import functools
+import logging
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from genexp.data.example import Example, label_names
+from genexp.data.example import Example
+from genexp.data.labels import class_names, label_names
 from genexp.errors import GenexpError, unknown
+from genexp.inference import long_texts
 from genexp.inference.chat import ChatTemplate
 from genexp.inference.types import IGNORED_LABEL, Encoded, Kind
+
+log = logging.getLogger(__name__)
 
 Inputs = dict[str, Any]
 
@@ -40,6 +46,10 @@ class Codec:
         """The prompt and `target`, with labels on the target alone. For training it ends with EOS."""
         raise GenexpError(f"a {self.kind} model can't score or learn a `target`")
 
+    def choice(self, example: Example, text: str) -> Encoded:
+        """As `pair`, but a conversation's earlier answers are only context."""
+        return self.pair(example, text)
+
     def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
         return self.padded_inputs([each.ids for each in batch])
 
@@ -61,6 +71,9 @@ class Codec:
         return {"eos_token_id": sorted(end_ids) or None, "pad_token_id": self.pad_id}
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        splits = len(text) > long_texts.PIECE and not special and self.tokenizer.is_fast
+        if splits and (ids := long_texts.tokenize_in_pieces(self.tokenizer, text)):
+            return ids
         return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -115,6 +128,9 @@ class Codec:
     def encoder_input(self, example: Example, text: str, pair: str | None = None) -> tuple[Any, bool]:
         """An encoder's tokens, keeping the start of a text that is too long, and whether it was."""
         limit = self.max_length(example)
+        most = max(long_texts.PIECE, 64 * limit)  # far more characters than can fit
+        end = slice(most) if self.tokenizer.truncation_side == "right" else slice(-most, None)
+        text, pair = text[end], pair and pair[end]
         tokens = self.tokenizer(text, pair, verbose=False)
         if cut := self.must_cut(example, len(tokens["input_ids"]), limit):
             tokens = self.tokenizer(text, pair, truncation=True, max_length=limit)
@@ -150,6 +166,8 @@ class ClassifierCodec(Codec):
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)
         self.classes = [str(config.id2label[position]) for position in range(config.num_labels)]
+        self._positions = {"".join(label_names(name)): position for position, name in enumerate(self.classes)}
+        self._matched: dict[tuple[str, ...], list[int]] = {(): []}
         self.multi_label = config.problem_type == "multi_label_classification"
 
     def prompt(self, example: Example, room: int = 0) -> Encoded:
@@ -161,15 +179,32 @@ class ClassifierCodec(Codec):
         """The row's classes. A label is a class's name or, failing that, its position."""
         if isinstance(example.label, list) and not self.multi_label:
             raise GenexpError(f"{example.origin}: a list of labels needs a multi-label model (`model.multi_label`)")
-        positions = []
+        named, positions = self._by_name(class_names(example.label)), []
         for name in label_names(example.label):
-            if name in self.classes:
-                positions.append(self.classes.index(name))
+            if named:
+                positions.append(named[int(name)])
+            elif name in self._positions:
+                positions.append(self._positions[name])
             elif name.isdecimal() and int(name) < len(self.classes):
                 positions.append(int(name))
             else:
                 raise GenexpError(f"{example.origin}: {unknown('label', name, self.classes)}")
         return positions
+
+    def _by_name(self, names: tuple[str, ...]) -> list[int]:
+        """Where the model has each of a dataset's classes, if it has them all."""
+        if names not in self._matched:
+            own = {name.casefold(): position for position, name in enumerate(self.classes)} | self._positions
+            found = [own.get(name, own.get(name.casefold())) for name in names]
+            self._matched[names] = [] if None in found else [each for each in found if each is not None]
+            if None in found and not all(re.fullmatch(r"(LABEL_)?\d+", name) for name in self.classes):
+                if any(each not in (None, position) for position, each in enumerate(found)):
+                    raise GenexpError(
+                        f"the data's classes {list(names)} match only some of the model's {self.classes}, in another "
+                        "order. Set `model.labels` to the data's names, in the model's order."
+                    )
+                log.warning("The data's classes %s are taken for the model's %s, in order.", list(names), self.classes)
+        return self._matched[names]
 
     def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
         inputs = super().prompt_inputs(batch)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from genexp import heartbeat
 from genexp.errors import GenexpError
 from genexp.inference import architectures
 from genexp.inference.batching import Budget, batches
@@ -123,6 +124,7 @@ class ModelHandle:
                     for position, result in finished:
                         results[position] = result
                         self.advance(weight)
+                        heartbeat.beat()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 
+from genexp import heartbeat
 from genexp.inference import onednn
 from genexp.inference.architectures import finish_logits
 from genexp.inference.codec import pad
@@ -145,6 +146,7 @@ class PackedModel:
         output = self._model.base_model(
             input_ids=step.ids[None], position_ids=step.positions[None], use_cache=False, packed_step=step
         )
+        heartbeat.beat()
         return output.last_hidden_state[0]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
+from genexp import heartbeat
 from genexp.inference.codec import Codec, Inputs
 from genexp.inference.sampling import Draw, Ending, Sampler
 from genexp.inference.types import Generate
@@ -24,10 +25,13 @@ class _SeededSampling(LogitsProcessor):
 class _StopStrings(StoppingCriteria):
     """transformers' own `stop_strings` also match text that begins in the prompt."""
 
-    def __init__(self, ending: Ending, codec: Codec, inputs: Inputs) -> None:
-        self._ending, self._codec, self._inputs = ending, codec, inputs
+    def __init__(self, ending: Ending, codec: Codec, inputs: Inputs, wanted: bool) -> None:
+        self._ending, self._codec, self._inputs, self._wanted = ending, codec, inputs, wanted
 
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        heartbeat.beat()
+        if not self._wanted:
+            return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
         rows = self._codec.new_tokens(input_ids, self._inputs).tolist()
         return torch.tensor([self._ending.has_stop_string(row) for row in rows], device=input_ids.device)
 
@@ -44,7 +48,7 @@ def generate_batch(
         do_sample=False,
         num_return_sequences=1,
         logits_processor=LogitsProcessorList([_SeededSampling(sampler, draws)] if options.do_sample else []),
-        stopping_criteria=StoppingCriteriaList([_StopStrings(ending, codec, inputs)] if options.stop_strings else []),
+        stopping_criteria=StoppingCriteriaList([_StopStrings(ending, codec, inputs, bool(options.stop_strings))]),
         use_cache=True,
         synced_gpus=False,
         return_dict_in_generate=False,

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,22 +15,36 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from genexp.errors import GenexpError, unknown
+from genexp.launch import slurm
 from genexp.launch.arguments import BUILT_IN_CONFIGS, Arguments, parse_arguments
-from genexp.launch.job import FAILED_JOBS_MARK, run_job
-from genexp.reporting.sweep import summarise_sweep
+from genexp.launch.job import LEDGER, run_job
+from genexp.reporting.sweep import check_sweep_folder, summarise_sweep
 from genexp.runs import secrets
 from genexp.runs.folder import RunFolder
 from genexp.runs.resume import saved_config
+from genexp.tracking import console
 
 
 class NoteSweepFolder(Callback):
     """Hydra's end-of-sweep callback is skipped on an error or Ctrl-C, so `run_app` closes the sweep itself."""
 
     folder: ClassVar[Path | None] = None
+    made_by_hydra: ClassVar[Path | None] = None
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        folder = Path(config.hydra.run.dir)
+        NoteSweepFolder.made_by_hydra = None if folder.exists() else folder
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        NoteSweepFolder.folder = Path(config.hydra.sweep.dir)
-        (NoteSweepFolder.folder / FAILED_JOBS_MARK).unlink(missing_ok=True)
+        folder = Path(config.hydra.sweep.dir)
+        try:
+            check_sweep_folder(folder)
+        except GenexpError as error:
+            console.error(str(error))
+            raise SystemExit(1) from None  # Hydra would turn an exception into a warning, and go on
+        NoteSweepFolder.folder = folder
+        (folder / LEDGER).unlink(missing_ok=True)
+        slurm.request_resources(config)
 
 
 def run_app(command_line: list[str]) -> None:
@@ -42,10 +57,18 @@ def run_app(command_line: list[str]) -> None:
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise GenexpError(_explain(error)) from None
     finally:
+        if unused := NoteSweepFolder.made_by_hydra:
+            with suppress(OSError):
+                unused.rmdir()  # Hydra makes the folder even for a job that never uses it
         if sweep := NoteSweepFolder.folder:
             _close_sweep(sweep, arguments)
-    if sweep and (sweep / FAILED_JOBS_MARK).exists():
-        raise GenexpError("some of the sweep's jobs failed")
+    if sweep:
+        lines = (sweep / LEDGER).read_text().splitlines() if (sweep / LEDGER).exists() else []
+        outcomes = dict(line.split() for line in lines)  # a requeued job's last word counts
+        if not outcomes:
+            raise GenexpError("none of the sweep's jobs ran")
+        if set(outcomes.values()) != {"finished"}:
+            raise GenexpError("some of the sweep's jobs failed")
 
 
 def _load_saved_run(arguments: Arguments) -> str:
@@ -70,7 +93,7 @@ def _close_sweep(folder: Path, arguments: Arguments) -> None:
             key, _, value = override.partition("=")
             secrets.remember({key.lstrip("+"): value})
         record.write_text(secrets.scrub(record.read_text(encoding="utf-8")), encoding="utf-8")
-    if any(folder.rglob("run.json")):
+    if any(RunFolder(path.parent).is_genexps() for path in folder.rglob("run.json")):
         summarise_sweep(folder)
 
 

@@ -51,7 +51,7 @@ def reserve_gpus(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
     """Wait until `count` of the GPUs are in use by no other sweep job on this machine, and hold them."""
     folder = Path(tempfile.gettempdir()) / f"genexp-gpus-{getpass.getuser()}"
     folder.mkdir(exist_ok=True)
-    told = False
+    names, told = dict(zip(gpus, _uuids(), strict=False)), False
     while True:
         with ExitStack() as locks:
             # One job looks at a time, or two could each hold half of what both need.
@@ -59,7 +59,7 @@ def reserve_gpus(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
                 fcntl.flock(turn, fcntl.LOCK_EX)
                 held: list[str] = []
                 for gpu in gpus:
-                    if len(held) < count and _try_lock(folder / gpu.replace("/", "_"), locks):
+                    if len(held) < count and _try_lock(folder / names[gpu], locks):
                         held.append(gpu)
                 if len(held) < count:
                     locks.close()
@@ -70,6 +70,13 @@ def reserve_gpus(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
             console.say(f"Waiting for {count} free GPUs.")
             told = True
         time.sleep(0.5)
+
+
+def _uuids() -> list[str]:
+    """Of the visible GPUs, in order. Their numbers won't do: SLURM numbers each job's own GPUs from 0."""
+    import torch
+
+    return [str(torch.cuda.get_device_properties(number).uuid) for number in range(torch.cuda.device_count())]
 
 
 def _try_lock(path: Path, locks: ExitStack) -> bool:

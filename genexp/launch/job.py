@@ -1,5 +1,6 @@
 """One Hydra job: check its config, give it a folder and fresh ranks, and return its objective."""
 
+import fcntl
 import math
 import os
 import signal
@@ -22,9 +23,10 @@ from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
 from genexp.runs.lifecycle import Job
 from genexp.tracking import console
+from genexp.watchdog import WARNING_SIGNALS
 
-FAILED_JOBS_MARK = ".failed"
-"""Left in a sweep's folder, because a job may run in another process, or be refused a folder to record its status."""
+LEDGER = ".genexp-jobs"
+"""In a sweep's folder, how each job ended. A job may run in another process, or be refused a folder of its own."""
 
 _DIRECTIONS = {"higher": "maximize", "lower": "minimize"}
 # Overrides that say where and how a run is recorded, not what it is.
@@ -50,8 +52,9 @@ def run_job(composed: DictConfig) -> float | None:
         console.error(str(error))
         raise SystemExit(1) from None  # for any other exception, Hydra prints the overrides, secrets included
     finally:
-        with suppress(OSError):
-            folder.path.rmdir()  # Hydra makes the folder even for a job that never uses it
+        if in_sweep:
+            with suppress(OSError):
+                folder.path.rmdir()  # Hydra makes the folder even for a job that never uses it
 
 
 def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
@@ -59,6 +62,7 @@ def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
     console.say(f"\nJob {hydra.job.num}: {' '.join(job.overrides)}")
     direction = getattr(hydra.sweeper.get("direction"), "name", hydra.sweeper.get("direction"))
     worst = -math.inf if direction == "maximize" else math.inf
+    _note_in_ledger(hydra, "started")
     try:
         config = _resolve(composed, job)
         if direction and (wanted := _direction(config)) != direction:
@@ -66,21 +70,32 @@ def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
         value = _run(job, config)
     except GenexpError as error:
         console.error(str(error))
-        if not job.folder.exists() and not job.folder.holds_work():
+        if not any(job.folder.path.glob("*")):
             lifecycle.begin(job, None)
             lifecycle.close_run(job.folder, "failed", secrets.scrub(str(error)))
-        (Path(hydra.sweep.dir) / FAILED_JOBS_MARK).touch()
         value = None
+    else:
+        _note_in_ledger(hydra, "finished")
     return worst if direction and (value is None or math.isnan(value)) else value
 
 
+def _note_in_ledger(hydra: Any, outcome: str) -> None:
+    with (Path(hydra.sweep.dir) / LEDGER).open("a") as ledger:
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        ledger.seek(0, os.SEEK_END)
+        print(hydra.job.num, outcome, file=ledger, flush=True)
+
+
 def _resolve(composed: DictConfig, job: Job) -> RunConfig:
+    secrets.remember_variables(str(OmegaConf.to_container(composed)))
     try:
         job.values.update(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
     except OmegaConfBaseException as error:
         raise SettingError(str(error.full_key), str(error).splitlines()[0]) from None
     secrets.remember(job.values)
     resume.check_secrets_given(job.values)
+    if lifecycle.was_requeued(job.folder):
+        job.values.update(resume="auto", overwrite=False)
     return parse_config(job.values)
 
 
@@ -119,14 +134,18 @@ def _launch(job: Job, config: RunConfig, placement: devices.Placement, lock: int
         gpus = placement.gpus[: placement.ranks]  # one process that saw more would run DataParallel on them
         if gpus and job.sweep:
             gpus = stack.enter_context(devices.reserve_gpus(placement.gpus, placement.ranks))
-        order = {"values": job.values, "folder": str(job.folder.path), "device": placement.device}
+        order: dict[str, Any] = {"values": job.values, "folder": str(job.folder.path), "device": placement.device}
+        order |= {"secrets": list(secrets.known), "timeout": config.launch.timeout}
         outcome = supervise(job.folder, order, placement.ranks, _environment(placement.ranks, gpus), lock)
     lifecycle.close_run(job.folder, outcome.status, outcome.error)
     if outcome.status == "interrupted":
         console.say(f"Interrupted. To continue: python -m genexp resume={console.for_shell(job.folder.path)}")
     elif outcome.error is None:
         console.say(f"Run folder: {job.folder.path}")
-    if outcome.signal or outcome.status == "interrupted":
+    warned = outcome.signal in WARNING_SIGNALS
+    if warned and outcome.status == "interrupted" and callable(signal.getsignal(outcome.signal or 0)):
+        signal.raise_signal(outcome.signal or 0)  # with the checkpoint saved, submitit's handler can requeue the job
+    if (outcome.signal and not warned) or outcome.status == "interrupted":
         if outcome.error:
             console.error(outcome.error)
         # Hydra would swallow an ordinary exception and start the sweep's next job.

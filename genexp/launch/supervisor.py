@@ -4,6 +4,7 @@ torch's elastic agent sends ranks the same SIGTERM whether the user asked to sto
 "save a checkpoint, however long it takes" and the second "end now", so the two are kept apart.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -21,10 +22,13 @@ from genexp.runs import failures
 from genexp.runs.folder import RunFolder
 from genexp.runs.lifecycle import Status
 from genexp.tracking import console
+from genexp.watchdog import WARNING_SIGNALS
 
 # After a failure, rank 0 gets this long to close its wandb run.
 _GRACE_SECONDS = 10
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Processes are polled often, and the run folder, which may be far away, once a second.
+_TURNS_PER_LOOK = 20
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *WARNING_SIGNALS)
 
 
 class Outcome(NamedTuple):
@@ -62,6 +66,7 @@ def supervise(
 
 def _watch(run: RunFolder, processes: list[subprocess.Popen[bytes]], received: list[int]) -> Outcome:
     asked_to_stop, deadline, silent_death = False, None, None
+    turns = itertools.count()
     while True:
         codes = [process.poll() for process in processes]
         if received and not asked_to_stop:
@@ -73,10 +78,11 @@ def _watch(run: RunFolder, processes: list[subprocess.Popen[bytes]], received: l
         ended_badly = [
             (rank, code) for rank, code in enumerate(codes) if code not in (None, 0, failures.EXIT_INTERRUPTED)
         ]
-        stopped_early = asked_to_stop and any(code == -signal.SIGTERM for _, code in ended_badly)
+        stopped_early = asked_to_stop and any(-code in _STOP_SIGNALS for _, code in ended_badly)
         if stopped_early or received.count(signal.SIGINT) > 1:
             return Outcome("interrupted", None, received[0])
-        if deadline is None and (ended_badly or failures.recorded(run)):
+        look = next(turns) % _TURNS_PER_LOOK == 0
+        if deadline is None and (ended_badly or (look and failures.any_recorded(run))):
             deadline = time.monotonic() + _GRACE_SECONDS
             silent_death = _note_silent_death(run, ended_badly)
         if None not in codes or (deadline and time.monotonic() > deadline):
@@ -87,7 +93,8 @@ def _watch(run: RunFolder, processes: list[subprocess.Popen[bytes]], received: l
         return Outcome("interrupted" if any(codes) else "finished", None, stop_signal)
     # A killed rank may be noticed only after a peer has reported the broken connection.
     cause = silent_death or _note_silent_death(run, ended_badly)
-    return Outcome("failed", cause or failures.explain(failures.recorded(run)[0], run), stop_signal)
+    explained = (failures.explain(each, run) for each in failures.recorded(run))
+    return Outcome("failed", cause or next(explained, f"a rank failed. See {run / 'logs'}"), stop_signal)
 
 
 def _note_silent_death(run: RunFolder, ended_badly: list[tuple[int, int]]) -> str | None:

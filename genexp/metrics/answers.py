@@ -8,15 +8,20 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Literal
 
+import regex
+
 Normalization = Literal["lowercase", "punctuation", "articles", "whitespace", "squad", "numeric"]
 
-_NUMBER = re.compile(r"([-+]?)[$€£]?((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)\s?%?\.?")
+EXTRACT_SECONDS = 3
+
+# A pattern that takes digits and commas also takes the comma that follows the number.
+_NUMBER = re.compile(r"([-+]?)[$€£]?((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)\s?%?[.,;:]*")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def extract(text: str, pattern: str, which: Literal["first", "last"]) -> str | None:
     """The match's first group that took part, or the whole match if the pattern has no group."""
-    matches = list(re.finditer(pattern, text))
+    matches = list(regex.finditer(pattern, text, timeout=EXTRACT_SECONDS))
     if not matches:
         return None
     match = matches[0 if which == "first" else -1]

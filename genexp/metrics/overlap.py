@@ -4,10 +4,20 @@ sacreBLEU keeps that split private, so its use is confined to this module.
 """
 
 import functools
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import regex
+
 ROUGE_TYPES = {"rouge1": "rouge1", "rouge2": "rouge2", "rouge_l": "rougeL"}
+
+# A word in any script but Latin, or one character of a script that has no spaces between its words.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_OTHER_LETTER = r"[[\p{L}\p{Nd}]--[\p{Latin}\p{Common}]]"
+_OTHER_WORD = regex.compile(
+    rf"([{_OTHER_LETTER}&&[{_UNSPACED}]]\p{{M}}*|(?:[{_OTHER_LETTER}--[{_UNSPACED}]]\p{{M}}*)+)", regex.VERSION1
+)
 
 
 @functools.cache
@@ -35,5 +45,17 @@ def rouge(prediction: str, references: Sequence[str], stem: bool) -> dict[str, f
 def _rouge_scorer(stem: bool) -> Any:
     from rouge_score import rouge_scorer, tokenizers
 
-    # Passing the tokenizer keeps the library from logging through, and so configuring, the root logger.
-    return rouge_scorer.RougeScorer(list(ROUGE_TYPES.values()), tokenizer=tokenizers.DefaultTokenizer(stem))
+    latin = tokenizers.DefaultTokenizer(stem)
+
+    class AnyScript:
+        """rouge-score's own tokenizer drops all but Latin letters and digits."""
+
+        def tokenize(self, text: str) -> list[str]:
+            parts = _OTHER_WORD.split(text)  # every second one is a match
+            return [
+                token
+                for position, part in enumerate(parts)
+                for token in ([unicodedata.normalize("NFC", part).casefold()] if position % 2 else latin.tokenize(part))
+            ]
+
+    return rouge_scorer.RougeScorer(list(ROUGE_TYPES.values()), tokenizer=AnyScript())

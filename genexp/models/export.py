@@ -44,8 +44,8 @@ def export_model(model: Any, source: ModelSource, folder: Path, merged: Path | N
 
 def export_checkpoint(checkpoint: Path, folder: Path, merge: bool) -> None:
     """Also takes an exported adapter, so that it can be merged after the run."""
-    if found := checkpoints.open_checkpoint(checkpoint):
-        saved = found.info["model"]
+    if (checkpoint / checkpoints.INFO_NAME).is_file():
+        saved = checkpoints.open_checkpoint(checkpoint).info["model"]
     elif (checkpoint / ADAPTER_INFO_NAME).is_file():
         saved = files.read_versioned(checkpoint / ADAPTER_INFO_NAME)["model"]
     else:

@@ -47,6 +47,7 @@ def load_model(
         for parameter in model.parameters():
             if parameter.requires_grad:  # the optimizer needs full precision
                 parameter.data = parameter.data.float()
+    ranks.barrier()  # one rank's download may outlast the timeout of the groups that sharding makes
     if fsdp.enabled:
         shard_model(model, source, fsdp, device, mixed_dtype)
     else:

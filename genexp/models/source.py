@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from transformers import AutoConfig, AutoImageProcessor, AutoProcessor, AutoTokenizer
 
-from genexp.errors import SettingError, describe, unknown
+from genexp.data.labels import label_names
+from genexp.errors import SettingError, describe, under_key, unknown
 from genexp.inference.codec import Codec, first_set
 from genexp.inference.kinds import kind_of, make_codec
 from genexp.inference.types import Kind
@@ -29,6 +30,8 @@ class DataLabels(NamedTuple):
 
     names: list[str]
     several: bool
+    numbered: bool = False
+    """Whether the data holds the names' positions, so that a head with as many classes fits under any names."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,8 @@ def open_model(settings: ModelSettings, labels: DataLabels | None = None) -> Mod
     adapter = checkpoint = None
     config_from = processor_from = str(folder) if folder.is_dir() else settings.name
     if (folder / checkpoints.INFO_NAME).exists():
-        found = checkpoints.open_checkpoint(folder)
-        if found is None:
-            raise SettingError("model.name", f"{folder} is an incomplete checkpoint")
+        with under_key("model.name"):
+            found = checkpoints.open_checkpoint(folder)
         settings, checkpoint = _inherit(settings, found.info["model"]), folder
         adapter = folder if (folder / "adapter_config.json").exists() else None
     elif (folder / "adapter_config.json").exists():
@@ -180,7 +182,7 @@ def _set_labels(config: Any, settings: ModelSettings, found: DataLabels | None) 
     names = own
     if settings.labels:
         names = [str(each) for each in settings.labels]
-    elif found and not all(name in own or (name.isdecimal() and int(name) < len(own)) for name in found.names):
+    elif found and not _has_classes(own, found):
         names = found.names
     if len(names) < 2:
         raise SettingError("model.labels", f"a classifier needs two or more labels, and there are only {names}")
@@ -194,3 +196,10 @@ def _set_labels(config: Any, settings: ModelSettings, found: DataLabels | None) 
             "The model's head has %d classes and the run has %d, so the head starts afresh.", len(own), len(names)
         )
     return len(own) != len(names)
+
+
+def _has_classes(own: list[str], found: DataLabels) -> bool:
+    if found.numbered:
+        return len(found.names) <= len(own)
+    known = label_names(own)
+    return all(name in known or (name.isdecimal() and int(name) < len(own)) for name in found.names)

@@ -1,5 +1,6 @@
 """Is the difference between two runs real? Paired bootstrap intervals, and the examples that flipped."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from genexp.evaluation import statistics
 from genexp.evaluation.base import Evaluator
 from genexp.evaluation.registry import build_evaluators
 from genexp.reporting.summary import RunSummary, ranked, summarise, varying_overrides
+from genexp.runs.files import DamagedError
 from genexp.runs.folder import RunFolder, runs_in
 from genexp.runs.resume import saved_config
 from genexp.tracking import console
@@ -39,7 +41,7 @@ def print_comparison(comparison: dict[str, Any], most_flips: int) -> None:
             each["a"],
             each["b"],
             each["difference"],
-            f"{each['ci_low']:+.4f} to {each['ci_high']:+.4f}",
+            None if each["ci_low"] is None else f"{each['ci_low']:+.4f} to {each['ci_high']:+.4f}",
             each["verdict"],
         ]
         for name, each in comparison["metrics"].items()
@@ -77,21 +79,23 @@ def _compare_evaluator(
     name: str, evaluator: Evaluator, a: RunSummary, b: RunSummary, step: int | None
 ) -> dict[str, Any]:
     steps = [_step_to_compare(each, name, step) for each in (a, b)]
-    rows = [each.run.samples(name, at) for each, at in zip((a, b), steps, strict=True)]
+    rows = [_all_samples(each.run, name, at) for each, at in zip((a, b), steps, strict=True)]
     values_a, values_b = (statistics.metrics_of_rows(evaluator, each) for each in rows)
     draws_a, draws_b = (statistics.bootstrap(evaluator, each, _RESAMPLES) for each in rows)
     metrics = {}
-    for metric in draws_a:
-        low, high = statistics.interval(draws_b[metric] - draws_a[metric])
-        b_is_better = (low > 0) == (evaluator.metrics[metric].better == "higher")
-        metrics[metric] = {
-            "a": values_a[metric],
-            "b": values_b[metric],
-            "difference": values_b[metric] - values_a[metric],
-            "ci_low": low,
-            "ci_high": high,
-            "verdict": ("B is better" if b_is_better else "A is better") if low > 0 or high < 0 else "within noise",
-        }
+    for metric, declared in evaluator.metrics.items():
+        if declared.better:
+            difference = values_b[metric] - values_a[metric]
+            paired = metric in draws_a and metric in draws_b
+            low, high = statistics.interval(draws_b[metric] - draws_a[metric]) if paired else (None, None)
+            metrics[metric] = {
+                "a": values_a[metric],
+                "b": values_b[metric],
+                "difference": difference,
+                "ci_low": low,
+                "ci_high": high,
+                "verdict": _verdict(difference, low, high, declared.better),
+            }
     deciding = next((each for each in evaluator.metrics.values() if each.mean_of and each.better), None)
     return {
         "evaluator": name,
@@ -104,6 +108,24 @@ def _compare_evaluator(
         "flipped_by": deciding and deciding.mean_of,
         "flips": _flips(rows[0], rows[1], str(deciding.mean_of), deciding.better == "higher") if deciding else [],
     }
+
+
+def _all_samples(run: RunFolder, name: str, step: int) -> list[dict[str, Any]]:
+    rows = run.samples(name, step)
+    counts = [event[f"eval/{name}/n"] for event in run.events() if f"eval/{name}/n" in event]
+    if counts and len(rows) != counts[-1]:
+        raise DamagedError(run.samples_path(name, step), f"is damaged: it has {len(rows)} of {counts[-1]} rows")
+    return rows
+
+
+def _verdict(difference: float, low: float | None, high: float | None, better: str) -> str:
+    if math.isnan(difference):
+        return "not a number"
+    if low is None or high is None or math.isnan(low + high):
+        return "no interval"
+    if low <= 0 <= high:
+        return "within noise"
+    return "B is better" if (low > 0) == (better == "higher") else "A is better"
 
 
 def _own_overrides(summary: RunSummary, both: list[RunSummary]) -> list[str]:

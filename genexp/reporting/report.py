@@ -72,7 +72,7 @@ def _run_data(summary: RunSummary, folder: Path) -> dict[str, Any]:
         steps = run.sample_steps(instance)
         step = summary.best_step if summary.best_step in steps else steps[-1] if steps else None
         if step is not None and run.tables_path(instance, step).exists():
-            tables[instance] = {"step": step, "tables": json.loads(run.tables_path(instance, step).read_text("utf-8"))}
+            tables[instance] = {"step": step, "tables": files.read_json(run.tables_path(instance, step))}
     return {
         "id": run.path.relative_to(folder).as_posix(),
         "name": manifest["name"],

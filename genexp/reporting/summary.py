@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from genexp.errors import GenexpError
+from genexp.runs.config import EarlyStopping, Objective
 from genexp.runs.folder import RunFolder
+from genexp.runs.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ def summarise(run: RunFolder) -> RunSummary:
     if results and results["best"]:
         best_step = results["best"]["step"]
     elif select := manifest["select"]:
-        key, pick = select["metric"], max if select["better"] == "higher" else min
-        scored = [event for event in events if not math.isnan(event.get(key, math.nan))]
-        best_step = pick(scored, key=lambda event: event[key])["step"] if scored else None
+        _, instance, metric = select["metric"].split("/", 2)
+        selection = Selection(Objective(instance, metric, select["better"]), EarlyStopping())
+        for event in events:
+            selection.update(event["step"], event)
+        best_step = selection.best_step
     step = results["step"] if results else events[-1]["step"] if events else None
     best = {} if best_step is None else run.latest_metrics(best_step)
     return RunSummary(run, manifest, status, step, run.latest_metrics(), best_step, best)

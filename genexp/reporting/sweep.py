@@ -5,6 +5,7 @@ import io
 import re
 from pathlib import Path
 
+from genexp.errors import GenexpError
 from genexp.reporting.report import write_report
 from genexp.reporting.summary import RunSummary, ranked, summarise, varying_overrides
 from genexp.runs import files
@@ -12,9 +13,20 @@ from genexp.runs.folder import runs_in
 from genexp.tracking import console
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_MARKS = {"summary.csv": b'"job","rank","status"', "report.html": b" | genexp</title>"}
+
+
+def check_sweep_folder(folder: Path) -> None:
+    """A sweep replaces these files, so any that is there must be an earlier sweep's."""
+    for name, mark in _MARKS.items():
+        if (folder / name).exists():
+            with (folder / name).open("rb") as stream:
+                if mark not in stream.read(4096):
+                    raise GenexpError(f"{folder / name} is not genexp's, and a sweep would replace it. Move it first.")
 
 
 def summarise_sweep(folder: Path) -> None:
+    check_sweep_folder(folder)
     jobs, key = ranked([summarise(run) for run in runs_in(folder)])
     _write_csv(folder, jobs)
     report = write_report(folder, jobs)

@@ -1,7 +1,9 @@
 """Each failing rank leaves a record in the run folder. That tells the other ranks to end, and the user why."""
 
 import json
+import os
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from genexp.runs import files
@@ -24,17 +26,27 @@ def record(run: RunFolder, rank: int, message: str, details: str = "") -> None:
     path = run / "logs" / f"failure-rank{rank}.json"
     if not path.exists():
         files.write_json(path, Failure(time.time(), rank, scrub(message), scrub(details))._asdict())
+        with suppress(OSError):
+            (run / "logs" / "failed").touch()
+
+
+def any_recorded(run: RunFolder) -> bool:
+    """One look at one file, because every rank keeps asking. An error of the file system is no answer."""
+    return os.path.exists(run / "logs" / "failed")
 
 
 def recorded(run: RunFolder) -> list[Failure]:
     """Earliest first. Later ones are usually ranks that lost their peer."""
-    paths = (run / "logs").glob("failure-rank*.json")
-    return sorted(Failure(**json.loads(path.read_text(encoding="utf-8"))) for path in paths)
+    found = []
+    with suppress(OSError):
+        for path in (run / "logs").glob("failure-rank*.json"):
+            found.append(Failure(**json.loads(path.read_text(encoding="utf-8"))))
+    return sorted(found)
 
 
 def forget(run: RunFolder) -> None:
-    for path in (run / "logs").glob("failure-rank*.json"):
-        path.unlink()
+    for path in (*(run / "logs").glob("failure-rank*.json"), run / "logs" / "failed"):
+        path.unlink(missing_ok=True)
 
 
 def explain(failure: Failure, run: RunFolder) -> str:

@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +16,10 @@ from genexp.runs import files
 
 Event = dict[str, Any]
 
-_WORK = ("metrics.jsonl", "results.json", "samples", "tables", "checkpoints", "model", "merged")
-_RECORDS = ("run.json", "config.yaml", "report.html", "logs", "wandb")
+SET_ASIDE = "set_aside"
+
+# Between these two lines, a config that has lost its end can be told from one that is merely short.
+_CONFIG_START, _CONFIG_END = "# The resolved config of a genexp run.\n", "# End of the config.\n"
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,10 @@ class RunFolder:
     def exists(self) -> bool:
         return (self / "run.json").is_file()
 
-    def holds_work(self) -> bool:
-        """Whether starting afresh here would destroy something. A run that failed during set-up holds nothing."""
-        names = _WORK if self.exists() else (*_WORK, "config.yaml", "report.html")
-        return any(path.is_file() or any(path.glob("*")) for path in map(self.__truediv__, names))
-
-    def clear(self) -> None:
-        for name in (*_WORK, *(_RECORDS if self.exists() else ())):
-            files.remove(self / name)
+    def is_genexps(self) -> bool:
+        """Other programs write a run.json too."""
+        values = files.read_json(self / "run.json")
+        return isinstance(values, dict) and {"format_version", "wandb_id"} <= values.keys()
 
     @contextmanager
     def lock(self) -> Iterator[int]:
@@ -55,27 +53,37 @@ class RunFolder:
             yield stream.fileno()
 
     def config(self) -> dict[str, Any]:
-        return dict(yaml.safe_load((self / "config.yaml").read_text(encoding="utf-8")))
+        path = self / "config.yaml"
+        try:
+            text = path.read_text(encoding="utf-8")
+            values = yaml.safe_load(text)
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise files.DamagedError(path, f"is damaged: {str(error).splitlines()[0]}") from None
+        lacks_end = not text.endswith("\n") or (text.startswith(_CONFIG_START) and _CONFIG_END not in text)
+        if lacks_end or not isinstance(values, dict):
+            raise files.DamagedError(path, "is damaged: its end is missing")
+        return values
 
     def write_config(self, values: Mapping[str, Any]) -> None:
-        files.write_text(self / "config.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        files.write_text(self / "config.yaml", [_CONFIG_START, text, _CONFIG_END])
 
     def manifest(self) -> dict[str, Any]:
         if not self.exists():
             raise GenexpError(f"{self.path} is not a run folder: it has no run.json")
         return files.read_versioned(self / "run.json")
 
+    def write_manifest(self, **values: Any) -> None:
+        files.write_json(self / "run.json", {"format_version": files.FORMAT_VERSION, **values})
+
     def update_manifest(self, **values: Any) -> None:
-        before = self.manifest() if self.exists() else {"format_version": files.FORMAT_VERSION}
-        files.write_json(self / "run.json", before | values)
+        self.write_manifest(**self.manifest() | values)
 
     def results(self) -> dict[str, Any] | None:
         return files.read_versioned(self / "results.json") if (self / "results.json").is_file() else None
 
     def events(self) -> list[Event]:
-        path = self / "metrics.jsonl"
-        lines = path.read_text(encoding="utf-8").split("\n") if path.is_file() else []
-        return [json.loads(line) for line in lines[:-1]]  # a last line with no break was cut off by a crash
+        return read_events(self / "metrics.jsonl")
 
     def append_event(self, event: Event) -> None:
         path = self / "metrics.jsonl"
@@ -99,30 +107,45 @@ class RunFolder:
         return self.path / "tables" / instance / f"step-{step}.json"
 
     def sample_steps(self, instance: str) -> list[int]:
-        return sorted(map(_step_of, (self.path / "samples" / instance).glob("step-*.jsonl")))
+        numbers = (path.stem.removeprefix("step-") for path in (self / "samples" / instance).glob("step-*.jsonl"))
+        return sorted(int(each) for each in numbers if each.isdecimal())
 
     def samples(self, instance: str, step: int, every: int = 1) -> list[dict[str, Any]]:
-        with self.samples_path(instance, step).open(encoding="utf-8", newline="\n") as stream:
-            return [json.loads(line) for number, line in enumerate(stream) if number % every == 0]
+        path = self.samples_path(instance, step)
+        try:
+            with path.open(encoding="utf-8", newline="\n") as stream:
+                return [json.loads(line) for number, line in enumerate(stream) if number % every == 0]
+        except (OSError, ValueError) as error:
+            raise files.DamagedError(path, f"is damaged: {error}") from None
 
-    def rewind(self, events: int) -> None:
-        """Forget all that followed the first `events` events, because a resumed run does it again."""
-        kept = self.events()[:events]
-        files.remove(self / "results.json")
-        files.write_text(self / "metrics.jsonl", (json.dumps(event) + "\n" for event in kept))
-        evaluated = {(key.split("/")[1], event["step"]) for event in kept for key in event if key.startswith("eval/")}
-        for path in (*self.path.glob("samples/*/step-*"), *self.path.glob("tables/*/step-*")):
-            if (path.parent.name, _step_of(path)) not in evaluated:
-                path.unlink()
+    def wandb_folders(self) -> list[Path]:
+        """One for each time that the run was started."""
+        return sorted((self / "wandb").glob(f"*run-*-{self.manifest()['wandb_id']}"))
+
+
+def read_events(path: Path, strict: bool = True) -> list[Event]:
+    """Unless `strict`, the events up to the first damaged one."""
+    events = []
+    lines = path.read_bytes().split(b"\n") if path.is_file() else []
+    for number, line in enumerate(lines[:-1], 1):  # a last line with no break was cut off by a crash
+        try:
+            event = json.loads(line)
+            event["step"] = int(event["step"])
+        except (ValueError, TypeError, KeyError):
+            if strict:
+                raise files.DamagedError(path, f"is damaged in line {number}") from None
+            break
+        events.append(event)
+    return events
+
+
+def write_events(path: Path, events: Iterable[Event]) -> None:
+    files.write_text(path, (json.dumps(event) + "\n" for event in events))
 
 
 def runs_in(sweep: Path) -> list[RunFolder]:
     """A sweep's jobs, in the order they were launched."""
-    runs = [RunFolder(path.parent) for path in sweep.rglob("run.json")]
+    runs = [run for path in sweep.rglob("run.json") if (run := RunFolder(path.parent)).is_genexps()]
     if not runs:
         raise GenexpError(f"{sweep} is neither a run folder nor a sweep folder: there is no run.json in it")
     return sorted(runs, key=lambda run: (len(run.path.name), run.path))
-
-
-def _step_of(path: Path) -> int:
-    return int(path.stem.removeprefix("step-"))

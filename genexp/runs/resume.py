@@ -10,15 +10,16 @@ from typing import Any
 from genexp.errors import GenexpError
 from genexp.runs.checkpoints import checkpoint_path, open_checkpoint
 from genexp.runs.config import RunConfig, parse_config
+from genexp.runs.files import DamagedError
 from genexp.runs.folder import RunFolder
 from genexp.runs.secrets import REDACTED, redact
 
-_PATH_KEYS = ("path", "prediction_path", "image_root")
+_PATH_KEYS = ("path", "target_path", "prediction_path", "image_root")
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.num_train_epochs", "early_stopping.patience", "early_stopping.min_delta")
 # These don't change what is learned or how it is scored. Data is judged by its content, not by where it lies.
 _FREE = re.compile(
     r"""resume | overwrite | (launch|wandb|fsdp|early_stopping)\..* | model\.(wrap|attention|lora\.merge)
-    | (eval\.[^.]+\.)?data\.(fewshot\.)?(path|prediction_path|image_root)
+    | (eval\.[^.]+\.)?data\.(fewshot\.)?(path|target_path|prediction_path|image_root)
     | eval\.[^.]+\.(batch_size|every|bootstrap|_target_)
     | trainer\.( max_steps | num_train_epochs | per_device_train_batch_size | gradient_accumulation_steps
                | (logging|save|eval|ddp|hub|log)_.* | report_to | run_name | disable_tqdm
@@ -34,6 +35,8 @@ def saved_config(run: RunFolder) -> dict[str, Any]:
     def relocate(value: Any, key: str) -> Any:
         if isinstance(value, dict):
             return {name: relocate(each, f"{key}.{name}") for name, each in value.items()}
+        if isinstance(value, list):
+            return [relocate(each, key) for each in value]
         if not isinstance(value, str) or started_in == Path.cwd():
             return value
         is_path = key == ".model.name" or key.rpartition(".")[2] in _PATH_KEYS
@@ -51,7 +54,7 @@ def check_compatible(run: RunFolder, config: RunConfig) -> None:
     changed = [
         f"{key} ({before.get(key)!r} -> {after.get(key)!r})"
         for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key) and not _FREE.fullmatch(key)
+        if before.get(key) != after.get(key) and not _FREE.fullmatch(key) and REDACTED not in str(before.get(key))
     ]
     if changed:
         raise GenexpError(f"can't resume {run.path} with a changed config: {', '.join(changed)}. Start a new run.")
@@ -68,11 +71,14 @@ def is_done(run: RunFolder, config: RunConfig) -> bool:
 def check_can_go_further(run: RunFolder, config: RunConfig) -> None:
     """Going back to an earlier checkpoint would destroy a finished run's results."""
     results = run.results()
-    if results and not is_done(run, config) and not open_checkpoint(checkpoint_path(run, results["step"])):
-        raise GenexpError(
-            f"{run.path} finished at step {results['step']} with no checkpoint there, so it can't go further. "
-            f"Start a new run from its weights, with model.name={run / 'model'}"
-        )
+    if results and not is_done(run, config):
+        try:
+            open_checkpoint(checkpoint_path(run.path, results["step"]))
+        except DamagedError as error:
+            raise GenexpError(
+                f"{run.path} finished at step {results['step']} with no checkpoint there, so it can't go further: "
+                f"{error}. Start a new run from its weights, with model.name={run / 'model'}"
+            ) from None
 
 
 def check_secrets_given(values: Mapping[str, Any]) -> None:

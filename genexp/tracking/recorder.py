@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from genexp import ranks
+from genexp import heartbeat, ranks
 from genexp.evaluation.api import logged_metrics
 from genexp.evaluation.engine import Observer, Result
 from genexp.runs import files
@@ -45,10 +45,8 @@ class Recorder(Observer):
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator[Callable[[float], None]]:
         def advance(amount: float) -> None:
-            self._watchdog.progress()
             bar.update(min(amount, total - bar.n))
 
-        self._watchdog.progress()
         with console.progress_bar(name, total, self._hide_bars) as bar:
             yield advance
 
@@ -65,7 +63,7 @@ class Recorder(Observer):
                 self._bar.close()
 
     def step(self, step: int, total: int) -> None:
-        self._watchdog.progress()
+        heartbeat.beat()
         if self._bar is None:
             self._bar = console.progress_bar("train", total, self._hide_bars, initial=step)
         self._bar.update(step - self._bar.n)
@@ -87,8 +85,12 @@ class Recorder(Observer):
         seconds = sum(result.metrics["seconds"] for result in results.values())
         self._evaluating += seconds
         self._window_start += seconds
-        if not self._writes:
-            return
+        if self._writes:
+            with heartbeat.timed(False):
+                self._record(step, results, more)
+        ranks.barrier()
+
+    def _record(self, step: int, results: Mapping[str, Result], more: Mapping[str, int]) -> None:
         for name, result in results.items():
             rows = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in result.samples)
             files.write_text(self._folder.samples_path(name, step), rows)

@@ -1,28 +1,28 @@
-"""One wandb run that mirrors metrics.jsonl. Nothing that goes wrong here ends the job."""
+"""One wandb run that mirrors metrics.jsonl. Nothing that goes wrong here ends the job, or holds it up."""
 
+import atexit
 import logging
-import netrc
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
+import queue
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlparse
 
-from genexp.data.images import load_image
 from genexp.errors import describe
+from genexp.evaluation.base import Table
 from genexp.evaluation.engine import Result
 from genexp.runs.config import RunConfig, WandbSettings
 from genexp.runs.folder import Event, RunFolder
 from genexp.settings import build
 from genexp.tracking import console
+from genexp.tracking.wandb_tables import SamplesTable, table_media
 
 log = logging.getLogger(__name__)
 
-# wandb silently drops a table's rows beyond this.
-_MOST_TABLE_ROWS = 10_000
-_IMAGE_SIDE = 256
-_LONGEST_NAME = 128
+_FINISH_SECONDS = 120
+_LONGEST_NAME, _LONGEST_TAG = 128, 64
 _OFFLINE_SETTINGS = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
 
 
@@ -35,145 +35,157 @@ def resolve_mode(asked: str) -> str:
 
 
 def has_credentials() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    with suppress(OSError, netrc.NetrcParseError):
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False
+    """wandb's own answer, with no prompt and no request."""
+    os.environ.update(WANDB_SILENT="true", WANDB_MODE="online")  # or it would greet the user, or not look at all
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    try:
+        return bool(wandb.login(prompt=False, verify=False))
+    except wandb.Error as error:
+        log.warning("wandb can't use its credentials. %s", error)
+        return False
 
 
 class WandbMirror:
+    """After the start, a thread of its own talks to wandb."""
+
     def __init__(self, config: RunConfig, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
         self._run: Any = None
-        self._offline = False
-        self._sample_rows: dict[str, list[list[Any]]] = {}
+        self._mode = "disabled"
+        self._not_online: str | None = None
+        """Why the run is offline, if it was meant not to be."""
+        self._samples: dict[str, SamplesTable] = {}
+        self._work: queue.SimpleQueue[tuple[str, Callable[[], object]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="genexp-wandb", daemon=True)
 
     def start(self, saved_values: Mapping[str, Any]) -> None:
-        mode = resolve_mode(self._config.wandb.mode)
-        if mode == "online" and not has_credentials():
-            log.warning("wandb has no credentials, so it logs offline. Run `wandb login`, or set WANDB_API_KEY.")
-            mode = "offline"
-        if mode == "online":
-            with self._guard("couldn't connect, so it logs offline"):
-                self._start(mode, saved_values)
-        if mode != "disabled" and self._run is None:
-            with self._guard("couldn't start"):
+        # Tables are staged here until they are synced, so they have to travel with the run.
+        os.environ.setdefault("WANDB_DATA_DIR", str(self._folder / "wandb"))
+        with _guard("couldn't start"):
+            mode = resolve_mode(self._config.wandb.mode)
+            if mode == "online":
+                self._not_online = self._try_online(saved_values)
+            if mode != "disabled" and self._run is None:
                 self._start("offline", saved_values)
+                if self._not_online:
+                    log.warning("wandb %s, so it logs offline. %s", self._not_online, self._how_to_sync())
+        if self._run is not None:
+            self._thread.start()
 
     def log(self, event: Event, results: Mapping[str, Result]) -> None:
-        if self._run is None:
-            return
-        media: dict[str, Any] = {}
-        with self._guard("couldn't build a table"):
-            for name, result in results.items():
-                media |= self._media(name, event["step"], result)
-        with self._guard("couldn't log an event"):
+        if run := self._run:
+            shown = {name: (each.samples[: self._config.wandb.samples], each.tables) for name, each in results.items()}
             # The step is a field. Passing it as `step=` would drop rows after a resume.
-            self._run.log(event | media)
+            self._work.put(("couldn't log an event", lambda: run.log(event | self._media(event["step"], shown))))
 
     def summarise(self, results: Mapping[str, Any]) -> None:
-        if self._run is not None and (best := results["best"]):
-            with self._guard("couldn't write the summary"):
-                selected = {f"best/{key.removeprefix('eval/')}": value for key, value in best["metrics"].items()}
-                self._run.summary.update({"best/step": best["step"], "best/value": best["value"], **selected})
+        if (run := self._run) and (best := results["best"]):
+            summary = {f"best/{key.removeprefix('eval/')}": value for key, value in best["metrics"].items()}
+            summary |= {"best/step": best["step"], "best/value": best["value"]}
+            self._work.put(("couldn't write the summary", lambda: run.summary.update(summary)))
 
     def finish(self, exit_code: int) -> None:
         run, self._run = self._run, None
         if run is None:
             return
-        with self._guard("couldn't finish"):
-            run.finish(exit_code=exit_code)
-            if self._offline:
-                parts = sorted((self._folder / "wandb").glob("offline-run-*"))  # each resume adds one
-                console.say(
-                    f"wandb ran offline. To upload the run: wandb sync {' '.join(map(console.for_shell, parts))}"
-                )
+        finished = threading.Event()
 
-    def _start(self, mode: str, saved_values: Mapping[str, Any]) -> None:
-        self._offline = mode == "offline"
-        if self._offline:
+        def close() -> None:
+            run.finish(exit_code=exit_code)
+            finished.set()
+
+        self._work.put(("couldn't finish", close))
+        self._work.put(None)
+        self._thread.join(1.25 * _FINISH_SECONDS)
+        if self._thread.is_alive():
+            atexit.register(os._exit, exit_code)  # wandb's own exit hook would wait too
+        if not finished.is_set():
+            log.warning("wandb didn't finish; metrics.jsonl is complete. %s", self._how_to_sync())
+        elif self._not_online:
+            log.warning("wandb %s, so nothing was uploaded. %s", self._not_online, self._how_to_sync())
+        elif self._mode == "offline":
+            console.say(f"wandb ran offline. {self._how_to_sync()}")
+
+    def _try_online(self, saved_values: Mapping[str, Any]) -> str | None:
+        if not has_credentials():
+            return "has no credentials (run `wandb login`, or set WANDB_API_KEY)"
+        try:
+            self._start("online", saved_values)
+        except Exception as error:
+            return f"couldn't connect ({describe(error).splitlines()[0]})"
+        console.say(f"wandb: {self._run.url}")
+        return None
+
+    def _start(self, mode: Any, saved_values: Mapping[str, Any]) -> None:
+        self._mode = os.environ["WANDB_MODE"] = mode
+        offline = mode == "offline"
+        if offline:
             os.environ["WANDB_ERROR_REPORTING"] = "false"
-        # Tables are staged here until they are synced, so they have to travel with the run.
-        os.environ.setdefault("WANDB_DATA_DIR", str(self._folder / "wandb"))
         import wandb
 
         # From the saved values, in which secrets are redacted.
         settings, manifest = build(WandbSettings, saved_values.get("wandb", {})), self._folder.manifest()
         self._run = wandb.init(
-            mode=mode,  # type: ignore[arg-type]
+            mode=mode,
             dir=self._folder.path,
             id=manifest["wandb_id"],
-            resume=None if self._offline else "allow",
-            project=settings.project,
+            resume=None if offline else "allow",
+            project=_accepted("project", settings.project, re.sub(r"[/\\#?%:]", "-", settings.project)[:_LONGEST_NAME]),
             entity=settings.entity,
-            group=settings.group or manifest["sweep"],
-            name=settings.name or manifest["name"][-_LONGEST_NAME:],
-            tags=settings.tags,
+            group=settings.group or os.environ.get("WANDB_RUN_GROUP") or manifest["sweep"],
+            name=settings.name or os.environ.get("WANDB_NAME") or manifest["name"][-_LONGEST_NAME:],
+            tags=[_accepted("tags", tag, tag[:_LONGEST_TAG]) for tag in settings.tags if tag] or None,
             job_type=self._config.mode,
             config=dict(saved_values),
             settings=wandb.Settings(
-                silent=True, console="off", disable_git=True, **(_OFFLINE_SETTINGS if self._offline else {})
+                silent=True,
+                console="off",
+                disable_git=True,
+                finish_timeout=_FINISH_SECONDS,
+                finish_timeout_raises=True,
+                **(_OFFLINE_SETTINGS if offline else {}),
             ),
         )
         self._run.define_metric("step", hidden=True)
         self._run.define_metric("*", step_metric="step")
         for instance, evaluator in self._config.evaluators.items():
+            self._samples[instance] = SamplesTable(
+                [each.mean_of for each in evaluator.metrics.values() if each.mean_of]
+            )
             for name, metric in evaluator.metrics.items():
                 if metric.better:
                     summary = "last,max" if metric.better == "higher" else "last,min"
                     self._run.define_metric(f"eval/{instance}/{name}", step_metric="step", summary=summary)
-        if not self._offline:
-            console.say(f"wandb: {self._run.url}")
 
-    def _media(self, name: str, step: int, result: Result) -> dict[str, Any]:
-        import wandb
-
-        media = {}
-        shown = [row for row in result.samples[: self._config.wandb.samples] if row["prediction"] is not None]
-        if shown:
-            scores = [metric.mean_of for metric in self._config.evaluators[name].metrics.values() if metric.mean_of]
-            with_images = any("image" in row for row in shown)
-            rows = self._sample_rows.setdefault(name, [])
-            for row in shown:
-                texts = [row["prompt"] or "", str(row["prediction"]), "\n".join(row["references"])]
-                image = [_image(row)] if with_images else []
-                rows.append([step, row["index"], *image, *texts, *(row[score] for score in scores)])
-            del rows[:-_MOST_TABLE_ROWS]
-            columns = [
-                "step",
-                "index",
-                *(["image"] if with_images else []),
-                "prompt",
-                "prediction",
-                "references",
-                *scores,
-            ]
-            media[f"samples/{name}"] = wandb.Table(columns=columns, data=rows)
-        for title, table in result.tables.items():
-            if len(table.rows) > _MOST_TABLE_ROWS:
-                log.warning("wandb shows the first %d rows of %s. The run folder has all.", _MOST_TABLE_ROWS, title)
-            media[f"tables/{name}/{title}"] = wandb.Table(columns=table.columns, data=table.rows[:_MOST_TABLE_ROWS])
-            if title == "confusion_matrix":
-                data = wandb.Table(columns=table.columns, data=table.rows[:_MOST_TABLE_ROWS])
-                fields = dict(zip(("Actual", "Predicted", "nPredictions"), table.columns, strict=True))
-                media[f"charts/{name}/{title}"] = wandb.plot_table(
-                    "wandb/confusion_matrix/v1", data, fields, {"title": name}
-                )
+    def _media(self, step: int, shown: Mapping[str, tuple[list[dict[str, Any]], dict[str, Table]]]) -> dict[str, Any]:
+        media: dict[str, Any] = {}
+        with _guard("couldn't build a table"):
+            for instance, (samples, tables) in shown.items():
+                media |= table_media(instance, tables)
+                if rows := [row for row in samples if row["prediction"] is not None]:
+                    media[f"samples/{instance}"] = self._samples[instance].extended(step, rows)
         return media
 
-    @contextmanager
-    def _guard(self, consequence: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            log.warning("wandb %s; metrics.jsonl is complete. %s", consequence, describe(error))
+    def _serve(self) -> None:
+        for consequence, work in iter(self._work.get, None):
+            with _guard(consequence):
+                work()
+
+    def _how_to_sync(self) -> str:
+        return f"To upload the run: wandb sync {' '.join(map(console.for_shell, self._folder.wandb_folders()))}"
 
 
-def _image(row: Mapping[str, Any]) -> Any:
-    import wandb
+def _accepted(key: str, given: str, accepted: str) -> str:
+    if accepted != given:
+        log.warning("wandb.%s: wandb would refuse %r, so it gets %r.", key, given, accepted)
+    return accepted
 
-    if "image" not in row:
-        return None
-    return wandb.Image(load_image(Path(row["image"]), f"row {row['index']}", at_most=_IMAGE_SIDE))
+
+@contextmanager
+def _guard(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        log.warning("wandb %s; metrics.jsonl is complete. %s", consequence, describe(error))

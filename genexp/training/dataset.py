@@ -17,12 +17,14 @@ from filelock import FileLock
 
 from genexp import __version__, ranks
 from genexp.data.cache import cache_folder
-from genexp.data.example import Example, label_names
+from genexp.data.example import Example
 from genexp.data.images import check_image
+from genexp.data.labels import class_names, label_names
 from genexp.data.loading import few_shot_source, iter_examples, with_default_columns
 from genexp.data.sources import content_hash, file_hash
 from genexp.data.spec import CAPTION_COLUMNS, DataSpec, label_columns
 from genexp.errors import GenexpError
+from genexp.inference.audit import audited
 from genexp.inference.causal_codec import CausalCodec
 from genexp.inference.codec import ClassifierCodec, Codec, Inputs
 from genexp.inference.types import IGNORED_LABEL, Encoded
@@ -77,7 +79,7 @@ def prepare_dataset(spec: DataSpec, codec: Codec) -> TrainingData:
 def training_sequences(spec: DataSpec, codec: Codec) -> Iterator[Encoded]:
     spec = _with_usual_columns(spec, codec)
     # Shuffling all the rows would hold them in memory, so that is left to the prepared file.
-    examples = iter_examples(replace(spec, shuffle=spec.shuffle and bool(spec.limit)))
+    examples = audited(iter_examples(replace(spec, shuffle=spec.shuffle and bool(spec.limit))), codec, "data")
     if isinstance(codec, ClassifierCodec):
         if not (spec.label and (spec.text or spec.prompt)):
             raise GenexpError("a classifier trains on `text` and `label`")
@@ -99,8 +101,10 @@ def labels_in(config: RunConfig) -> DataLabels | None:
     names: set[str] = set()
     several = False
     for example in iter_examples(replace(spec, shuffle=spec.shuffle and bool(spec.limit))):
-        names.update(label_names(example.label))
         several |= isinstance(example.label, list)
+        if declared := class_names(example.label):
+            return DataLabels(list(declared), several, numbered=True)
+        names.update(label_names(example.label))
     if all(name.isdecimal() and name == str(int(name)) for name in names):
         numbers = sorted(map(int, names))
         return DataLabels([str(each) for each in (range(numbers[-1] + 1) if numbers[0] == 0 else numbers)], several)
@@ -203,7 +207,7 @@ def _write(spec: DataSpec, codec: Codec, path: Path) -> None:
     log.info("Tokenising %s into %s", spec.source, path)
     partial, warnings = path.with_suffix(".partial"), _Warnings()
     too_long, first_cut = 0, ""
-    logging.getLogger("genexp.data").addHandler(warnings)
+    logging.getLogger("genexp").addHandler(warnings)
     try:
         sequences = training_sequences(spec, codec)
         with pa.OSFile(str(partial), "wb") as sink, pa.ipc.new_stream(sink, _SCHEMA) as writer:
@@ -215,7 +219,7 @@ def _write(spec: DataSpec, codec: Codec, path: Path) -> None:
     except OSError as error:
         raise files.write_error(path, error) from error
     finally:
-        logging.getLogger("genexp.data").removeHandler(warnings)
+        logging.getLogger("genexp").removeHandler(warnings)
         partial.unlink(missing_ok=True)
     if too_long:
         warnings.messages.append(f"data: {too_long} rows were cut to fit the model; the first is {first_cut}.")

@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
-from genexp import ranks
+from genexp import heartbeat, ranks
 from genexp.errors import GenexpError, SettingError
 from genexp.evaluation.api import logged_metrics
 from genexp.evaluation.engine import Engine, Result
@@ -26,13 +26,13 @@ from genexp.models import weights
 from genexp.models.source import ModelSource
 from genexp.runs import checkpoints, files
 from genexp.runs.checkpoints import Checkpoint
-from genexp.runs.folder import RunFolder
+from genexp.runs.folder import RunFolder, write_events
+from genexp.runs.selection import Selection
 from genexp.tracking.recorder import Recorder
 from genexp.training.arguments import METRIC_SCHEDULES, global_batch
 from genexp.training.dataset import Collator
 from genexp.training.mixin import EvaluatorsMixin
 from genexp.training.order import EpochOrder
-from genexp.training.selection import Selection
 from genexp.watchdog import Interrupted, Watchdog
 
 log = logging.getLogger(__name__)
@@ -81,9 +81,22 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
             self._context.selection.restore(checkpoint.info["selection"])
             self._saved_step = checkpoint.step
             self.args.eval_on_start = bool(checkpoint.info["due"])
-        with self._context.recorder.training():
+        with self._context.recorder.training(), heartbeat.timed():
             transformers.Trainer.train(self, checkpoint and str(checkpoint.path))
         self.model.config.use_cache = self._use_cache  # Trainer turns it off, and the export would keep that
+
+    def load_best(self, step: int) -> None:
+        """If its checkpoint was damaged meanwhile, the last weights are saved before the run fails."""
+        path, problem = checkpoints.checkpoint_path(self._context.folder.path, step), None
+        try:
+            if ranks.rank() == 0:
+                checkpoints.open_checkpoint(path)
+        except files.DamagedError as error:
+            problem = str(error)
+        if problem := ranks.from_first(problem):
+            self._checkpoint()
+            raise self._fault(f"the best step can't be exported: {problem}.")
+        weights.load_weights(self.model, path)
 
     def run_final_evaluators(self) -> dict[str, Result]:
         return self._after_training()
@@ -97,6 +110,7 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
 
         Not every model takes that count, and a plain mean of their means would depend on the number of ranks.
         """
+        heartbeat.beat()
         share = (inputs["labels"] != IGNORED_LABEL).sum() / num_items_in_batch
         self._context.recorder.count(
             rows=len(inputs["labels"]), tokens=inputs.get("input_ids", inputs["labels"]).numel()
@@ -155,8 +169,8 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
         context, step = self._context, self.state.global_step
         results = self._run_tasks(self._schedule.take_due())
-        improved = context.selection.update(step, results)
-        value = context.selection.value_in(results)
+        improved = context.selection.update(step, logged_metrics(results))
+        value = context.selection.value_in(logged_metrics(results))
         if step and value is not None and self.args.lr_scheduler_type in METRIC_SCHEDULES:
             self.lr_scheduler.step(value)  # before the checkpoint, where Trainer does it after
         if context.selection.exhausted:
@@ -194,14 +208,13 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
 
     def _checkpoint(self) -> None:
         context, step = self._context, self.state.global_step
-        context.watchdog.progress()
-        if self._saved_step != step:  # one from before this step's evaluation will do: resuming repeats that
-            self._write_checkpoint(checkpoints.checkpoint_path(context.folder, step))
-        self._saved_step = step
-        if ranks.rank() == 0:
-            checkpoints.prune(context.folder, self.args.save_total_limit, context.selection.best_step)
-        ranks.barrier()
-        context.watchdog.progress()
+        with heartbeat.timed(False):
+            if self._saved_step != step:  # one from before this step's evaluation will do: resuming repeats that
+                self._write_checkpoint(checkpoints.checkpoint_path(context.folder.path, step))
+            self._saved_step = step
+            if ranks.rank() == 0:
+                checkpoints.prune(context.folder.path, self.args.save_total_limit, context.selection.best_step)
+            ranks.barrier()
         if self._interrupted:
             raise Interrupted
 
@@ -222,6 +235,7 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
                     base_of(self.model).generation_config.to_json_file(partial / "generation_config.json")
                 if base_of(self.model) is not self.model:
                     self.model.active_peft_config.save_pretrained(str(partial))
+                write_events(partial / "metrics.jsonl", self._context.folder.events())
                 checkpoints.write_info(partial, self._checkpoint_info())
                 files.publish_folder(path)
         except OSError as error:
@@ -244,11 +258,13 @@ class RunTrainer(EvaluatorsMixin, transformers.Trainer):
         }
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        weights.load_weights(self.model, Path(resume_from_checkpoint))
+        with heartbeat.timed(False):
+            weights.load_weights(self.model, Path(resume_from_checkpoint))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         path = Path(str(checkpoint))
-        weights.load_optimizer(self.model, self.optimizer, path)
+        with heartbeat.timed(False):
+            weights.load_optimizer(self.model, self.optimizer, path)
         self.lr_scheduler.load_state_dict(torch.load(path / "scheduler.pt", weights_only=True))
 
     def _begin(self) -> None:

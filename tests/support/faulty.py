@@ -12,10 +12,12 @@ class Faulty(ExactMatch):
     fault: str
 
     def predict(self, model, requests):
-        if os.environ["RANK"] == "1" and self.fault == "raise":
+        if os.environ.get("RANK") == "1" and self.fault == "raise":
             raise ValueError("the original cause")
-        if os.environ["RANK"] == "1" and self.fault == "hang":
+        if os.environ.get("RANK") == "1" and self.fault == "hang":
             time.sleep(1000)
+        if self.fault == "dawdle":
+            time.sleep(1)
         return super().predict(model, requests)
 
     def compute(self, totals):

@@ -1,16 +1,19 @@
 """Whole jobs. `run` is quick and starts at the runner; `command` is the real command line, and takes ten seconds."""
 
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import hydra
 import psutil
 from omegaconf import OmegaConf
 
 from genexp import worker
 from genexp.errors import GenexpError
+from genexp.launch.arguments import BUILT_IN_CONFIGS, parse_arguments
 from genexp.runs import failures, lifecycle
 from genexp.runs.config import parse_config
 from genexp.runs.folder import RunFolder
@@ -65,6 +68,12 @@ def merged(*layers):
     return OmegaConf.to_container(OmegaConf.merge(*layers))
 
 
+def composed(*arguments):
+    with hydra.initialize_config_dir(str(BUILT_IN_CONFIGS), version_base="1.3"):
+        config = hydra.compose("config", parse_arguments(list(arguments)).overrides)
+    return parse_config(OmegaConf.to_container(config, resolve=True))
+
+
 def run(folder, *layers, ranks=1, base=TINY_JOB, before=None, overrides=(), sweep=None, **options):
     """Run a job on real ranks, and return its folder. Each rank calls `before` first. A failure is a GenexpError."""
     job = lifecycle.Job(
@@ -95,10 +104,10 @@ def _rank(values, folder, before):
     from genexp import ranks
 
     console.attach_rank(folder / "logs" / f"rank{ranks.rank()}.log", ranks.rank())
-    watchdog = Watchdog(folder, ranks.rank(), None)
+    config = parse_config(values)
+    watchdog = Watchdog(folder, ranks.rank(), None, config.launch.timeout)
     if before:
         before()
-    config = parse_config(values)
     worker._guarded(lambda: worker._execute(config, values, folder, config.launch.device, watchdog), watchdog)
 
 
@@ -131,6 +140,12 @@ def started(*arguments, cwd):
     finally:
         if process.poll() is None:
             process.kill()
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def wait_until(condition, seconds=200):

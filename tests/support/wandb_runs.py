@@ -20,8 +20,13 @@ def wandb_summary(records):
     return {key: value for each in records["summary"] for key, value in each.get("update", {}).items()}
 
 
-def wandb_table(run, name):
-    records = wandb_records(run)
+def wandb_uploads(run, name):
+    """The rows of each upload of a table."""
     (folder,) = (run / "wandb").glob("offline-run-*")
-    table = json.loads((folder / "files" / wandb_summary(records)[f"{name}.path"]).read_text())
-    return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    paths = [path for each in wandb_records(run)["history"] if (path := each["item"].get(f"{name}.path"))]
+    tables = [json.loads((folder / "files" / path).read_text()) for path in paths]
+    return [[dict(zip(table["columns"], row, strict=True)) for row in table["data"]] for table in tables]
+
+
+def wandb_table(run, name):
+    return [row for upload in wandb_uploads(run, name) for row in upload]

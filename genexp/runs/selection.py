@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from genexp.evaluation.engine import Result
 from genexp.runs.config import EarlyStopping, Objective
 
 
@@ -17,9 +16,9 @@ class Selection:
         self.best_value: float | None = None
         self.waited = 0
 
-    def update(self, step: int, results: Mapping[str, Result]) -> bool:
+    def update(self, step: int, metrics: Mapping[str, float]) -> bool:
         """Whether this step is the new best. A tie goes to the earlier step, unless that is the untrained model."""
-        objective, value = self._objective, self.value_in(results)
+        objective, value = self._objective, self.value_in(metrics)
         if objective is None or value is None:
             return False
         if self.best_value is None:
@@ -31,13 +30,9 @@ class Selection:
             self.best_step, self.best_value = step, value
         return improved
 
-    def value_in(self, results: Mapping[str, Result]) -> float | None:
-        objective = self._objective
-        return (
-            results[objective.instance].metrics[objective.metric]
-            if objective and objective.instance in results
-            else None
-        )
+    def value_in(self, metrics: Mapping[str, float]) -> float | None:
+        """`metrics` go by their logged names."""
+        return metrics.get(self._objective.key) if self._objective else None
 
     @property
     def exhausted(self) -> bool:

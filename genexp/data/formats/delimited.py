@@ -1,0 +1,90 @@
+"""Tables in text files, with whichever delimiter and quoting they were saved with."""
+
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from genexp.data import limits
+from genexp.data.formats.decoding import bounded_lines, open_text
+from genexp.data.formats.tables import HEAD_RECORDS, Record, likeliest_header, overlap, table_rows, width
+from genexp.data.row import Row
+from genexp.data.spec import FileOptions
+from genexp.errors import GenexpError
+
+_DELIMITERS = ",;\t|"
+_SEPARATOR_LINE = re.compile(r"sep=(.)\n")
+
+
+def read_delimited(path: Path, options: FileOptions, wanted: Collection[str]) -> Iterator[Row]:
+    csv.field_size_limit(limits.MAX_ROW_CHARACTERS)
+    records = _records(path, options, _detect_dialect(path, options, wanted))
+    yield from table_rows(records, path, options, wanted, unit="line")
+
+
+def _detect_dialect(path: Path, options: FileOptions, wanted: Collection[str]) -> dict[str, Any]:
+    with open_text(path, options.encoding) as stream:
+        head = list(itertools.islice(bounded_lines(stream, path), 4 * HEAD_RECORDS))
+    if options.delimiter:
+        candidates = options.delimiter.replace("\\t", "\t")
+    elif head and (declared := _SEPARATOR_LINE.fullmatch(head[0])):
+        candidates = declared[1]
+    else:
+        candidates = ("\t" if ".tsv" in path.name.lower() else "") + _DELIMITERS
+
+    def sample(delimiter: str, **dialect: Any) -> list[list[str]]:
+        return [cells for cells in csv.reader(head, delimiter=delimiter, **dialect) if width(cells)]
+
+    def fit(delimiter: str) -> tuple[int, int]:
+        rows = sample(delimiter, skipinitialspace=True)
+        if options.columns:
+            return sum(len(cells) == len(options.columns) for cells in rows), 0
+        header = rows[likeliest_header(rows, wanted)] if rows else []
+        return overlap(header, wanted), width(header)
+
+    delimiter = max(candidates, key=fit)
+    later_cells = [cell for cells in sample(delimiter, quoting=csv.QUOTE_NONE)[:2] for cell in cells[1:]]
+    dialect = {
+        "delimiter": delimiter,
+        "skipinitialspace": bool(later_cells) and all(cell.startswith(" ") for cell in later_cells),
+    }
+    quoted = (
+        options.quoted if options.quoted is not None else delimiter != "\t" or _tabs_are_quoted(path, options, dialect)
+    )
+    return dialect if quoted else {**dialect, "quoting": csv.QUOTE_NONE}
+
+
+def _tabs_are_quoted(path: Path, options: FileOptions, dialect: dict[str, Any]) -> bool:
+    """Tab-separated files are often written with no quoting, so that a quote in them is just a character."""
+    doubtful = None
+    try:
+        for line, cells in _records(path, options, dialect):
+            lines = "\t".join(cells).rstrip("\n").split("\n")
+            if len(lines) > 1 and all(each.count("\t") == len(cells) - 1 for each in lines if each):
+                doubtful = doubtful or line
+    except GenexpError:
+        return False
+    if doubtful:
+        raise GenexpError(
+            f"{path}, line {doubtful}: this is either a quoted cell of several lines, or several rows with stray "
+            "quotes. Set `quoted` to true or false."
+        )
+    return True
+
+
+def _records(path: Path, options: FileOptions, dialect: dict[str, Any]) -> Iterator[Record]:
+    with open_text(path, options.encoding) as stream:
+        reader = csv.reader(bounded_lines(stream, path), strict=True, **dialect)
+        line = 1
+        try:
+            for cells in reader:
+                if not (line == 1 and cells[:1] == ["sep="]):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            problem = f"malformed row ({error}). Look for a stray or unclosed quote."
+            raise GenexpError(
+                f"{path}, line {line}: {limits.ROW_TOO_LARGE if 'limit' in str(error) else problem}"
+            ) from None

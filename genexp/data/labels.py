@@ -1,0 +1,55 @@
+"""Labels, and the names of their classes."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
+
+
+class ClassNumber(int):
+    """A value of a `ClassLabel` column. It renders as its number, and knows the names that the numbers stand for."""
+
+    names: tuple[str, ...]
+
+
+def with_class_names(rows: Iterable[dict[str, Any]], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """`features` is the description of the columns that `datasets` saves."""
+    described = {name: each[0] if isinstance(each, list) else each for name, each in features.items()}
+    inner = {name: each.get("feature", each) for name, each in described.items()}
+    classes = {
+        name: tuple(each["names"])
+        for name, each in inner.items()
+        if isinstance(each, dict) and each.get("_type") == "ClassLabel"
+    }
+    for row in rows:
+        yield row | {column: _class_number(row[column], names) for column, names in classes.items() if column in row}
+
+
+def label_names(label: Any) -> list[str]:
+    """A label, or a list of them, as text. `1`, `1.0` and `"1"` are one label, whichever format they came from."""
+    return list(dict.fromkeys(name for each in _listed(label) if (name := _name(each))))
+
+
+def class_names(label: Any) -> tuple[str, ...]:
+    """The names of the classes that the label is a number of, if its column has any."""
+    return next((each.names for each in _listed(label) if isinstance(each, ClassNumber)), ())
+
+
+def _listed(label: Any) -> list[Any] | tuple[Any, ...]:
+    return label if isinstance(label, list | tuple) else [label]
+
+
+def _name(label: Any) -> str:
+    text = str(int(label) if isinstance(label, float) and label.is_integer() else label).strip()
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
+
+
+def _class_number(value: Any, names: tuple[str, ...]) -> Any:
+    if isinstance(value, list):
+        return [_class_number(each, names) for each in value]
+    if not isinstance(value, int) or not 0 <= value < len(names):
+        return value
+    number = ClassNumber(value)
+    number.names = names
+    return number

@@ -1,0 +1,186 @@
+"""Making examples from rows."""
+
+import ast
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from genexp.data.example import Example, Message
+from genexp.data.fields import Field
+from genexp.data.images import image_path
+from genexp.data.row import Row, cell, is_blank
+from genexp.data.spec import DataSpec
+from genexp.errors import GenexpError
+
+log = logging.getLogger(__name__)
+
+FIELD_KEYS = ("text", "text_pair", "prompt", "target", "messages", "image", "label", "prediction")
+_MAY_BE_EMPTY = ("image", "prediction")
+_MAY_BE_LISTS = ("target", "choices", "label", "prediction")
+_QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
+_LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
+_LIST_ADVICE = "Set `list_cells` to true to read its items, or to false to read it as text."
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+class EmptyFieldError(GenexpError):
+    """A field that must hold something is empty."""
+
+    def __init__(self, origin: str, key: str, advice: str | None = None) -> None:
+        """`advice` replaces the usual one to skip the row, where that would hide the cause."""
+        super().__init__(f"{origin}: `{key}` is empty")
+        self.key, self.advice = key, advice
+
+
+class Renderer:
+    """Makes examples from rows, by one spec."""
+
+    def __init__(self, spec: DataSpec) -> None:
+        self.spec = spec
+        self._fields = {key: Field(key, source) for key in FIELD_KEYS if (source := getattr(spec, key)) is not None}
+        choices = (spec.choices,) if isinstance(spec.choices, str) else spec.choices or ()
+        self._choices = [Field("choices", source) for source in choices]
+        self._warned_of_lists = False
+        self._joined = self._fields.pop("prediction", None) if spec.prediction_path else None
+        inputs = [each for each in (*self._fields.values(), *self._choices) if each.key != "prediction"]
+        self.empty_cells: Counter[tuple[str, str]] = Counter()
+        """How often a template had nothing to show for a column, by field and column."""
+        self.input_columns = sorted({name for each in inputs for name in each.columns})
+        self.columns = self.input_columns + (self._fields["prediction"].columns if "prediction" in self._fields else [])
+
+    def columns_of(self, *keys: str) -> list[str]:
+        return [name for key in keys if key in self._fields for name in self._fields[key].columns]
+
+    def inputs(self, example: Example) -> list[Any]:
+        """The cells that the example was made from, apart from any prediction."""
+        return [cell(Row(example.row, example.origin), name) for name in self.input_columns]
+
+    def __call__(self, row: Row, index: int, prefix: str = "") -> Example:
+        spec, origin = self.spec, row.origin
+        values = {key: self._value(each, row) for key, each in self._fields.items()}
+        text, text_pair, prompt = (
+            _text(values[key], key, origin) if key in values else None for key in ("text", "text_pair", "prompt")
+        )
+        references = _texts(values["target"], "target", origin) if "target" in values else ()
+        if prefix or spec.instruction:
+            prompt = prefix + (spec.instruction or "") + (prompt or "")
+        messages = None
+        if "messages" in values:
+            messages = _conversation(values["messages"], origin)
+            if messages[-1]["role"] == "assistant":
+                references = (_text(messages.pop()["content"], "the last assistant turn", origin),)
+                if not references[0].strip() or not messages:
+                    raise EmptyFieldError(origin, "the last turn of messages" if messages else "the prompt in messages")
+        elif spec.chat:
+            messages = [{"role": "user", "content": prompt or ""}]
+        if messages and spec.system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": spec.system})
+        image = values.get("image")
+        return Example(
+            index=index,
+            origin=origin,
+            spec=spec,
+            # Embedded images stay out of memory.
+            row={name: None if _is_embedded_image(value) else value for name, value in row.values.items()},
+            text=text,
+            text_pair=text_pair,
+            prompt=prompt,
+            messages=tuple(messages) if messages else None,
+            references=tuple(each for each in references if each.strip()) or (("",) if "target" in values else ()),
+            image=None if image is None else image_path(image, row, spec.image_root),
+            choices=tuple(text for each in self._choices for text in _texts(self._value(each, row), "choices", origin)),
+            label=values.get("label"),
+            prediction=values.get("prediction"),
+        )
+
+    def with_prediction(self, example: Example, saved: Row) -> Example:
+        """The prediction comes from the second file alone, even if the data has a column of the same name."""
+        prediction = self._joined(saved) if self._joined else None
+        return replace(example, row={**saved.values, **example.row}, prediction=prediction)
+
+    def _value(self, source: Field, row: Row) -> Any:
+        key, value = source.key, source(row)
+        if row.table and source.is_column and key in _MAY_BE_LISTS and isinstance(value, str):
+            value = self._list_in_cell(value, key, row)
+        cells = [cell(row, name) for name in source.columns]
+        if not is_blank(value) or key in _MAY_BE_EMPTY:
+            self.empty_cells.update((key, name) for name in source.shown if is_blank(cell(row, name)) and value)
+            return (
+                [each for each in value if not is_blank(each)] if key == "target" and isinstance(value, list) else value
+            )
+        no_items = value == [] or (value is None and [] in cells)
+        if (key == "label" and no_items) or (key == "target" and self.spec.unanswerable):
+            return []  # a multi-label row may have no label, and a question no answer
+        if key == "target" and no_items:
+            raise EmptyFieldError(row.origin, key, "If the question has no answer, set `unanswerable: true`.")
+        if not any(map(is_blank, cells)):
+            raise EmptyFieldError(row.origin, key, "Its columns are not, so check its template.")
+        raise EmptyFieldError(row.origin, key)
+
+    def _list_in_cell(self, text: str, key: str, row: Row) -> str | list[str]:
+        """pandas writes a list into a cell as Python prints it, which could also be an answer's own text."""
+        is_python = _LIST_OF_TEXTS.fullmatch(text)
+        if self.spec.list_cells or (self.spec.list_cells is None and key == "choices"):
+            with suppress(ValueError, SyntaxError, RecursionError):
+                if is_python:
+                    return [ast.literal_eval(each) for each in re.findall(_QUOTED, text)]
+                if isinstance(items := json.loads(text), list):
+                    return items
+        elif self.spec.list_cells is None and is_python and key != "prediction":
+            problem = f"{row.origin}: `{key}` looks like a list that was written into a cell. {_LIST_ADVICE}"
+            if "'" in text.replace(" ", "")[:2]:
+                raise GenexpError(problem)
+            if not self._warned_of_lists:  # JSON is a usual thing for a model to write
+                log.warning("%s", problem)
+                self._warned_of_lists = True
+        return text
+
+
+def _is_embedded_image(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.startswith("data:image/")
+    return isinstance(value, bytes) or hasattr(value, "save") or (isinstance(value, Mapping) and "bytes" in value)
+
+
+def _text(value: Any, key: str, origin: str) -> str:
+    if value is None or isinstance(value, Mapping | list | tuple | bytes):
+        raise GenexpError(f"{origin}: `{key}` must be text, not {type(value).__name__}. Pick from it with a template.")
+    text = str(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise GenexpError(f"{origin}: `{key}` holds half of a surrogate pair, which is not text") from None
+    return text
+
+
+def _texts(value: Any, key: str, origin: str) -> tuple[str, ...]:
+    return tuple(_text(each, key, origin) for each in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _conversation(value: Any, origin: str) -> list[Message]:
+    problem = GenexpError(f"{origin}: `messages` must be a list of objects, each with a `role` and a `content`")
+    try:
+        turns = json.loads(value) if isinstance(value, str) else value
+        messages = [
+            {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
+            if "from" in turn
+            else {key: each for key, each in turn.items() if each is not None}
+            for turn in turns
+        ]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise problem from None
+    if not messages:
+        raise problem
+    for message in messages:
+        content = message.get("content", "" if "tool_calls" in message else None)
+        if "role" not in message or content is None:
+            raise problem
+        if isinstance(content, list):  # text parts; the row's `image` field supplies the picture
+            content = "".join(part.get("text") or "" for part in content if isinstance(part, Mapping))
+        message["content"] = _text(content, "content", origin)
+    return messages

@@ -1,0 +1,45 @@
+"""Which of a source's rows become examples."""
+
+import hashlib
+import heapq
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from genexp.data.row import Row, cell, is_blank, matching_columns
+from genexp.data.spec import Source
+
+T = TypeVar("T")
+
+_IMAGE_COLUMNS = ("image", "image_id", "file_name", "image_path")
+
+
+def select(items: Iterable[T], source: Source) -> Iterable[T]:
+    """A larger `limit` extends a smaller one's selection. Only `shuffle` holds items in memory."""
+    if not source.shuffle:
+        return itertools.islice(items, source.limit)
+    draw = random.Random(source.seed).random
+    keyed = ((draw(), position, item) for position, item in enumerate(items))
+    return [item for _, _, item in (heapq.nsmallest(source.limit, keyed) if source.limit else sorted(keyed))]
+
+
+def select_by_image(
+    read: Callable[[], Iterator[Row]], source: Source, image: Sequence[str], question: Sequence[str]
+) -> Iterable[list[Row]]:
+    """Groups of the rows that ask one `question` of one `image`. Those name columns, and `limit` counts groups."""
+
+    def key(number: int, row: Row) -> bytes:
+        # With no model there may be no such fields, and then the usual columns tell.
+        columns = image or [name for name in _IMAGE_COLUMNS if matching_columns(name, row.values)][:1]
+        cells = [cell(row, name) for name in columns]
+        cells = [each.tobytes() if hasattr(each, "tobytes") else each for each in cells]
+        asked = [cell(row, name) for name in question] or row.values.get("prompt")
+        return hashlib.sha256(repr(number if is_blank(cells) else (row.folder, cells, asked)).encode()).digest()
+
+    keys = list(itertools.starmap(key, enumerate(read())))
+    groups: dict[bytes, list[Row]] = {each: [] for each in select(dict.fromkeys(keys), source)}
+    for each, row in zip(keys, read(), strict=True):
+        if each in groups:
+            groups[each].append(row)
+    return groups.values()
