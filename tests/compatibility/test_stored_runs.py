@@ -6,10 +6,11 @@ import pytest
 import transformers
 
 from genexp import commands
+from genexp.reporting.compare import compare_runs
 from genexp.runs import files
-from genexp.runs.folder import RunFolder
+from genexp.runs.folder import RunFolder, read_events
 from tests.support.jobs import ROOT, run
-from tests.support.weights import assert_same_weights, curve, losses, sampled
+from tests.support.weights import assert_same_weights, curve, losses, sampled, without_timings
 
 
 @pytest.fixture(params=range(1, files.FORMAT_VERSION + 1))
@@ -45,3 +46,17 @@ def test_it_resumes_to_the_same_end(stored, copy, ranks):
     assert losses(copy) == pytest.approx(losses(stored), rel=1e-5)
     assert curve(copy, "heldout/perplexity") == pytest.approx(curve(stored, "heldout/perplexity"), rel=1e-5)
     assert copy.results()["best"]["step"] == stored.results()["best"]["step"]
+
+
+def test_an_unfinished_one_reports_resumes_and_compares(tmp_path):
+    """A sharded LoRA run on conversations, killed in its fourth step."""
+    stored = RunFolder(ROOT / "tests/stored_runs/version-1-unfinished")
+    copy = RunFolder(shutil.copytree(stored.path, tmp_path / "copy"))
+    commands.run(["report", str(copy.path)])
+    assert sampled(stored, "dates", 2, "references")[0][0] in (copy / "report.html").read_text()
+    run(copy.path, {"resume": "auto"}, base=stored.config(), ranks=2)
+    uninterrupted = read_events(stored.path.with_suffix(".uninterrupted.jsonl"))
+    for event, expected in zip(copy.events(), map(without_timings, uninterrupted), strict=True):
+        assert {key: event[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+    chat, _ = compare_runs([stored.path, copy.path], None)
+    assert (chat["a"]["step"], chat["b"]["step"], chat["metrics"]["loss"]["verdict"]) == (2, 6, "B is better")
