@@ -2,20 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test quick lint bench soak slurm
+.PHONY: run test reference quick lint bench soak slurm
 
 run: .venv/.base
 	$(BIN)/python -m genexp +experiment=gpt2_fsdp $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not reference and not cluster" $(ARGS)
+
+reference: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -m reference $(ARGS)
 
 quick: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not slow and not cluster" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not slow and not reference and not cluster" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 bench: .venv/.bench

@@ -31,7 +31,7 @@ from genexp.data.sources import read_rows
 from genexp.data.spec import DataSpec
 
 _OWN = ("ten_times", "twentieth", "training", "sharded_weights")
-_PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Ratio|Without oneDNN|Target|Peak GB|Of the limit|Equal"
+_PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Ratio|Target|Peak GB|Of the limit|Equal"
 _OWN_COLUMNS = "Work|A|B|A s|B s|Ratio|A GB|B GB|Ratio"
 
 
@@ -84,16 +84,14 @@ def _against_peer(name: str, workload: Workload, model: str, repeats: int, limit
     count = repeats if workload.target else 1
     rounds = [(trial(size) if number else first, run(contenders.genexp)) for number in range(count)]
     peer, ours = map(median, zip(*rounds, strict=True))
-    plain = run(contenders.genexp, "0") if "oneDNN" in ours.answers.path else ours
-    equal = min(workload.agreement(each.answers.samples, peer.answers) for each in (ours, plain))
+    equal = workload.agreement(ours.answers.samples, peer.answers)
     work = [name, model.rpartition("/")[2], rows, f"{workload.peer.__name__} ({size})"]
     times = [f"{each.seconds:.1f}" for each in (peer, ours)]
-    ratios = [f"{peer.seconds / each.seconds:.2f}" for each in (ours, plain)]
-    peaks = " / ".join(f"{each.peak_bytes / 1e9:.2f}" for each in (peer, ours, plain))
+    peaks = " / ".join(f"{each.peak_bytes / 1e9:.2f}" for each in (peer, ours))
     _row(
         *work,
         *times,
-        *ratios,
+        f"{peer.seconds / ours.seconds:.2f}",
         workload.target or "",
         peaks,
         f"{ours.answers.flops / ours.seconds / limit:.0%}",
@@ -109,9 +107,8 @@ def _against_itself(
         for name in ("lines", "zeroshot"):
             once, ten_times = (_repeated(known[name].evaluator, times) for times in (1, 10))
             rows = len(once.evaluator["data"]["rows"])
-            # Without oneDNN, whose copy of the weights one process may choose and the next may not.
-            small = median([measure(functools.partial(contenders.genexp, once, "0")) for _ in range(repeats)])
-            large = measure(functools.partial(contenders.genexp, ten_times, "0"))
+            small = median([measure(functools.partial(contenders.genexp, once)) for _ in range(repeats)])
+            large = measure(functools.partial(contenders.genexp, ten_times))
             yield f"ten_times, {name}", f"{rows} rows", f"{10 * rows} rows", small, large
     if "twentieth" in chosen:
         each = training.twenty_evaluations(SMALL, data, _limited(known["zeroshot"].evaluator, 32))
@@ -126,7 +123,7 @@ def _against_itself(
     if "sharded_weights" in chosen:
         job = Job(LARGE, _limited(known["lines"].evaluator, 16), sharded=True)
         gathered, sharded = (
-            measure(functools.partial(contenders.genexp, job, "0", each), True) for each in ("gathered", "sharded")
+            measure(functools.partial(contenders.genexp, job, each), True) for each in ("gathered", "sharded")
         )
         yield "sharded_weights", "gathered", "sharded", gathered, sharded
 

@@ -1,6 +1,5 @@
 """genexp and its peers. Each loads the same weights and examples, warms up on two rows, and returns a pass to time."""
 
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +10,16 @@ from PIL import Image
 from torch.distributed.fsdp import register_fsdp_forward_method
 
 from benchmarks.measuring import DEVICE, Pass
-from genexp import ranks
+from genexp.backends.local import LocalBackend
+from genexp.codecs.codec import pad
+from genexp.codecs.kinds import codec_for
+from genexp.core import ranks
+from genexp.core.requests import IGNORED_LABEL
 from genexp.data.example import Example
-from genexp.evaluation.api import make_tasks
 from genexp.evaluation.base import encoded_parts
-from genexp.evaluation.engine import Engine
-from genexp.evaluation.task import Task
-from genexp.inference.codec import pad
-from genexp.inference.types import IGNORED_LABEL
+from genexp.evaluation.engine import run_task
+from genexp.evaluation.registry import build_evaluators
+from genexp.evaluation.task import Task, make_tasks
 from tests.support.models import sharded
 
 
@@ -35,14 +36,13 @@ class Outcome(NamedTuple):
     path: str
 
 
-def genexp(job: Job, onednn: str = "auto", weights: Any = "auto") -> Pass:
-    os.environ["GENEXP_ONEDNN"] = onednn
+def genexp(job: Job, weights: Any = "auto") -> Pass:
     model, processor, task = _load(job)
     few = job.evaluator | {"data": job.evaluator["data"] | {"limit": 2}}
     if "generate" in few:
         few["generate"] = few["generate"] | {"max_new_tokens": 2}
-    engine, flops = Engine(weights=weights), [0]
-    engine.run(make_tasks(model, processor, {"warm_up": few})[0], model)
+    backend, flops = LocalBackend(model, codec_for(model, processor), weights), [0]
+    run_task(_task(few, model, processor), backend)
 
     def count(layer: Any, inputs: Any) -> None:
         flops[0] += 2 * layer.weight.numel() * inputs[0].shape[:-1].numel()
@@ -52,13 +52,13 @@ def genexp(job: Job, onednn: str = "auto", weights: Any = "auto") -> Pass:
         if isinstance(layer, torch.nn.Linear | transformers.Conv1D) and (layer is not head or "generate" in few):
             layer.register_forward_pre_hook(count)
     if "generate" not in few:  # a hook on the head would turn tiled scoring off
-        labels = [part.labels for unit in task.units for part in encoded_parts(unit.request)]
+        labels = [part.labels for unit in task.predictor.units for part in encoded_parts(unit.request)]
         flops[0] += (
             2 * head.weight.numel() * sum(int((each != IGNORED_LABEL).sum()) for each in labels) * (ranks.rank() == 0)
         )
 
     def work() -> Outcome:
-        result = engine.run(task, model)
+        result = run_task(task, backend)
         return Outcome(result.samples, sum(ranks.all_gather(flops[0])), result.path)
 
     return work
@@ -89,7 +89,7 @@ def synced_generate(job: Job, batch_size: int) -> Pass:
 def generate_batch(job: Job, batch_tokens: int) -> Pass:
     """transformers' own continuous batching. It has no stop strings."""
     model, tokenizer, task = _load(job)
-    prompts = [unit.request.ids.tolist() for unit in task.units]
+    prompts = [unit.request.ids.tolist() for unit in task.predictor.units]
     sizes = {"num_blocks": 8 * len(prompts), "max_batch_tokens": batch_tokens} if DEVICE == "cpu" else {}
 
     def run(prompts: list[list[int]], new_tokens: int) -> list[str]:
@@ -132,7 +132,7 @@ def lm_eval(job: Job, batch_size: int) -> Pass:
 def trainer_evaluate(job: Job, batch_size: int) -> Pass:
     """Trainer at its leanest: tokenised beforehand, padded per batch, and keeping only the loss."""
     model, _, task = _load(job)
-    rows = [unit.request.ids for unit in task.units]
+    rows = [unit.request.ids for unit in task.predictor.units]
 
     def collate(batch: list[Any]) -> dict[str, torch.Tensor]:
         ids = pad(batch, IGNORED_LABEL)
@@ -185,7 +185,11 @@ def _load(job: Job) -> tuple[Any, Any, Task]:
         model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype="float32")
         processor = transformers.AutoTokenizer.from_pretrained(job.model)
     model = sharded(model.to(DEVICE)) if job.sharded else model.to(DEVICE)
-    return model, processor, make_tasks(model, processor, {"timed": job.evaluator})[0]
+    return model, processor, _task(job.evaluator, model, processor)
+
+
+def _task(evaluator: dict[str, Any], model: Any, processor: Any) -> Task:
+    return make_tasks(build_evaluators({"timed": evaluator}), codec_for(model, processor))[0]
 
 
 def _in_batches(examples: Sequence[Example], size: int) -> list[Sequence[Example]]:

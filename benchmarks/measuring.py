@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from genexp import ranks
-from genexp.inference import onednn
-from genexp.inference.memory import return_freed_memory
+from genexp.core import ranks
+from genexp.models.memory import return_freed_memory
 from tests.support.ranks import on_ranks
 
 Pass = Callable[[], Any]
@@ -71,10 +70,8 @@ def _best_rate() -> float:
     rates = []
     for rows, inner, columns in [(2048, 768, 3072), (1024, 2048, 2048), *[(8192,) * 3] * (DEVICE == "cuda")]:
         inputs, weight = torch.rand(rows, inner, device=DEVICE), torch.rand(columns, inner, device=DEVICE)
-        products = [functools.partial(torch.nn.functional.linear, inputs, weight)]
-        if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
-            products.append(functools.partial(onednn._linear, inputs, onednn._pack(weight), None))
-        rates += [2 * rows * inner * columns / _seconds(each)[0] for each in products for _ in range(10)]
+        product = functools.partial(torch.nn.functional.linear, inputs, weight)
+        rates += [2 * rows * inner * columns / _seconds(product)[0] for _ in range(10)]
     return max(rates)
 
 

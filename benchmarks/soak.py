@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 from genexp.runs.folder import RunFolder
-from tests.support.jobs import alive, command, started, wait_until
+from tests.support.commands import command, started
+from tests.support.jobs import alive, wait_until
 from tests.support.weights import assert_same_weights, without_timings
 
 _STEPS_PER_KILL = 12
@@ -31,14 +32,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GENEXP_CACHE"] = folder
         whole, killed = RunFolder(Path(folder, "whole")), RunFolder(Path(folder, "killed"))
-        command(*job, "hydra.run.dir=whole", cwd=folder, timeout=3600)
+        command(*job, "hydra.run.dir=whole", cwd=folder, timeout=3600, cold=True)
         for number in range(1, options.kills + 1):
             step = _STEPS_PER_KILL * number - generator.randrange(_STEPS_PER_KILL)
             victim, delay = generator.choice(["the parent", "one rank", "every process"]), generator.uniform(0, 0.3)
             _kill_after(job, killed, step, delay, victim)
             unfinished = " during a save" if any((killed / "checkpoints").glob(".checkpoint-*")) else ""
             print(f"kill {number}: {victim}, after step {killed.events()[-1]['step']}{unfinished}", flush=True)
-        command("resume=killed", cwd=folder, timeout=3600)
+        command("resume=killed", cwd=folder, timeout=3600, cold=True)
         assert_same_weights(killed, whole)
         if list(map(without_timings, killed.events())) != list(map(without_timings, whole.events())):
             sys.exit("The weights are equal, but metrics.jsonl differs.")
@@ -47,7 +48,7 @@ def main() -> None:
 
 def _kill_after(job: list[str], run: RunFolder, step: int, delay: float, victim: str) -> None:
     step = max([step, *(event["step"] + 1 for event in run.events())])
-    with started(*job, f"hydra.run.dir={run.path.name}", cwd=run.path.parent) as parent:
+    with started(*job, f"hydra.run.dir={run.path.name}", cwd=run.path.parent, cold=True) as parent:
         wait_until(lambda: parent.poll() is not None or any(event["step"] >= step for event in run.events()))
         time.sleep(delay)
         if parent.poll() is not None:

@@ -11,11 +11,11 @@ from typing import Any
 import transformers
 
 from benchmarks.measuring import DEVICE, FSDP_RANKS, Measurement, memory_bytes, rank_options
-from genexp import ranks
+from genexp.codecs.kinds import codec_for
+from genexp.core import ranks
 from genexp.data.spec import DataSpec
-from genexp.evaluation.engine import Engine
-from genexp.inference.kinds import codec_for
-from genexp.inference.weights import is_sharded
+from genexp.models.gathering import is_sharded
+from genexp.training import conductor
 from genexp.training.cpu_fsdp import enable_fsdp_on_cpu
 from genexp.training.dataset import Collator, prepare_dataset
 from tests.support.jobs import SHARDED, run
@@ -60,14 +60,14 @@ def twenty_evaluations(model: str, data: Path, evaluator: dict[str, Any]) -> lis
     """Each evaluation's seconds, and the memory in use after it. A tiny learning rate keeps the answers as they are."""
 
     def note_evaluations(folder: str) -> None:
-        evaluate = Engine.run
+        evaluate = conductor.run_task
 
         def noted(*args: Any) -> Any:
             result = evaluate(*args)
             _note(folder, [result.metrics["seconds"], memory_bytes("VmRSS")])
             return result
 
-        Engine.run = noted
+        conductor.run_task = noted
 
     trainer = {"max_steps": 20, "eval_steps": 1, "eval_on_start": False, "learning_rate": 1e-9, "logging_steps": 100}
     layer = {"trainer": trainer | {"per_device_train_batch_size": 1}, "eval": {"timed": evaluator}}

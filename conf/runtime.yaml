@@ -14,7 +14,7 @@ hydra:
     dir: outputs/sweep_${now:%Y-%m-%d_%H-%M-%S_%f}
     subdir: ${hydra.job.num}
   callbacks:
-    genexp: {_target_: genexp.launch.app.NoteSweepFolder}
+    genexp: {_target_: genexp.app.hydra_app.NoteFolders}
   help:
     template: |
       genexp trains a model and scores what it generates.

@@ -6,18 +6,20 @@ The names below are the whole public API. They load on first use, so the command
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import genexp.moved  # noqa: F401
+from genexp.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
+    from genexp.core.errors import GenexpError
+    from genexp.core.requests import Generation
     from genexp.data.example import Example
-    from genexp.errors import GenexpError
     from genexp.evaluation.api import evaluate
     from genexp.evaluation.base import Evaluator, GenerationEvaluator, Metric, Table
     from genexp.evaluation.check import check_evaluator
     from genexp.evaluation.reductions import Count, Gather, Sum
     from genexp.evaluation.shards import balanced, contiguous, strided
-    from genexp.inference.types import Generation
     from genexp.training.mixin import EvaluatorsMixin, Trainer
 
-__version__ = "0.2.0"
 __all__ = [
     "Count",
     "Evaluator",
@@ -39,14 +41,14 @@ __all__ = [
 ]
 
 _MODULES = {
+    "core.errors": ("GenexpError",),
+    "core.requests": ("Generation",),
     "data.example": ("Example",),
-    "errors": ("GenexpError",),
     "evaluation.api": ("evaluate",),
     "evaluation.base": ("Evaluator", "GenerationEvaluator", "Metric", "Table"),
     "evaluation.check": ("check_evaluator",),
     "evaluation.reductions": ("Count", "Gather", "Sum"),
     "evaluation.shards": ("balanced", "contiguous", "strided"),
-    "inference.types": ("Generation",),
     "training.mixin": ("EvaluatorsMixin", "Trainer"),
 }
 

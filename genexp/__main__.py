@@ -3,8 +3,8 @@
 import signal
 import sys
 
-from genexp import commands
-from genexp.errors import GenexpError
+from genexp.app import commands
+from genexp.core.errors import GenexpError
 from genexp.tracking import console
 
 
@@ -15,7 +15,7 @@ def main() -> int:
         if arguments and arguments[0] in commands.NAMES:
             commands.run(arguments)
         else:
-            from genexp.launch.app import run_app
+            from genexp.app.hydra_app import run_app
 
             run_app(arguments)
     except GenexpError as error:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from genexp.core.errors import GenexpError
 from genexp.data.example import Example
 from genexp.data.labels import label_names
 from genexp.data.row import column_key
-from genexp.errors import GenexpError
 
 _KEY_NAMES = ("label", "labels", "key", "keys")
 

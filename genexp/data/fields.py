@@ -9,8 +9,8 @@ import jinja2.meta
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from genexp.core.errors import GenexpError, describe
 from genexp.data.row import Row, cell, is_blank, is_nan
-from genexp.errors import GenexpError, describe
 
 _ONE_EXPRESSION = re.compile(r"\{\{-?((?:(?!\{\{|\}\}).)*?)-?\}\}", re.DOTALL)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from genexp.data.example import Example
 from genexp.data.rendering import Renderer
 from genexp.data.row import Row
-from genexp.data.selection import select
 from genexp.data.sources import file_hash, local_files, read_rows
 from genexp.data.spec import DataSpec
+from genexp.data.subsets import select
 
 
 def fingerprint(examples: Sequence[Example]) -> dict[str, str]:

@@ -8,10 +8,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
+from genexp.core.errors import GenexpError, unknown
 from genexp.data.formats import format_of, uncompressed_name
 from genexp.data.spec import Source
 from genexp.data.splits import STANDARD, standard_name
-from genexp.errors import GenexpError, unknown
 
 log = logging.getLogger(__name__)
 

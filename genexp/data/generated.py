@@ -8,8 +8,8 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from genexp.core.errors import GenexpError, unknown
 from genexp.data.row import Row
-from genexp.errors import GenexpError, unknown
 
 PREFIX = "generated:"
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from genexp.core.errors import GenexpError, describe
 from genexp.data.formats import format_of
 from genexp.data.labels import with_class_names
 from genexp.data.row import Row
 from genexp.data.spec import Source
 from genexp.data.splits import find_split
-from genexp.errors import GenexpError, describe
 
 
 class Split(NamedTuple):

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from genexp.core.errors import GenexpError
 from genexp.data.cache import cache_folder
 from genexp.data.limits import MAX_IMAGE_PIXELS
 from genexp.data.row import Row
-from genexp.errors import GenexpError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

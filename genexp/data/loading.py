@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from genexp.core.errors import GenexpError
 from genexp.data.choices import correct_choice
 from genexp.data.example import Example
 from genexp.data.formats import format_of
 from genexp.data.predictions import Predictions, prediction_columns
 from genexp.data.rendering import EmptyFieldError, Renderer
 from genexp.data.row import Row, matching_columns
-from genexp.data.selection import select, select_by_image
 from genexp.data.sources import read_rows
 from genexp.data.spec import DataSpec, FewShot, FileOptions
-from genexp.errors import GenexpError
+from genexp.data.subsets import select, select_by_image
 
 log = logging.getLogger(__name__)
 

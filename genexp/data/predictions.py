@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from genexp.core.errors import GenexpError
 from genexp.data.example import Example
 from genexp.data.formats import format_of
 from genexp.data.formats.plain_text import every_line
 from genexp.data.row import Row, cell, matching_columns
 from genexp.data.sources import read_rows
 from genexp.data.spec import Source
-from genexp.errors import GenexpError
 
 log = logging.getLogger(__name__)
 

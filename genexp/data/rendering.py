@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from genexp.core.errors import GenexpError
 from genexp.data.example import Example, Message
 from genexp.data.fields import Field
 from genexp.data.images import image_path
 from genexp.data.row import Row, cell, is_blank
 from genexp.data.spec import DataSpec
-from genexp.errors import GenexpError
 
 log = logging.getLogger(__name__)
 

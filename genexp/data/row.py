@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from genexp.errors import GenexpError, unknown
+from genexp.core.errors import GenexpError, unknown
 
 
 class Row(NamedTuple):

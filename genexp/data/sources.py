@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from genexp.core.errors import GenexpError
 from genexp.data import generated, hub
 from genexp.data.folders import find_files
 from genexp.data.formats import read_file
@@ -14,7 +15,6 @@ from genexp.data.formats.plain_text import read_parallel
 from genexp.data.row import Row, numbered
 from genexp.data.spec import Source
 from genexp.data.splits import Part, by_split_column, parse_split, standard_name
-from genexp.errors import GenexpError
 
 
 def read_rows(source: Source, wanted: Collection[str] = (), likely: Collection[str] = ()) -> Iterator[Row]:

@@ -4,8 +4,8 @@ import codecs
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from genexp.errors import SettingError
-from genexp.settings import Settings
+from genexp.core.errors import SettingError
+from genexp.core.settings import Settings
 
 FormatName = Literal["json", "csv", "parquet", "arrow", "excel", "text"]
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+from genexp.core.errors import GenexpError, SettingError, unknown
 from genexp.data.row import Row, matching_columns
-from genexp.errors import GenexpError, SettingError, unknown
 
 _USUAL_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev", "eval"), "validation"

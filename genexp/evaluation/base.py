@@ -4,20 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
+from genexp.backends.protocol import Model
+from genexp.core.errors import GenexpError, SettingError
+from genexp.core.requests import Encoded, Generate, Generation, Kind
+from genexp.core.settings import Settings
 from genexp.data.example import Example
 from genexp.data.loading import with_default_columns
 from genexp.data.row import is_nan
 from genexp.data.spec import DataSpec
-from genexp.errors import GenexpError, SettingError
 from genexp.evaluation.reductions import Reduction
 from genexp.evaluation.shards import balanced
-from genexp.inference.types import Encoded, Generate, Generation, Kind
-from genexp.settings import Settings
 
 if TYPE_CHECKING:
-    from genexp.inference.codec import Codec
-    from genexp.inference.handle import ModelHandle
+    from genexp.codecs.codec import Codec
 
+Sample = dict[str, Any]
+"""An example with its prediction and scores, as in a samples file."""
+Samples = Sequence[Mapping[str, Any]]
 Totals = Mapping[str, Any]
 """The reduced fields, and `n`, the number of examples."""
 
@@ -40,39 +43,10 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluator(Settings):
-    """A frozen dataclass whose fields are its config. docs/evaluators.md has a complete example."""
+class Predicts(Settings):
+    """An evaluator's part in the predict step."""
 
-    data: DataSpec
     batch_size: int | Literal["auto"] = "auto"
-    every: int | Literal["end"] | None = None
-    bootstrap: int = 500
-
-    needs: ClassVar[tuple[str, ...]] = ()
-    """Data fields that must be set; `a|b` asks for either."""
-    model_kinds: ClassVar[tuple[Kind, ...]] = ("causal", "seq2seq", "vision")
-    one_example_per_image: ClassVar[bool] = False
-    """Whether rows that share an image are one example, with all their references."""
-
-    @property
-    def reduce(self) -> Mapping[str, Reduction]:
-        """How each field of `score` is combined."""
-        raise NotImplementedError
-
-    @property
-    def metrics(self) -> Mapping[str, Metric]:
-        raise NotImplementedError
-
-    def shard(self, costs: Sequence[float], world_size: int) -> Sequence[Sequence[int]]:
-        return balanced(costs, world_size)
-
-    def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
-        """Columns to try for data fields that the config leaves unset."""
-        return {} if with_model else {"prediction": ("prediction",), "target": ("references",)}
-
-    def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
-        """Runs once, over all examples, before training: check them, or attach a `context` to each."""
-        return examples
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[Any]:
         """Tokenise an example, once per run. Each request is a unit of sharding."""
@@ -81,7 +55,7 @@ class Evaluator(Settings):
     def cost(self, request: Any) -> float:
         return sum(len(each.ids) for each in encoded_parts(request)) + 1
 
-    def predict(self, model: "ModelHandle", requests: Sequence[Any]) -> Sequence[Any]:
+    def predict(self, model: Model, requests: Sequence[Any]) -> Sequence[Any]:
         """One output per request."""
         raise NotImplementedError
 
@@ -94,6 +68,19 @@ class Evaluator(Settings):
         """The prediction that `mode=score` finds in the data."""
         raise GenexpError(f"{type(self).__name__} needs a model, so it can't run with mode=score")
 
+    def shard(self, costs: Sequence[float], world_size: int) -> Sequence[Sequence[int]]:
+        return balanced(costs, world_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores(Settings):
+    """An evaluator's part in the score step."""
+
+    @property
+    def reduce(self) -> Mapping[str, Reduction]:
+        """How each field of `score` is combined."""
+        raise NotImplementedError
+
     def score(self, example: Example, prediction: Any) -> Mapping[str, Any]:
         """The fields that `reduce` names. They go into the samples file, with any others given here."""
         raise NotImplementedError
@@ -102,12 +89,45 @@ class Evaluator(Settings):
         """Columns of the samples file that are not scores."""
         return {}
 
+
+@dataclass(frozen=True, kw_only=True)
+class Summarises(Scores):
+    """An evaluator's part in the summarise step."""
+
+    bootstrap: int = 500
+
+    @property
+    def metrics(self) -> Mapping[str, Metric]:
+        raise NotImplementedError
+
     def compute(self, totals: Totals) -> Mapping[str, float]:
         """The metrics that are not a field's mean. A pure function."""
         return {}
 
     def tables(self, totals: Totals) -> Mapping[str, Table]:
         return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluator(Summarises, Predicts):
+    """A frozen dataclass whose fields are its config. docs/evaluators.md has a complete example."""
+
+    data: DataSpec
+    every: int | Literal["end"] | None = None
+
+    needs: ClassVar[tuple[str, ...]] = ()
+    """Data fields that must be set; `a|b` asks for either."""
+    model_kinds: ClassVar[tuple[Kind, ...]] = ("causal", "seq2seq", "vision")
+    one_example_per_image: ClassVar[bool] = False
+    """Whether rows that share an image are one example, with all their references."""
+
+    def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
+        """Columns to try for data fields that the config leaves unset."""
+        return {} if with_model else {"prediction": ("prediction",), "target": ("references",)}
+
+    def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
+        """Runs once, over all examples, before training: check them, or attach a `context` to each."""
+        return examples
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,7 +149,7 @@ class GenerationEvaluator(Evaluator):
     def cost(self, request: Any) -> float:
         return super().cost(request) + self.generate.max_new_tokens
 
-    def predict(self, model: "ModelHandle", requests: Sequence[Encoded]) -> Sequence[Generation]:
+    def predict(self, model: Model, requests: Sequence[Encoded]) -> Sequence[Generation]:
         return model.generate(requests, self.generate)
 
     def saved_prediction(self, example: Example) -> Generation:

@@ -1,5 +1,7 @@
 """A test for evaluators: one score on any number of ranks."""
 
+from __future__ import annotations
+
 import datetime
 import math
 import os
@@ -7,25 +9,29 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 
-from genexp.errors import describe
-from genexp.evaluation.api import make_tasks
+from genexp.codecs.codec import Processor
+from genexp.core.errors import describe
+from genexp.evaluation.api import results_of
 from genexp.evaluation.base import Evaluator
-from genexp.evaluation.engine import Engine, OtherRankError
 from genexp.evaluation.registry import build_evaluators
+from genexp.evaluation.teamwork import OtherRankError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _TIMEOUT = datetime.timedelta(minutes=5)
 
 
 def check_evaluator(
     evaluator: Evaluator | Mapping[str, Any],
-    model: Any = None,
-    tokenizer: Any = None,
+    model: PreTrainedModel | None = None,
+    tokenizer: Processor | None = None,
     *,
     world_sizes: Sequence[int] = (1, 2, 3),
 ) -> dict[str, float]:
@@ -37,7 +43,7 @@ def check_evaluator(
     """
     built = build_evaluators({"checked": evaluator})["checked"]
     if model is None and not (built.data.prediction or built.data.prediction_path):
-        from genexp.models.generated import tiny_model, tiny_tokenizer
+        from genexp.models.tiny import tiny_model, tiny_tokenizer
 
         model, tokenizer = tiny_model(), tiny_tokenizer()
     cases = {f"{size} ranks": (size, evaluator) for size in world_sizes}
@@ -74,7 +80,7 @@ def _run_cases(rank: int, folder: str, working_folder: str) -> None:
         store = dist.FileStore(f"{folder}/store-{number}", size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         try:
-            result = Engine().run(make_tasks(model, tokenizer, {"checked": evaluator})[0], model)
+            result = results_of(model, tokenizer, {"checked": evaluator})["checked"]
             metrics = {name: value for name, value in result.metrics.items() if name != "seconds"}
             outcomes.append({"metrics": metrics, "samples": result.samples})
         except Exception as error:

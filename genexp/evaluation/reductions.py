@@ -1,19 +1,15 @@
-"""How a field of the per-example scores is combined over examples and ranks.
+"""How a field of the per-example scores is combined. All rows meet on one rank first, in example order.
 
-There is no Mean, because a mean of per-rank means depends on the sharding. Sum the field and divide by `n`.
+There is no Mean: Sum the field, and declare a Metric with `mean_of`.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
-
-Indexed = Sequence[tuple[int, Any]]
-"""Values with their examples' indices."""
 
 
 class Reduction:
@@ -21,12 +17,12 @@ class Reduction:
         """The value as it is stored in a samples file."""
         return value.tolist() if hasattr(value, "tolist") else value
 
-    def partial(self, values: Indexed) -> Any:
-        """One rank's share of the total. This is all that travels between ranks."""
+    def total(self, values: Sequence[Any]) -> Any:
         raise NotImplementedError
 
-    def merge(self, partials: Sequence[Any]) -> Any:
-        raise NotImplementedError
+    def __init_subclass__(cls) -> None:
+        if {"partial", "merge"} <= vars(cls).keys():  # a plugin for genexp 0.1, which reduced in two steps
+            cls.total = lambda self, values: self.merge([self.partial(list(enumerate(values)))])  # type: ignore[method-assign,attr-defined]
 
     def resampler(self, values: Sequence[Any]) -> Callable[[np.ndarray], Any]:
         """A function from how often each example was drawn to the total of that resample."""
@@ -37,11 +33,10 @@ class Reduction:
 class Sum(Reduction):
     """Adds numbers, or lists of numbers element by element. The sum is exact, so its order can't matter."""
 
-    def partial(self, values: Indexed) -> Any:
-        return _add([value for _, value in values], _exact_sum) if values else None
-
-    def merge(self, partials: Sequence[Any]) -> Any:
-        return _add([each for each in partials if each is not None], _rounded_sum)
+    def total(self, values: Sequence[Any]) -> Any:
+        if isinstance(values[0], list | tuple):
+            return [_exact_sum(column) for column in zip(*values, strict=True)]
+        return _exact_sum(values)
 
     def resampler(self, values: Sequence[Any]) -> Callable[[np.ndarray], Any]:
         matrix = np.asarray(values, dtype=np.float64)
@@ -56,12 +51,9 @@ class Count(Reduction):
         value = super().plain(value)
         return [value] if isinstance(value, tuple) else value
 
-    def partial(self, values: Indexed) -> Counter[Hashable]:
-        return Counter(key for _, value in values for key in _keys(value))
-
-    def merge(self, partials: Sequence[Any]) -> Counter[Hashable]:
-        total: Counter[Hashable] = sum(partials, Counter())
-        return Counter(dict(sorted(total.items(), key=repr)))  # so that ties don't depend on the sharding
+    def total(self, values: Sequence[Any]) -> Counter[Hashable]:
+        counts = Counter(key for value in values for key in _keys(value))
+        return Counter(dict(sorted(counts.items(), key=repr)))  # so that ties don't depend on the rows' order
 
     def resampler(self, values: Sequence[Any]) -> Callable[[np.ndarray], Any]:
         numbers: dict[Hashable, int] = {}
@@ -81,33 +73,18 @@ class Count(Reduction):
 class Gather(Reduction):
     """Lists every example's value, in example order."""
 
-    def partial(self, values: Indexed) -> Indexed:
-        return values
-
-    def merge(self, partials: Sequence[Any]) -> list[Any]:
-        return [value for _, value in sorted((pair for each in partials for pair in each), key=lambda pair: pair[0])]
+    def total(self, values: Sequence[Any]) -> list[Any]:
+        return list(values)
 
     def resampler(self, values: Sequence[Any]) -> Callable[[np.ndarray], Any]:
         return lambda draws: [values[row] for row in np.repeat(np.arange(len(values)), draws).tolist()]
 
 
-def _add(values: Sequence[Any], add: Callable[[Sequence[Any]], Any]) -> Any:
-    if isinstance(values[0], list | tuple):
-        return [add(column) for column in zip(*values, strict=True)]
-    return add(values)
-
-
-def _exact_sum(numbers: Sequence[Any]) -> int | float | Fraction:
+def _exact_sum(numbers: Sequence[float]) -> float:
     if all(isinstance(each, int) for each in numbers):
         return sum(numbers)
-    if odd := [each for each in numbers if not math.isfinite(each)]:
-        return float(sum(odd))  # a NaN or an infinity is reported, not dropped
-    return sum(map(Fraction, numbers), Fraction())
-
-
-def _rounded_sum(numbers: Sequence[Any]) -> int | float:
-    total = _exact_sum(numbers)
-    return total if isinstance(total, int) else float(total)
+    odd = [each for each in numbers if not math.isfinite(each)]
+    return float(sum(odd)) if odd else math.fsum(numbers)  # a NaN or an infinity is reported, not dropped
 
 
 def _keys(value: Any) -> list[Hashable]:

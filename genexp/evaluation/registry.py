@@ -1,19 +1,16 @@
 """Finding an evaluator by `type` (built in, or an entry point) or by `_target_`."""
 
-import importlib
-import importlib.util
 import re
-import sys
 from collections.abc import Mapping
 from difflib import get_close_matches
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any
 
-from genexp.errors import SettingError, describe, unknown
+from genexp.core.errors import SettingError, unknown
+from genexp.core.settings import build, convert
+from genexp.core.user_code import load_named
 from genexp.evaluation.base import Evaluator
 from genexp.evaluation.reductions import Reduction, Sum
-from genexp.settings import build, convert
 
 ENTRY_POINT_GROUP = "genexp.evaluators"
 BUILT_IN = {
@@ -53,33 +50,12 @@ def _build(config: Any, key: str) -> Evaluator:
         if name not in installed:
             raise SettingError(f"{key}.type", unknown("evaluator", name, [*BUILT_IN, *installed]))
         target = installed[name]
-    return build(_load_class(str(target or BUILT_IN[name]), f"{key}._target_"), fields, key)
+    cls = load_named(str(target or BUILT_IN[name]), f"{key}._target_", "evaluator class", _is_evaluator_class)
+    return build(cls, fields, key)
 
 
-def _load_class(target: str, key: str) -> type[Evaluator]:
-    """`package.module.Class`, `package.module:Class` or `path/to/file.py:Class`."""
-    location, _, name = target.rpartition(":" if ":" in target else ".")
-    try:
-        module = _import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
-    except Exception as error:
-        raise SettingError(key, f"can't import {location or target!r}. {describe(error)}") from None
-    classes = {each: cls for each, cls in vars(module).items() if isinstance(cls, type) and issubclass(cls, Evaluator)}
-    if name not in classes:
-        raise SettingError(key, unknown("evaluator class", name, classes))
-    return classes[name]
-
-
-def _import_file(path: Path) -> Any:
-    name = "genexp_plugin_" + re.sub(r"\W", "_", str(path.resolve()))
-    if name not in sys.modules:
-        spec: Any = importlib.util.spec_from_file_location(name, path)
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+def _is_evaluator_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Evaluator)
 
 
 def _check_declarations(evaluator: Evaluator, key: str) -> None:

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Sequence
 
-from genexp.errors import GenexpError
+from genexp.core.errors import GenexpError
 
 Shard = Callable[[Sequence[float], int], Sequence[Sequence[int]]]
 

@@ -2,23 +2,23 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from genexp import heartbeat
-from genexp.errors import GenexpError, describe
-from genexp.evaluation.base import Evaluator, Totals
+from genexp.core import heartbeat
+from genexp.core.errors import GenexpError, describe
+from genexp.evaluation.base import Samples, Summarises, Totals
 
 log = logging.getLogger(__name__)
 
-Rows = Sequence[Mapping[str, Any]]
 
-UNCERTAINTY_SUFFIXES = ("_stderr", "_ci_low", "_ci_high")
+def totals_of(evaluator: Summarises, rows: Samples) -> Totals:
+    return {field: each.total([row[field] for row in rows]) for field, each in evaluator.reduce.items()} | {
+        "n": len(rows)
+    }
 
 
-def metrics_of(evaluator: Evaluator, totals: Totals) -> dict[str, float]:
+def metrics_of(evaluator: Summarises, totals: Totals) -> dict[str, float]:
     declared = evaluator.metrics
     values = {name: totals[metric.mean_of] / totals["n"] for name, metric in declared.items() if metric.mean_of}
     values |= evaluator.compute(totals)
@@ -27,15 +27,11 @@ def metrics_of(evaluator: Evaluator, totals: Totals) -> dict[str, float]:
     return {name: values[name] if isinstance(values[name], int) else float(values[name]) for name in declared}
 
 
-def metrics_of_rows(evaluator: Evaluator, rows: Rows) -> dict[str, float]:
-    totals = {
-        field: reduction.merge([reduction.partial(list(enumerate(row[field] for row in rows)))])
-        for field, reduction in evaluator.reduce.items()
-    }
-    return metrics_of(evaluator, totals | {"n": len(rows)})
+def metrics_of_rows(evaluator: Summarises, rows: Samples) -> dict[str, float]:
+    return metrics_of(evaluator, totals_of(evaluator, rows))
 
 
-def bootstrap(evaluator: Evaluator, rows: Rows, resamples: int) -> dict[str, np.ndarray]:
+def bootstrap(evaluator: Summarises, rows: Samples, resamples: int) -> dict[str, np.ndarray]:
     """Each metric on resamples of the rows. The draws depend on the row count alone, so two runs' are paired.
 
     A metric is left out, with a warning, where resampling fails or plainly doesn't suit it.
@@ -81,7 +77,7 @@ def interval(values: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def uncertainty(evaluator: Evaluator, rows: Rows) -> dict[str, float]:
+def uncertainty(evaluator: Summarises, rows: Samples) -> dict[str, float]:
     if len(rows) < 2:
         return {}
     values = {}

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from genexp.core.errors import SettingError
+from genexp.core.requests import Generation
 from genexp.data.example import Example
 from genexp.data.spec import CAPTION_COLUMNS
-from genexp.errors import SettingError
 from genexp.evaluation.base import GenerationEvaluator, Metric, Totals
 from genexp.evaluation.reductions import Sum
-from genexp.inference.types import Generation
 from genexp.metrics import captions, ptb
 
 if TYPE_CHECKING:
-    from genexp.inference.codec import Codec
+    from genexp.codecs.codec import Codec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from genexp.backends.protocol import Model
+from genexp.core.errors import GenexpError
+from genexp.core.requests import Encoded
 from genexp.data.example import Example
 from genexp.data.labels import class_names, label_names
 from genexp.data.row import is_blank
 from genexp.data.spec import label_columns
-from genexp.errors import GenexpError
 from genexp.evaluation.base import Evaluator, Metric, Table, Totals
 from genexp.evaluation.reductions import Count, Sum
-from genexp.inference.types import Encoded
 from genexp.metrics import classes
 
 if TYPE_CHECKING:
-    from genexp.inference.codec import Codec
-    from genexp.inference.handle import ModelHandle
+    from genexp.codecs.codec import Codec
 
 
 class _Truth(NamedTuple):
@@ -57,7 +57,7 @@ class Classification(Evaluator):
     def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
         return [codec.prompt(example)]
 
-    def predict(self, model: "ModelHandle", requests: Sequence[Encoded]) -> Sequence[list[str]]:
+    def predict(self, model: Model, requests: Sequence[Encoded]) -> Sequence[list[str]]:
         return model.classify(requests)
 
     def saved_prediction(self, example: Example) -> list[str]:

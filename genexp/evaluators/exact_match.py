@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import regex
 
+from genexp.core.errors import GenexpError, SettingError
+from genexp.core.requests import Generation
 from genexp.data.example import Example
-from genexp.errors import GenexpError, SettingError
 from genexp.evaluation.base import GenerationEvaluator, Metric
 from genexp.evaluation.reductions import Reduction, Sum
-from genexp.inference.types import Generation
 from genexp.metrics import answers
 from genexp.metrics.answers import Normalization
 

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from genexp.backends.protocol import Model
+from genexp.core.errors import GenexpError
+from genexp.core.requests import Encoded
 from genexp.data.choices import chosen, correct_choice
 from genexp.data.example import Example
-from genexp.errors import GenexpError
 from genexp.evaluation.base import Evaluator, Metric
 from genexp.evaluation.reductions import Sum
-from genexp.inference.types import Encoded
 
 if TYPE_CHECKING:
-    from genexp.inference.codec import Codec
-    from genexp.inference.handle import ModelHandle
+    from genexp.codecs.codec import Codec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class MultipleChoice(Evaluator):
     def requests(self, example: Example, codec: "Codec") -> Sequence[list[Encoded]]:
         return [[codec.choice(example, choice) for choice in example.choices]]
 
-    def predict(self, model: "ModelHandle", requests: Sequence[list[Encoded]]) -> Sequence[list[float]]:
+    def predict(self, model: Model, requests: Sequence[list[Encoded]]) -> Sequence[list[float]]:
         return [[-each.nll for each in choices] for choices in model.loglikelihood(requests)]
 
     def saved_prediction(self, example: Example) -> list[float]:

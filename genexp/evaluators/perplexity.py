@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from genexp.backends.protocol import Model
+from genexp.core.errors import GenexpError, SettingError
+from genexp.core.requests import IGNORED_LABEL, Encoded, Likelihood
 from genexp.data.example import Example
-from genexp.errors import GenexpError, SettingError
 from genexp.evaluation.base import Evaluator, Metric, Totals
 from genexp.evaluation.reductions import Sum
-from genexp.inference.types import IGNORED_LABEL, Encoded, Likelihood
 
 if TYPE_CHECKING:
-    from genexp.inference.codec import Codec
-    from genexp.inference.handle import ModelHandle
+    from genexp.codecs.codec import Codec
 
 _LARGEST_EXPONENT = 709
 
@@ -58,7 +58,7 @@ class Perplexity(Evaluator):
             return examples
         return [replace(example, context=_scored_bytes(example, codec)) for example in examples]
 
-    def predict(self, model: "ModelHandle", requests: Sequence[Encoded]) -> Sequence[Likelihood]:
+    def predict(self, model: Model, requests: Sequence[Encoded]) -> Sequence[Likelihood]:
         return [likelihood for (likelihood,) in model.loglikelihood([[request] for request in requests])]
 
     def join(self, outputs: Sequence[Likelihood]) -> Likelihood:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from genexp.core.errors import SettingError
+from genexp.core.requests import Generation
 from genexp.data.example import Example
-from genexp.errors import SettingError
 from genexp.evaluation.base import GenerationEvaluator, Metric, Totals
 from genexp.evaluation.reductions import Sum
-from genexp.inference.types import Generation
 from genexp.metrics import overlap
 
 

@@ -1,26 +1,31 @@
 """Writing a model so that plain `from_pretrained` loads it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
 
-from genexp import ranks
-from genexp.errors import GenexpError
-from genexp.inference.architectures import base_of
-from genexp.inference.weights import compute_device, reshard
-from genexp.models.loading import load_base, load_model
-from genexp.models.source import ADAPTER_INFO_NAME, ModelSource, open_model
-from genexp.runs import checkpoints, files
-from genexp.runs.config import FsdpSettings, ModelSettings
+from genexp.core import files, ranks
+from genexp.core.errors import GenexpError
+from genexp.core.wrappers import base_of
+from genexp.models.blueprint import ADAPTER_INFO_NAME, Blueprint, open_model
+from genexp.models.building import load_base, load_model
+from genexp.models.checkpoint import INFO_NAME, open_checkpoint
+from genexp.models.gathering import compute_device, reshard
+from genexp.models.options import FsdpSettings, ModelSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
-def export_model(model: Any, source: ModelSource, folder: Path, merged: Path | None = None) -> None:
+def export_model(model: PreTrainedModel, blueprint: Blueprint, folder: Path, merged: Path | None = None) -> None:
     """Every rank calls this, and rank 0 writes. A LoRA model exports its adapter, and to `merged` if it asks to."""
     has_adapter = base_of(model) is not model
     weights = _gathered_weights(model, skip_base=has_adapter)
@@ -29,23 +34,25 @@ def export_model(model: Any, source: ModelSource, folder: Path, merged: Path | N
             model.save_pretrained(
                 partial, state_dict=weights, **({"save_embedding_layers": False} if has_adapter else {})
             )
-            source.processor.save_pretrained(partial)
+            blueprint.processor.save_pretrained(partial)
             if has_adapter:
-                info = {"format_version": files.FORMAT_VERSION, "model": source.saved_settings()}
+                info = {"format_version": files.FORMAT_VERSION, "model": blueprint.saved_settings()}
                 files.write_json(partial / ADAPTER_INFO_NAME, info)
-        if merged and (lora := source.settings.adapter) and lora.merge:
+        if merged and (lora := blueprint.settings.adapter) and lora.merge:
             import peft
 
             _write_merged(
-                peft.PeftModel.from_pretrained(load_base(replace(source, adapter=folder)), str(folder)), source, merged
+                peft.PeftModel.from_pretrained(load_base(replace(blueprint, adapter=folder)), str(folder)),
+                blueprint,
+                merged,
             )
     ranks.barrier()
 
 
 def export_checkpoint(checkpoint: Path, folder: Path, merge: bool) -> None:
     """Also takes an exported adapter, so that it can be merged after the run."""
-    if (checkpoint / checkpoints.INFO_NAME).is_file():
-        saved = checkpoints.open_checkpoint(checkpoint).info["model"]
+    if (checkpoint / INFO_NAME).is_file():
+        saved = open_checkpoint(checkpoint).info["model"]
     elif (checkpoint / ADAPTER_INFO_NAME).is_file():
         saved = files.read_versioned(checkpoint / ADAPTER_INFO_NAME)["model"]
     else:
@@ -53,25 +60,25 @@ def export_checkpoint(checkpoint: Path, folder: Path, merge: bool) -> None:
     if folder.is_file() or any(folder.glob("*")):
         raise GenexpError(f"{folder} already exists. Give a new folder.")
     transformers.utils.logging.disable_progress_bar()
-    source = open_model(
+    blueprint = open_model(
         ModelSettings(name=str(checkpoint), dtype=saved["dtype"], trust_remote_code=saved["trust_remote_code"])
     )
-    if merge and source.adapter is None:
+    if merge and blueprint.adapter is None:
         raise GenexpError(f"--merge is for LoRA, and {checkpoint} has no adapter")
-    model = load_model(source, torch.device("cpu"), FsdpSettings())
+    model = load_model(blueprint, torch.device("cpu"), FsdpSettings())
     if merge:
-        _write_merged(model, source, folder)
+        _write_merged(model, blueprint, folder)
     else:
-        export_model(model, source, folder)
+        export_model(model, blueprint, folder)
 
 
-def _write_merged(model: Any, source: ModelSource, folder: Path) -> None:
+def _write_merged(model: PreTrainedModel, blueprint: Blueprint, folder: Path) -> None:
     with _new_folder(folder) as partial:
         model.merge_and_unload().save_pretrained(partial)
-        source.processor.save_pretrained(partial)
+        blueprint.processor.save_pretrained(partial)
 
 
-def _gathered_weights(model: Any, skip_base: bool) -> dict[str, torch.Tensor]:
+def _gathered_weights(model: PreTrainedModel, skip_base: bool) -> dict[str, torch.Tensor]:
     """Whole tensors on rank 0's CPU, gathered one at a time. Tied weights stay one tensor, and are saved once."""
     reshard(model)
     device = compute_device(model)

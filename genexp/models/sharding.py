@@ -1,9 +1,11 @@
 """Sharding a model with FSDP2. CPU ranks and GPUs run the same code."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,12 +14,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from genexp import ranks
-from genexp.errors import GenexpError, SettingError, unknown
-from genexp.inference.vision_codecs import PlaceholderCodec
-from genexp.inference.weights import is_sharded
-from genexp.models.source import ModelSource
-from genexp.runs.config import FsdpSettings
+from genexp.codecs.vision import PlaceholderCodec
+from genexp.core import ranks
+from genexp.core.errors import GenexpError, SettingError, unknown
+from genexp.models.blueprint import Blueprint
+from genexp.models.gathering import is_sharded
+from genexp.models.options import FsdpSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _VISION_TOWER = re.compile(r"(^|\.)(vision_model|vision_tower|visual|vision_encoder|image_encoder)(\.|$)")
 
@@ -27,7 +32,11 @@ def is_in_vision_tower(module_name: str) -> bool:
 
 
 def shard_model(
-    model: Any, source: ModelSource, settings: FsdpSettings, device: torch.device, mixed_dtype: torch.dtype | None
+    model: PreTrainedModel,
+    blueprint: Blueprint,
+    settings: FsdpSettings,
+    device: torch.device,
+    mixed_dtype: torch.dtype | None,
 ) -> None:
     options: dict[str, Any] = {
         "mesh": _mesh(settings, device),
@@ -35,8 +44,8 @@ def shard_model(
         "offload_policy": CPUOffloadPolicy() if settings.cpu_offload else OffloadPolicy(),
     }
     # A rank whose batch has no image skips the vision tower. As part of the root unit, it is gathered all the same.
-    images_are_optional = isinstance(source.codec, PlaceholderCodec)
-    for block in _blocks(model, source.settings.wrap, skip_vision_tower=images_are_optional):
+    images_are_optional = isinstance(blueprint.codec, PlaceholderCodec)
+    for block in _blocks(model, blueprint.settings.wrap, skip_vision_tower=images_are_optional):
         if settings.efficient_loading:
             _receive_weights(block, device)
         fully_shard(block, reshard_after_forward=settings.strategy != "shard_grad_op", **options)

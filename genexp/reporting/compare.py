@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from genexp.errors import GenexpError
+from genexp.core.errors import GenexpError
+from genexp.core.files import DamagedError
 from genexp.evaluation import statistics
-from genexp.evaluation.base import Evaluator
+from genexp.evaluation.base import Evaluator, Samples
 from genexp.evaluation.registry import build_evaluators
 from genexp.reporting.summary import RunSummary, ranked, summarise, varying_overrides
-from genexp.runs.files import DamagedError
 from genexp.runs.folder import RunFolder, runs_in
 from genexp.runs.resume import saved_config
 from genexp.tracking import console
@@ -140,7 +140,7 @@ def _step_to_compare(summary: RunSummary, name: str, asked: int | None) -> int:
     return wanted if wanted is not None and wanted in steps else steps[-1]
 
 
-def _flips(rows_a: statistics.Rows, rows_b: statistics.Rows, field: str, higher: bool) -> list[dict[str, Any]]:
+def _flips(rows_a: Samples, rows_b: Samples, field: str, higher: bool) -> list[dict[str, Any]]:
     """The examples whose score changed, the largest change first."""
     changed = [(a, b) for a, b in zip(rows_a, rows_b, strict=True) if abs(a[field] - b[field]) > 1e-9]
     return [

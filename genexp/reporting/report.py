@@ -11,10 +11,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from genexp.core import files
+from genexp.core.errors import GenexpError
 from genexp.data.images import load_image
-from genexp.errors import GenexpError
 from genexp.reporting.summary import RunSummary, ranked, summarise, varying_overrides
-from genexp.runs import files
 from genexp.runs.folder import RunFolder
 
 # These keep the page quick to open. It says so wherever it shows a subset.

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from genexp.errors import GenexpError
+from genexp.core.errors import GenexpError
 from genexp.runs.config import EarlyStopping, Objective
 from genexp.runs.folder import RunFolder
 from genexp.runs.selection import Selection

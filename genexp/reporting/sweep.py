@@ -5,10 +5,10 @@ import io
 import re
 from pathlib import Path
 
-from genexp.errors import GenexpError
+from genexp.core import files
+from genexp.core.errors import GenexpError
 from genexp.reporting.report import write_report
 from genexp.reporting.summary import RunSummary, ranked, summarise, varying_overrides
-from genexp.runs import files
 from genexp.runs.folder import runs_in
 from genexp.tracking import console
 

@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from genexp.runs import files
+from genexp.core import files
+from genexp.core.secrets import scrub
 from genexp.runs.folder import RunFolder
-from genexp.runs.secrets import scrub
 
 EXIT_AFTER_PEER = 75
 """The exit status of a rank that ended only because another one failed."""

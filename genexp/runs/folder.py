@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from genexp.errors import GenexpError
-from genexp.runs import files
+from genexp.core import files
+from genexp.core.errors import GenexpError
 
 Event = dict[str, Any]
 

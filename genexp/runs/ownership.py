@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from genexp.core import files
+from genexp.core.errors import GenexpError
 from genexp.data.loading import few_shot_source
 from genexp.data.sources import local_files
 from genexp.data.spec import DataSpec, Source
-from genexp.errors import GenexpError
-from genexp.runs import checkpoints, files
+from genexp.models.checkpoint import own_files
+from genexp.runs import checkpoints
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import SET_ASIDE, RunFolder
 
@@ -63,7 +65,7 @@ def _work_in(root: Path, run: RunFolder) -> Iterator[Path]:
         for instance in manifest.get("evaluators", ()):
             yield from (path for path in (root / kind / instance).glob("*") if _STEP_FILE.fullmatch(path.name))
     for folder in checkpoints.folders_in(root):
-        yield from checkpoints.own_files(folder)
+        yield from own_files(folder)
     for unfinished in (root / "checkpoints").glob(".checkpoint-*"):
         yield from (path for path in unfinished.rglob("*") if path.is_file())
     for name in _EXPORTS if manifest.get("exported", True) else ():

@@ -4,9 +4,10 @@ import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from genexp.errors import GenexpError
-from genexp.runs import checkpoints, files
-from genexp.runs.checkpoints import Checkpoint
+from genexp.core import files
+from genexp.core.errors import GenexpError
+from genexp.models.checkpoint import Checkpoint, open_checkpoint
+from genexp.runs import checkpoints
 from genexp.runs.folder import SET_ASIDE, Event, RunFolder, read_events, write_events
 
 log = logging.getLogger(__name__)
@@ -25,9 +26,9 @@ def find_restart(run: RunFolder) -> Restart:
     damage: list[str] = []
     for folder in reversed(checkpoints.folders_in(run.path)):
         try:
-            checkpoint = checkpoints.open_checkpoint(folder)
+            checkpoint = open_checkpoint(folder)
             if (best := checkpoint.info["selection"]["best_step"]) not in (None, checkpoint.step):
-                checkpoints.open_checkpoint(checkpoints.checkpoint_path(run.path, best))
+                open_checkpoint(checkpoints.checkpoint_path(run.path, best))
             events = _events_before(checkpoint, run, damage)
         except files.DamagedError as error:
             damage.append(str(error))

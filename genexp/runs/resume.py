@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from genexp.errors import GenexpError
-from genexp.runs.checkpoints import checkpoint_path, open_checkpoint
+from genexp.core.errors import GenexpError
+from genexp.core.files import DamagedError
+from genexp.core.secrets import REDACTED, redact
+from genexp.models.checkpoint import open_checkpoint
+from genexp.runs.checkpoints import checkpoint_path
 from genexp.runs.config import RunConfig, parse_config
-from genexp.runs.files import DamagedError
 from genexp.runs.folder import RunFolder
-from genexp.runs.secrets import REDACTED, redact
 
 _PATH_KEYS = ("path", "target_path", "prediction_path", "image_root")
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.num_train_epochs", "early_stopping.patience", "early_stopping.min_delta")

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from genexp.errors import SettingError, unknown
-from genexp.settings import convert
+from genexp.core.errors import SettingError, unknown
+from genexp.core.settings import convert
 
 # Fields that genexp sets itself, and what to use instead.
 _MANAGED = {

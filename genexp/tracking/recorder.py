@@ -10,15 +10,13 @@ from typing import Any
 
 import torch
 
-from genexp import heartbeat, ranks
-from genexp.evaluation.api import logged_metrics
-from genexp.evaluation.engine import Observer, Result
-from genexp.runs import files
+from genexp.core import files, heartbeat, ranks
+from genexp.evaluation.engine import Result, logged_metrics
+from genexp.evaluation.teamwork import Observer
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import Event, RunFolder
 from genexp.tracking import console
 from genexp.tracking.wandb_mirror import WandbMirror
-from genexp.watchdog import Watchdog
 
 _HEADLINE_METRICS = 2
 
@@ -26,8 +24,11 @@ _HEADLINE_METRICS = 2
 class Recorder(Observer):
     """Every rank has one and calls it alike. Only rank 0's writes."""
 
-    def __init__(self, config: RunConfig, folder: RunFolder, device: torch.device, watchdog: Watchdog) -> None:
-        self._config, self._folder, self._device, self._watchdog = config, folder, device, watchdog
+    def __init__(
+        self, config: RunConfig, folder: RunFolder, device: torch.device, fail: Callable[[Exception], None]
+    ) -> None:
+        """`fail` ends the rank."""
+        self._config, self._folder, self._device, self._fail = config, folder, device, fail
         self._writes = ranks.rank() == 0
         self._hide_bars = bool(config.trainer.get("disable_tqdm"))
         self._wandb = WandbMirror(config, folder)
@@ -40,7 +41,9 @@ class Recorder(Observer):
     def start(self, saved_values: Mapping[str, Any]) -> None:
         self.events = len(self._folder.events())
         self._wandb.start(saved_values)
-        self._watchdog.before_exit.append(self._wandb.finish)
+
+    def abort(self, status: int) -> None:
+        self._wandb.finish(status)
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator[Callable[[float], None]]:
@@ -51,7 +54,7 @@ class Recorder(Observer):
             yield advance
 
     def failed(self, error: Exception) -> None:
-        self._watchdog.fail(error)
+        self._fail(error)
 
     @contextmanager
     def training(self) -> Iterator[None]:

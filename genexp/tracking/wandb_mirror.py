@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from genexp.errors import describe
+from genexp.core.errors import describe
+from genexp.core.settings import build
 from genexp.evaluation.base import Table
 from genexp.evaluation.engine import Result
 from genexp.runs.config import RunConfig, WandbSettings
 from genexp.runs.folder import Event, RunFolder
-from genexp.settings import build
 from genexp.tracking import console
 from genexp.tracking.wandb_tables import SamplesTable, table_media
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from genexp.errors import GenexpError, describe
+from genexp.core.errors import GenexpError, describe
 from genexp.runs.folder import runs_in
 from genexp.tracking import console
 from genexp.tracking.wandb_mirror import has_credentials

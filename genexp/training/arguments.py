@@ -6,15 +6,22 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from genexp import ranks
-from genexp.errors import SettingError
-from genexp.runs.checkpoints import Checkpoint
+from genexp.core import ranks
+from genexp.core.errors import SettingError
+from genexp.models.checkpoint import Checkpoint
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
+
+
+class RunArguments(TrainingArguments):
+    @property
+    def place_model_on_device(self) -> bool:
+        """`load_model` has placed it, and with CPU offload the shards must stay where they are."""
+        return False
 
 
 def training_arguments(
@@ -46,7 +53,7 @@ def training_arguments(
     elif values["save_strategy"] == "best" or values.get("lr_scheduler_type") in METRIC_SCHEDULES:
         raise SettingError("select", "this save strategy or learning-rate schedule needs a metric to watch")
     try:
-        arguments = TrainingArguments(**values)
+        arguments = RunArguments(**values)
     except (ValueError, TypeError) as error:
         raise SettingError("trainer", str(error)) from None
     if checkpoint:

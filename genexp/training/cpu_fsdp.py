@@ -4,12 +4,17 @@ accelerate selects FSDP for accelerators only, and silently runs DDP on CPUs. FS
 the state that accelerate would have set. These attributes are not public; tests/test_python_api.py guards them.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 
-def enable_fsdp_on_cpu(trainer: Any) -> None:
+
+def enable_fsdp_on_cpu(trainer: Trainer) -> None:
     state = trainer.accelerator.state
     if trainer.args.fsdp_plugin_args is None or state.distributed_type != DistributedType.MULTI_CPU:
         return

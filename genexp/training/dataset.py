@@ -15,7 +15,14 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from genexp import __version__, ranks
+from genexp.codecs.audit import audited
+from genexp.codecs.causal import CausalCodec
+from genexp.codecs.codec import Codec, Inputs
+from genexp.codecs.encoders import ClassifierCodec
+from genexp.core import files, ranks
+from genexp.core.errors import GenexpError
+from genexp.core.requests import IGNORED_LABEL, Encoded
+from genexp.core.version import __version__
 from genexp.data.cache import cache_folder
 from genexp.data.example import Example
 from genexp.data.images import check_image
@@ -23,13 +30,7 @@ from genexp.data.labels import class_names, label_names
 from genexp.data.loading import few_shot_source, iter_examples, with_default_columns
 from genexp.data.sources import content_hash, file_hash
 from genexp.data.spec import CAPTION_COLUMNS, DataSpec, label_columns
-from genexp.errors import GenexpError
-from genexp.inference.audit import audited
-from genexp.inference.causal_codec import CausalCodec
-from genexp.inference.codec import ClassifierCodec, Codec, Inputs
-from genexp.inference.types import IGNORED_LABEL, Encoded
-from genexp.models.source import DataLabels
-from genexp.runs import files
+from genexp.models.blueprint import DataLabels
 from genexp.runs.config import RunConfig
 
 log = logging.getLogger(__name__)

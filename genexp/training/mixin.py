@@ -2,38 +2,42 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 from accelerate.utils import fsdp2_prepare_model
 
-from genexp.errors import GenexpError, SettingError, unknown
-from genexp.evaluation.api import Evaluators, logged_metrics, make_tasks
-from genexp.evaluation.engine import Engine, Result
-from genexp.evaluation.task import Task
-from genexp.inference.types import EvalWeights
-from genexp.settings import convert
+from genexp.backends.local import LocalBackend
+from genexp.codecs.kinds import codec_for
+from genexp.core.errors import GenexpError, SettingError, unknown
+from genexp.core.requests import EvalWeights
+from genexp.core.settings import convert
+from genexp.evaluation.api import Evaluators
+from genexp.evaluation.engine import Result, logged_metrics, run_task
+from genexp.evaluation.registry import build_evaluators
+from genexp.evaluation.task import Task, make_tasks
 from genexp.training.cpu_fsdp import enable_fsdp_on_cpu
 from genexp.training.schedule import Schedule
 
 # Trainer insists on an evaluation dataset, and evaluators bring their own.
 _NO_DATASET: Any = ()
 
+if TYPE_CHECKING:
+    _Base = transformers.Trainer
+else:
+    _Base = object
 
-class EvaluatorsMixin:
+
+class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
     """Put this before a Trainer class: `class MyTrainer(EvaluatorsMixin, Seq2SeqTrainer)`.
 
     Metrics are logged in Trainer's style, as `eval_<instance>/<metric>`, which wandb and TensorBoard show as
     `eval/<instance>/<metric>`. `metric_for_best_model="<instance>/<metric>"` takes its direction from the evaluator.
     """
 
-    args: Any
-    state: Any
-    control: Any
+    control: transformers.TrainerControl
 
-    def __init__(
-        self: Any, *args: Any, evaluators: Evaluators, eval_weights: EvalWeights = "auto", **kwargs: Any
-    ) -> None:
+    def __init__(self, *args: Any, evaluators: Evaluators, eval_weights: EvalWeights = "auto", **kwargs: Any) -> None:
         if len(args) < 5 and kwargs.get("eval_dataset") is None:  # the fifth argument is the dataset
             kwargs["eval_dataset"] = _NO_DATASET
         super().__init__(*args, **kwargs)
@@ -41,25 +45,28 @@ class EvaluatorsMixin:
             raise GenexpError("evaluators need the tokenizer. Pass it as `processing_class`.")
         if evaluators and self.is_deepspeed_enabled:
             raise GenexpError("evaluators don't run under DeepSpeed. Use FSDP2 or DDP.")
-        self._tasks = make_tasks(self.model, self.processing_class, evaluators) if evaluators else []
-        self._engine = Engine(weights=convert(eval_weights, EvalWeights, "eval_weights"), seed=self.args.seed)
+        weights = convert(eval_weights, EvalWeights, "eval_weights")
+        codec = codec_for(self.model, self.processing_class) if evaluators else None
+        self._tasks = make_tasks(build_evaluators(evaluators), codec)
+        self._backend = LocalBackend(self.model, codec, weights, self.args.seed) if codec else None
         self._schedule = Schedule(self._tasks)
         self._unreported: dict[str, float] = {}
         self.add_callback(self._schedule)
         self._take_direction_from_evaluator()
 
-    def create_accelerator_and_postprocess(self: Any) -> None:
-        super().create_accelerator_and_postprocess()  # type: ignore[misc]
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
         enable_fsdp_on_cpu(self)
 
-    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-        output = super().train(*args, **kwargs)  # type: ignore[misc]
-        self._after_training()
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().train(*args, **kwargs)
+        if results := self._run_tasks(self._schedule.at_the_end()):  # on the weights that training left in the model
+            self.log(logged_metrics(results, prefix="eval_"))
         return output
 
-    def evaluate(self: Any, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         """During training, run the evaluators that are due; otherwise all. An `eval_dataset` is evaluated as usual."""
-        usual = functools.partial(super().evaluate, eval_dataset, *args, **kwargs)  # type: ignore[misc]
+        usual = functools.partial(super().evaluate, eval_dataset, *args, **kwargs)
         if eval_dataset is not None:
             return usual()
         tasks = self._schedule.take_due() if self.is_in_train else self._tasks
@@ -73,33 +80,28 @@ class EvaluatorsMixin:
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Callbacks such as early stopping get Trainer's metrics and the evaluators' in one event."""
-        output = super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+        output = super().evaluation_loop(*args, **kwargs)
         output.metrics.update(self._unreported)
         self._unreported = {}
         return output
 
-    def _determine_best_metric(self: Any, metrics: Mapping[str, float], trial: Any) -> bool:
+    def _determine_best_metric(self, metrics: Mapping[str, float], trial: Any) -> bool:
         watched = f"eval_{(self.args.metric_for_best_model or '').removeprefix('eval_')}"
         if watched not in metrics and ("/" in watched or not self._schedule.regular):
             return False  # only evaluators on another schedule ran
-        return bool(super()._determine_best_metric(metrics, trial))  # type: ignore[misc]
+        return bool(super()._determine_best_metric(metrics, trial))
 
-    def _run_tasks(self: Any, tasks: Iterable[Task]) -> dict[str, Result]:
+    def _run_tasks(self, tasks: Iterable[Task]) -> dict[str, Result]:
         if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
             fsdp2_prepare_model(self.accelerator, self.model)  # Trainer shards only when it trains; twice is once
+        if self._backend:
+            self._backend.model = self.model  # Trainer may have replaced it
         with self.accelerator.autocast():
-            return {task.name: self._engine.run(task, self.model) for task in tasks}
+            return {task.name: run_task(task, self._backend) for task in tasks}
 
-    def _after_training(self: Any) -> dict[str, Result]:
-        """Run the evaluators with `every: end`, on the weights that training left in the model."""
-        results = self._run_tasks(task for task in self._tasks if task.evaluator.every == "end")
-        if results:
-            self.log(logged_metrics(results, prefix="eval_"))
-        return dict(results)
-
-    def _take_direction_from_evaluator(self: Any) -> None:
+    def _take_direction_from_evaluator(self) -> None:
         watched = (self.args.metric_for_best_model or "").removeprefix("eval_")
         if "/" not in watched or not self._tasks:
             return

@@ -1,12 +1,14 @@
 """The order of training rows."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 
-class EpochOrder(Sampler[int]):
+class EpochOrder(Sampler[int], TrainerCallback):
     """An order that depends only on the seed and the epoch, in whole global batches.
 
     An epoch's last batch is filled from its first rows. Left to accelerate, that filling would depend on the number of
@@ -17,7 +19,11 @@ class EpochOrder(Sampler[int]):
         """With no seed, rows keep their order."""
         self._rows, self._seed = rows, seed
         self._length = (rows // global_batch if drop_last else -(-rows // global_batch)) * global_batch
-        self.epoch = 0
+        self._steps = self._length // global_batch
+        self.epoch = -1
+
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.epoch = max(self.epoch + 1, state.global_step // self._steps)
 
     def __len__(self) -> int:
         return self._length

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from genexp.evaluation.task import Task
 
@@ -23,6 +23,9 @@ class Schedule(TrainerCallback):
         self.done.update(names)
         return [task for task in self.tasks if task.name in names]
 
+    def at_the_end(self) -> list[Task]:
+        return [task for task in self.tasks if task.evaluator.every == "end"]
+
     def add_due(self, *, step: int | None = None, regular: bool = False, everything: bool = False) -> None:
         for task in self.tasks:
             every = task.evaluator.every
@@ -31,16 +34,16 @@ class Schedule(TrainerCallback):
             if everything or (regular if every is None else step is not None and step % every == 0):
                 self.due.append(task.name)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.done, self.regular = set(), True
         self.add_due(everything=args.eval_on_start and state.global_step == 0)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.done, self.due, self.regular = set(), [], control.should_evaluate
         step = state.global_step
         self.add_due(step=step, regular=self.regular, everything=step >= state.max_steps)
         control.should_evaluate |= bool(self.due)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.regular = control.should_evaluate
         self.add_due(regular=self.regular)

@@ -1,24 +1,23 @@
-"""Plugins as they were written against genexp 0.1. Never adapt these to a later release: they are what must keep working."""
+"""Plugins as they were written against genexp 0.1. Never adapt them: they are what must keep working."""
 
 from dataclasses import dataclass, field, replace
 
 import torch
-
-import genexp
-from genexp import Count, Evaluator, Gather, Generation, GenerationEvaluator, Metric, Sum, Table
-from genexp.data.loading import correct_choice
 from genexp.errors import SettingError
-from genexp.evaluation.base import Totals
 from genexp.inference.codec import Codec
 from genexp.inference.handle import ModelHandle
 from genexp.inference.types import IGNORED_LABEL, Encoded, Generate
 
+import genexp
+from genexp import Count, Evaluator, Gather, Generation, GenerationEvaluator, Metric, Sum, Table
+from genexp.data.loading import correct_choice
+from genexp.evaluation.base import Totals
+
 SPEC_KEYS = """path rows name split limit shuffle seed format encoding delimiter quoted sheet sample_by image_root
     prediction_path text text_pair prompt target messages image choices label prediction separator prefix fewshot chat
     system instruction on_empty too_long max_length packing source""".split()
-EXAMPLE = (
-    "index origin spec row text text_pair prompt messages references image choices label prediction context".split()
-)
+EXAMPLE = """index origin spec row text text_pair prompt messages references image choices label prediction
+    context""".split()
 CODEC = """kind continues_prompt config processor tokenizer chat eos_id pad_id positions prompt pair prompt_inputs
     training_inputs scoring_inputs new_tokens generate_options tokenize decode prompt_text context_length max_length
     must_cut padded_inputs encoded encoder_input target_ids document windows lead start_id prompt_ids split_text""".split()

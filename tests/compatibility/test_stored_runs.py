@@ -5,9 +5,9 @@ import shutil
 import pytest
 import transformers
 
-from genexp import commands
+from genexp.app import commands
+from genexp.core import files
 from genexp.reporting.compare import compare_runs
-from genexp.runs import files
 from genexp.runs.folder import RunFolder, read_events
 from tests.support.jobs import ROOT, run
 from tests.support.weights import assert_same_weights, curve, losses, sampled, without_timings

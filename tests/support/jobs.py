@@ -1,24 +1,22 @@
 """Whole jobs. `run` is quick and starts at the runner; `command` is the real command line, and takes ten seconds."""
 
 import socket
-import subprocess
-import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import hydra
 import psutil
 from omegaconf import OmegaConf
 
-from genexp import worker
-from genexp.errors import GenexpError
-from genexp.launch.arguments import BUILT_IN_CONFIGS, parse_arguments
-from genexp.runs import failures, lifecycle
+from genexp.app import lifecycle, worker
+from genexp.app.command_line import BUILT_IN_CONFIGS, parse_arguments
+from genexp.app.watchdog import Watchdog
+from genexp.core.errors import GenexpError
+from genexp.runs import failures
 from genexp.runs.config import parse_config
 from genexp.runs.folder import RunFolder
 from genexp.tracking import console
-from genexp.watchdog import Watchdog
 from tests.support.ranks import start_ranks
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -101,7 +99,7 @@ def run(folder, *layers, ranks=1, base=TINY_JOB, before=None, overrides=(), swee
 
 
 def _rank(values, folder, before):
-    from genexp import ranks
+    from genexp.core import ranks
 
     console.attach_rank(folder / "logs" / f"rank{ranks.rank()}.log", ranks.rank())
     config = parse_config(values)
@@ -109,37 +107,6 @@ def _rank(values, folder, before):
     if before:
         before()
     worker._guarded(lambda: worker._execute(config, values, folder, config.launch.device, watchdog), watchdog)
-
-
-def command_line(*arguments):
-    return [sys.executable, "-m", "genexp", *map(str, arguments)]
-
-
-def command(*arguments, cwd, status=0, env=None, timeout=400):
-    """Run `python -m genexp`, check its exit status, and return all that it printed."""
-    done = subprocess.run(
-        command_line(*arguments),
-        cwd=cwd,
-        env=env,
-        timeout=timeout,
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-    assert done.returncode == status, done.stdout
-    return done.stdout
-
-
-@contextmanager
-def started(*arguments, cwd):
-    """A job in the background, in its own process group as a shell would start it."""
-    with (Path(cwd) / "output").open("w") as output:
-        process = psutil.Popen(command_line(*arguments), cwd=cwd, stdout=output, stderr=output, start_new_session=True)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            process.kill()
 
 
 def free_port():

@@ -7,10 +7,9 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from genexp import ranks
-from genexp.evaluation.api import make_tasks
-from genexp.evaluation.engine import Engine
-from genexp.models.generated import tiny_tokenizer
+from genexp.core import ranks
+from genexp.evaluation.api import results_of
+from genexp.models.tiny import tiny_tokenizer
 
 EOS = 256
 _TOKENS = {"vocab_size": 257, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
@@ -101,10 +100,9 @@ def sharded(model):
     return fully_shard(model, mesh=mesh)
 
 
-def evaluated(model, evaluator, tokenizer=None, **engine):
+def evaluated(model, evaluator, tokenizer=None, **options):
     """The whole result of one evaluator, with its samples."""
-    (task,) = make_tasks(model, tokenizer or tiny_tokenizer(), {"tested": evaluator})
-    return Engine(**engine).run(task, model)
+    return results_of(model, tokenizer or tiny_tokenizer(), {"tested": evaluator}, **options)["tested"]
 
 
 def predictions(result):

@@ -13,13 +13,23 @@ import cloudpickle
 
 _PRELOADED = [
     "genexp.evaluation.check",
-    "genexp.runner",
+    "genexp.app.runner",
     "genexp.training.trainer",
+    "genexp.app.hydra_app",
+    "pytest",
+    "tests.support.jobs",
+    "tests.support.models",
     "peft",
     "sklearn.metrics",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.auto.tokenization_auto",
 ]
+
+
+def fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
 
 
 def on_ranks(world_size, function, *args, **options):
@@ -35,8 +45,7 @@ def start_ranks(world_size, function, *args, timeout=240, threads=1, device="cpu
 
     A single rank has no process group unless it is `grouped`.
     """
-    context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
-    context.set_forkserver_preload(_PRELOADED)
+    context = fork_server() if device == "cpu" else multiprocessing.get_context("spawn")
     environment = {
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",

@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 from PIL import Image
 
-from genexp.models.generated import tiny_config, tiny_tokenizer
+from genexp.models.tiny import tiny_config, tiny_tokenizer
 from tests.support.models import lively
 
 _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from genexp.core.errors import GenexpError
 from genexp.data.formats.arrow import read_arrow, read_parquet
 from genexp.data.formats.delimited import read_delimited
 from genexp.data.formats.excel import read_excel
@@ -13,7 +14,6 @@ from genexp.data.formats.json_rows import read_json
 from genexp.data.formats.plain_text import read_text
 from genexp.data.row import Row
 from genexp.data.spec import FileOptions, FormatName
-from genexp.errors import GenexpError
 
 log = logging.getLogger(__name__)
 

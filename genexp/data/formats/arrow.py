@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from genexp.core.errors import GenexpError
 from genexp.data import limits
 from genexp.data.labels import with_class_names
 from genexp.data.row import Row, numbered
 from genexp.data.spec import FileOptions
-from genexp.errors import GenexpError
 
 _BATCH_ROWS = 64
 

@@ -12,8 +12,8 @@ from typing import IO, Any
 import charset_normalizer
 from xopen import xopen
 
+from genexp.core.errors import GenexpError
 from genexp.data import limits
-from genexp.errors import GenexpError
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from genexp.core.errors import GenexpError
 from genexp.data import limits
 from genexp.data.formats.decoding import bounded_lines, open_text
 from genexp.data.formats.tables import HEAD_RECORDS, Record, likeliest_header, overlap, table_rows, width
 from genexp.data.row import Row
 from genexp.data.spec import FileOptions
-from genexp.errors import GenexpError
 
 _DELIMITERS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r"sep=(.)\n")

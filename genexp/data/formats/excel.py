@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from genexp.core.errors import GenexpError, describe, unknown
 from genexp.data import limits
 from genexp.data.formats.excel_cells import as_shown
 from genexp.data.formats.tables import HEAD_RECORDS, Record, overlap, table_rows, width
 from genexp.data.row import BadCell, Row
 from genexp.data.spec import FileOptions
-from genexp.errors import GenexpError, describe, unknown
 
 
 def read_excel(path: Path, options: FileOptions, wanted: Collection[str]) -> Iterator[Row]:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from genexp.core.errors import GenexpError
 from genexp.data.row import Row, matching_columns, numbered
-from genexp.errors import GenexpError
 
 
 def rows_of_document(document: Row, path: Path, wanted: Collection[str], whole_file: bool) -> Iterator[Row]:

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from genexp.core.errors import GenexpError
 from genexp.data import limits
 from genexp.data.formats.decoding import open_text
 from genexp.data.formats.json_layouts import rows_of_document
 from genexp.data.row import Row
 from genexp.data.spec import FileOptions
-from genexp.errors import GenexpError
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _CHUNK = 1 << 16

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from genexp.core.errors import GenexpError
 from genexp.data import limits
 from genexp.data.formats.decoding import bounded_lines, open_text
 from genexp.data.row import Row
 from genexp.data.spec import FileOptions
-from genexp.errors import GenexpError
 
 
 def read_text(path: Path, options: FileOptions, wanted: Collection[str]) -> Iterator[Row]:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
+from genexp.core.errors import GenexpError
 from genexp.data import limits
 from genexp.data.row import Row, column_key
 from genexp.data.spec import FileOptions
-from genexp.errors import GenexpError
 
 log = logging.getLogger(__name__)
 

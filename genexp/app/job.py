@@ -1,0 +1,181 @@
+"""One Hydra job: check its config, give it a folder and fresh ranks, and return its objective."""
+
+import fcntl
+import math
+import os
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from genexp.app import devices, lifecycle
+from genexp.app.lifecycle import Job
+from genexp.app.preflight import preflight
+from genexp.app.supervisor import supervise
+from genexp.app.watchdog import WARNING_SIGNALS
+from genexp.core import secrets
+from genexp.core.errors import GenexpError, SettingError
+from genexp.runs import resume
+from genexp.runs.config import RunConfig, parse_config
+from genexp.runs.folder import RunFolder
+from genexp.tracking import console
+
+LEDGER = ".genexp-jobs"
+"""In a sweep's folder, how each job ended. A job may run in another process, or be refused a folder of its own."""
+
+_DIRECTIONS = {"higher": "maximize", "lower": "minimize"}
+# Overrides that say where and how a run is recorded, not what it is.
+_UNNAMED = ("resume=", "overwrite=", "wandb.", "sweep=")
+
+
+def run_job(composed: DictConfig) -> float | None:
+    console.set_up()
+    hydra = HydraConfig.get()
+    in_sweep = hydra.mode == RunMode.MULTIRUN
+    typed: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
+    overrides = [secrets.redact_override(each.lstrip("+")) for each in typed]
+    folder = RunFolder(Path(hydra.runtime.output_dir))
+    job = Job(
+        values={},
+        folder=folder,
+        overrides=[each for each in overrides if not each.startswith(_UNNAMED)],
+        sweep=Path(hydra.sweep.dir).resolve().name if in_sweep else None,
+    )
+    try:
+        return _run_in_sweep(job, composed, hydra) if in_sweep else _run(job, _resolve(composed, job))
+    except GenexpError as error:
+        console.error(str(error))
+        raise SystemExit(1) from None  # for any other exception, Hydra prints the overrides, secrets included
+    finally:
+        if in_sweep:
+            with suppress(OSError):
+                folder.path.rmdir()  # Hydra makes the folder even for a job that never uses it
+
+
+def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
+    """A failed job is recorded and scores worst, so that the sweep goes on."""
+    console.say(f"\nJob {hydra.job.num}: {' '.join(job.overrides)}")
+    direction = getattr(hydra.sweeper.get("direction"), "name", hydra.sweeper.get("direction"))
+    worst = -math.inf if direction == "maximize" else math.inf
+    _note_in_ledger(hydra, "started")
+    try:
+        config = _resolve(composed, job)
+        if direction and (wanted := _direction(config)) != direction:
+            raise SettingError("hydra.sweeper.direction", f"is {direction}, and {config.select} needs {wanted}")
+        value = _run(job, config)
+    except GenexpError as error:
+        console.error(str(error))
+        if not any(job.folder.path.glob("*")):
+            lifecycle.begin(job, None)
+            lifecycle.close_run(job.folder, "failed", secrets.scrub(str(error)))
+        value = None
+    else:
+        _note_in_ledger(hydra, "finished")
+    return worst if direction and (value is None or math.isnan(value)) else value
+
+
+def _note_in_ledger(hydra: Any, outcome: str) -> None:
+    with (Path(hydra.sweep.dir) / LEDGER).open("a") as ledger:
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        ledger.seek(0, os.SEEK_END)
+        print(hydra.job.num, outcome, file=ledger, flush=True)
+
+
+def _resolve(composed: DictConfig, job: Job) -> RunConfig:
+    secrets.remember_variables(str(OmegaConf.to_container(composed)))
+    try:
+        job.values.update(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
+    except OmegaConfBaseException as error:
+        raise SettingError(str(error.full_key), str(error).splitlines()[0]) from None
+    secrets.remember(job.values)
+    resume.check_secrets_given(job.values)
+    if lifecycle.was_requeued(job.folder):
+        job.values.update(resume="auto", overwrite=False)
+    return parse_config(job.values)
+
+
+def _run(job: Job, config: RunConfig) -> float | None:
+    if config.resume not in (None, "auto") and Path(str(config.resume)).resolve() != job.folder.path.resolve():
+        raise SettingError("resume", "a folder to resume goes on the command line. In a config file, use resume: auto")
+    placement = devices.place(config, [] if config.launch.device == "cpu" else devices.visible_gpus())
+    preflight(config)
+    if config.mode == "preview":
+        from genexp.app.preview import preview
+
+        preview(config)
+        return None
+    if "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        from genexp.app.worker import join_outer_launcher
+
+        if job.sweep:
+            raise GenexpError("a sweep starts its own ranks. Run it without torchrun, or use the submitit launcher.")
+        join_outer_launcher(job, config, placement.device)
+        return None
+    with lifecycle.open_run(job, config) as lock:
+        if resume.is_done(job.folder, config):
+            console.say(f"{job.folder.path} has already finished.")
+        else:
+            _launch(job, config, placement, lock)
+    results = job.folder.results()
+    return results["best"]["value"] if results and results["best"] else None
+
+
+def _launch(job: Job, config: RunConfig, placement: devices.Placement, lock: int) -> None:
+    if placement.gpus and placement.ranks > len(placement.gpus):
+        problem = f"launch.nproc: asks for {placement.ranks} ranks, and there are {len(placement.gpus)} GPUs"
+        lifecycle.close_run(job.folder, "failed", problem)
+        raise GenexpError(problem)
+    with ExitStack() as stack:
+        gpus = placement.gpus[: placement.ranks]  # one process that saw more would run DataParallel on them
+        if gpus and job.sweep:
+            gpus = stack.enter_context(devices.reserve_gpus(placement.gpus, placement.ranks))
+        order: dict[str, Any] = {"values": job.values, "folder": str(job.folder.path), "device": placement.device}
+        order |= {"secrets": list(secrets.known), "timeout": config.launch.timeout}
+        outcome = supervise(job.folder, order, placement.ranks, _environment(placement.ranks, gpus), lock)
+    lifecycle.close_run(job.folder, outcome.status, outcome.error)
+    if outcome.status == "interrupted":
+        console.say(f"Interrupted. To continue: python -m genexp resume={console.for_shell(job.folder.path)}")
+    elif outcome.error is None:
+        console.say(f"Run folder: {job.folder.path}")
+    warned = outcome.signal in WARNING_SIGNALS
+    if warned and outcome.status == "interrupted" and callable(signal.getsignal(outcome.signal or 0)):
+        signal.raise_signal(outcome.signal or 0)  # with the checkpoint saved, submitit's handler can requeue the job
+    if (outcome.signal and not warned) or outcome.status == "interrupted":
+        if outcome.error:
+            console.error(outcome.error)
+        # Hydra would swallow an ordinary exception and start the sweep's next job.
+        raise SystemExit(128 + (outcome.signal or signal.SIGTERM))
+    if outcome.error:
+        raise GenexpError(outcome.error)
+
+
+def _environment(ranks: int, gpus: list[str]) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, cores // ranks)),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "MASTER_ADDR": "127.0.0.1",
+        # Huge pages for large CPU tensors. Otherwise page faults can take as long as the arithmetic.
+        **({"THP_MEM_ALLOC_ENABLE": "1"} if sys.platform == "linux" and not gpus else {}),
+    }
+    return {**defaults, **os.environ, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+
+
+def _direction(config: RunConfig) -> str:
+    if config.objective is None:
+        raise SettingError("select", "this sweeper needs an objective, such as select=<evaluator>/<metric>")
+    return _DIRECTIONS[config.objective.better]
+
+
+def _direction_of_root(_root_: DictConfig) -> str:
+    section: Any = OmegaConf.to_container(_root_["eval"], resolve=True)
+    return _direction(parse_config({"mode": "eval", "eval": section, "select": _root_["select"]}))
+
+
+OmegaConf.register_new_resolver("genexp_direction", _direction_of_root, replace=True)

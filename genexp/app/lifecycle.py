@@ -1,0 +1,99 @@
+"""Opening a run folder for a job, and closing it with the job's outcome."""
+
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from genexp.core import secrets
+from genexp.core.errors import GenexpError, describe
+from genexp.reporting.report import write_run_report
+from genexp.runs import failures, ownership, recovery, resume
+from genexp.runs.config import RunConfig
+from genexp.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+Status = Literal["finished", "failed", "interrupted"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    values: dict[str, Any]
+    """The resolved config, secrets included."""
+    folder: RunFolder
+    overrides: list[str]
+    sweep: str | None
+
+
+@contextmanager
+def open_run(job: Job, config: RunConfig) -> Iterator[int]:
+    """Lock the folder and start a run in it, or continue the one that is there. Yields the lock's descriptor."""
+    run = job.folder
+    ownership.check_no_clash(run)
+    with run.lock() as lock:
+        if not ownership.holds_work(run) or config.overwrite:
+            ownership.clear(run, config)
+            begin(job, config)
+        elif config.resume:
+            resume.check_compatible(run, config)
+            resume.check_can_go_further(run, config)
+        else:
+            raise GenexpError(
+                f"{run.path} already holds a run. Continue it with resume=auto, replace it with overwrite=true, "
+                "or choose another hydra.run.dir."
+            )
+        if not (done := resume.is_done(run, config)):
+            recovery.find_restart(run)  # a run that can't go on is refused now, with its folder as it was
+        failures.forget(run)
+        run.update_manifest(
+            status="finished" if done else "running", error=None, slurm_job=os.environ.get("SLURM_JOB_ID")
+        )
+        yield lock
+
+
+def begin(job: Job, config: RunConfig | None) -> None:
+    """Write what is known before the ranks start. A job with a bad config has only its overrides."""
+    objective = config and config.objective
+    job.folder.write_manifest(
+        name=",".join(job.overrides) or job.folder.path.name,
+        overrides=job.overrides,
+        sweep=job.sweep,
+        working_folder=str(Path.cwd()),
+        wandb_id=uuid.uuid4().hex[:12],
+        exported=False,
+        select={"metric": objective.key, "better": objective.better} if objective else None,
+        evaluators={
+            name: {
+                metric: {"better": each.better, "mean_of": each.mean_of} for metric, each in evaluator.metrics.items()
+            }
+            for name, evaluator in (config.evaluators if config else {}).items()
+        },
+    )
+    job.folder.write_config(saved_values(job.values))
+
+
+def was_requeued(run: RunFolder) -> bool:
+    """Whether SLURM has started again the very job that this folder's run was last part of."""
+    job = os.environ.get("SLURM_JOB_ID")
+    restarted = job and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    return bool(restarted) and run.exists() and run.is_genexps() and run.manifest().get("slurm_job") == job
+
+
+def saved_values(values: dict[str, Any]) -> dict[str, Any]:
+    return dict(secrets.redact(values | {"resume": None, "overwrite": False}))
+
+
+def close_run(run: RunFolder, status: Status, error: str | None = None) -> None:
+    """Never raises: the job's own outcome matters more, and the disk may be full."""
+    if status == "failed" and (run / "results.json").exists():
+        status, error = "finished", None  # a refused attempt to continue leaves a finished run as it was
+    try:
+        run.update_manifest(status=status, error=error)
+        write_run_report(run)
+    except Exception as problem:
+        log.warning("The run's status or report was not written. %s", describe(problem))

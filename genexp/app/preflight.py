@@ -1,0 +1,77 @@
+"""Quick checks in the parent, so that a wrong path or column is reported before any rank starts."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from genexp.core.errors import SettingError, under_key
+from genexp.data.fingerprints import shared_rows
+from genexp.data.hub import is_dataset
+from genexp.data.loading import iter_examples
+from genexp.data.predictions import prediction_columns
+from genexp.data.spec import DataSpec
+from genexp.data.splits import parse_split, standard_name
+from genexp.evaluation.base import data_spec
+from genexp.runs.config import RunConfig
+from genexp.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def preflight(config: RunConfig) -> None:
+    name = config.model.name
+    if config.mode != "score" and name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
+        raise SettingError("model.name", f"{name} is not a folder")
+    if config.mode != "score" and RunFolder(Path(name)).exists():
+        raise SettingError(
+            "model.name", f"{name} is a run folder. Give {Path(name, 'model')}, or one of its checkpoints."
+        )
+    trains = config.mode in ("train", "preview") and config.has_training_data
+    if trains and _is_quick_to_read(config.data):
+        with under_key("data"):
+            _read_first_row(config.data)
+    for instance, evaluator in config.evaluators.items():
+        if _is_quick_to_read(evaluator.data):
+            with under_key(f"eval.{instance}"):
+                _read_first_row(data_spec(evaluator, with_model=config.mode != "score"))
+        if trains and (shared := _shared_rows(config.data, evaluator.data, instance)):
+            log.warning(
+                "eval.%s: %d of its rows are training rows, so its scores are not held out. "
+                "To split one file, use slices such as train[:90%%] and train[90%%:].",
+                instance,
+                shared,
+            )
+    if "per_device_eval_batch_size" in config.trainer:
+        log.warning("trainer.per_device_eval_batch_size has no effect. Each evaluator has its own `batch_size`.")
+
+
+def _is_quick_to_read(spec: DataSpec) -> bool:
+    """Hub datasets are checked by the ranks, still before any weights load."""
+    return not (spec.path and is_dataset(spec.path))
+
+
+def _read_first_row(spec: DataSpec) -> None:
+    with _no_warnings():
+        if spec.prediction_path:  # which row an index stands for depends on them all
+            prediction_columns(spec.prediction_path)
+            spec = replace(spec, prediction_path=None, prediction=None)
+        list(iter_examples(replace(spec, limit=1, shuffle=False)))
+
+
+def _shared_rows(training: DataSpec, held_out: DataSpec, instance: str) -> int:
+    names = [{standard_name(part.name) for part in parse_split(each.split)} for each in (training, held_out)]
+    if not _is_quick_to_read(training) and not Path(training.source).exists() and not names[0] & names[1]:
+        return 0  # spares a download
+    with under_key(f"eval.{instance}"), _no_warnings():
+        return shared_rows(training, held_out)
+
+
+@contextmanager
+def _no_warnings() -> Iterator[None]:
+    logging.disable(logging.WARNING)  # the ranks read the whole file, and warn then
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

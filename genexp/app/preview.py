@@ -1,0 +1,83 @@
+"""`mode=preview`: what the model would read and learn from, shown without loading its weights."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import transformers
+
+from genexp.codecs.codec import Codec
+from genexp.codecs.encoders import ClassifierCodec
+from genexp.core.errors import under_key
+from genexp.core.requests import IGNORED_LABEL, Encoded
+from genexp.data.example import Example
+from genexp.evaluation.base import encoded_parts
+from genexp.evaluation.predict import Requests
+from genexp.evaluation.task import make_tasks
+from genexp.models.blueprint import open_model
+from genexp.runs.config import RunConfig
+from genexp.tracking import console
+from genexp.training.dataset import labels_in, training_sequences
+
+_SHOWN = 3
+_LONGEST_SHOWN = 1500
+_OPEN, _CLOSE = "\u27e6", "\u27e7"
+
+
+def preview(config: RunConfig) -> None:
+    transformers.utils.logging.set_verbosity_error()
+    with under_key("data"):
+        labels = labels_in(config) if config.has_training_data else None
+    codec = open_model(config.model, labels).codec
+    console.say(f"Tokens between {_OPEN} and {_CLOSE} carry loss, or are scored.")
+    if config.has_training_data:
+        with under_key("data"):
+            _show("data", training_sequences(config.data, codec), codec)
+    for task in make_tasks(config.evaluators, codec):
+        units = task.predictor.units if isinstance(task.predictor, Requests) else []
+        _show(
+            f"eval.{task.name}", (part for unit in units for part in encoded_parts(unit.request)), codec, task.examples
+        )
+
+
+def _show(title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequence[Example] = ()) -> None:
+    console.say(f"\n== {title}")
+    lengths, with_loss, cut = [], [], 0
+    for number, sequence in enumerate(sequences):
+        if number < _SHOWN:
+            text = _rendered(sequence, codec)
+            if len(text) > _LONGEST_SHOWN:
+                text = f"{text[: _LONGEST_SHOWN // 2]}\n[...]\n{text[-_LONGEST_SHOWN // 2 :]}"
+            console.say(f"\n-- {sequence.origin}" + (f" (image: {sequence.image})" if sequence.image else ""))
+            console.say(text)
+            if examples and sequence.labels is None:
+                console.say(f"-> {list(examples[sequence.index].references) or examples[sequence.index].label}")
+        lengths.append(len(sequence.ids))
+        cut += sequence.cut
+        if sequence.labels is not None and codec.kind != "classifier":
+            with_loss.append(int((sequence.labels != IGNORED_LABEL).sum()))
+    console.say(f"\n{len(lengths):,} sequences, {cut:,} of them cut to fit.")
+    rows = [_statistics(name, values) for name, values in (("input", lengths), ("with loss", with_loss)) if values]
+    console.table(["tokens", "min", "median", "95%", "max", "total"], rows)
+
+
+def _statistics(name: str, values: Sequence[int]) -> list[object]:
+    return [name, *(int(each) for each in np.percentile(values, [0, 50, 95, 100])), sum(values)]
+
+
+def _rendered(sequence: Encoded, codec: Codec) -> str:
+    decode, ids = codec.tokenizer.decode, sequence.ids.tolist()
+    if sequence.labels is None:
+        return str(decode(ids))
+    labels = sequence.labels.tolist()
+    if isinstance(codec, ClassifierCodec):
+        return f"{decode(ids)} -> {_OPEN}{', '.join(codec.classes[each] for each in labels)}{_CLOSE}"
+    if not codec.continues_prompt:
+        return f"{decode(ids)} -> {_OPEN}{decode(labels)}{_CLOSE}"
+
+    def runs() -> Iterator[str]:
+        for has_loss, run in itertools.groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != IGNORED_LABEL):
+            text = decode([token for token, _ in run])
+            yield f"{_OPEN}{text}{_CLOSE}" if has_loss else text
+
+    return "".join(runs())

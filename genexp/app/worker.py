@@ -1,0 +1,141 @@
+"""One rank of a job, started by genexp's supervisor or by an outer launcher such as torchrun."""
+
+import datetime
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from genexp.app import lifecycle
+from genexp.app.watchdog import Watchdog
+from genexp.core import secrets
+from genexp.core.errors import GenexpError, Interrupted, SettingError
+from genexp.runs import failures, resume
+from genexp.runs.config import RunConfig, parse_config
+from genexp.runs.folder import RunFolder
+from genexp.tracking import console
+
+# Ranks get this long to find each other. After that the watchdog decides, since it knows whether any rank advances.
+_LEAST_JOINING_SECONDS = 120
+_COLLECTIVE_TIMEOUT = datetime.timedelta(days=7)
+
+
+def main(message: str) -> None:
+    order = json.loads(message)
+    run, rank = RunFolder(Path(order["folder"])), int(os.environ["RANK"])
+    secrets.known.update(order["secrets"])
+    console.attach_rank(run / "logs" / f"rank{rank}.log", rank)
+    watchdog = Watchdog(run, rank, order["parent"], order["timeout"])
+
+    def work() -> None:
+        config = parse_config(order["values"])
+        if int(os.environ["WORLD_SIZE"]) > 1 or config.fsdp.enabled:
+            _join_group(config, order["device"], store=order["store"])
+        else:
+            del os.environ["LOCAL_RANK"]  # or accelerate would set up a process group for one rank
+        _execute(config, order["values"], run, order["device"], watchdog)
+
+    _guarded(work, watchdog)
+
+
+def join_outer_launcher(job: lifecycle.Job, config: RunConfig, device: str) -> None:
+    """Every rank has run Hydra by itself. Rank 0's folder counts, and rank 0 does the supervisor's bookkeeping."""
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true" and not config.fsdp.enabled:
+        raise SettingError("fsdp", "the launcher asks for FSDP, and the config doesn't. Add fsdp=full_shard.")
+    from genexp.core import ranks
+
+    _join_group(config, device, store=None)
+    rank, own_folder = ranks.rank(), job.folder.path
+    job = replace(job, folder=RunFolder(ranks.from_first(own_folder)))
+    run = job.folder
+    if own_folder != run.path:
+        with suppress(OSError):
+            own_folder.rmdir()
+    with ExitStack() as stack:
+        refusal = None
+        try:
+            if rank == 0:
+                stack.enter_context(lifecycle.open_run(job, config))
+        except GenexpError as error:
+            refusal = str(error)
+        if refusal := ranks.from_first(refusal):
+            raise GenexpError(refusal)
+        if not ranks.minimum(run.exists()):
+            raise GenexpError(f"not every node can see {run.path}. The run folder must be on a shared file system.")
+        console.attach_rank(run / "logs" / f"rank{rank}.log", rank)
+        if ranks.from_first(rank == 0 and resume.is_done(run, config)):
+            console.say(f"{run.path} has already finished.")
+            return
+        parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        watchdog = Watchdog(run, rank, parent, config.launch.timeout)
+        watchdog.before_exit.append(lambda status: _report_early_exit(run, rank, status))
+        _guarded(lambda: _execute(config, job.values, run, device, watchdog), watchdog)
+        if rank == 0:
+            lifecycle.close_run(run, "finished")
+            console.say(f"Run folder: {run.path}")
+
+
+def _report_early_exit(run: RunFolder, rank: int, status: int) -> None:
+    causes = failures.recorded(run)
+    error = failures.explain(causes[0], run) if causes else None
+    if error and rank in (0, causes[0].rank):  # the launcher may kill rank 0 before it has noticed
+        console.error(error)
+    if rank == 0:
+        lifecycle.close_run(run, "interrupted" if status == failures.EXIT_INTERRUPTED else "failed", error)
+
+
+def _guarded(work: Callable[[], None], watchdog: Watchdog) -> None:
+    try:
+        work()
+    except Interrupted:
+        watchdog.exit(failures.EXIT_INTERRUPTED)
+    except BaseException as error:
+        watchdog.fail(error)
+
+
+def _join_group(config: RunConfig, device: str, store: str | None) -> None:
+    import torch
+    import torch.distributed as dist
+
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    try:
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
+            store=dist.FileStore(store, size) if store else None,
+            rank=rank,
+            world_size=size,
+            timeout=datetime.timedelta(seconds=max(_LEAST_JOINING_SECONDS, config.launch.timeout)),
+        )
+    except RuntimeError as error:
+        raise GenexpError(
+            f"rank {rank} can't reach the other ranks. If they are on several nodes, set GLOO_SOCKET_IFNAME (and "
+            f"NCCL_SOCKET_IFNAME) to the network interface that joins those. {str(error).splitlines()[0]}"
+        ) from None
+    world: Any = dist.group.WORLD
+    world.set_timeout(_COLLECTIVE_TIMEOUT)
+
+
+def _execute(config: RunConfig, values: dict[str, Any], run: RunFolder, device: str, watchdog: Watchdog) -> None:
+    import torch
+    import torch.distributed as dist
+
+    from genexp.app.runner import Runner
+
+    if config.launch.threads:
+        torch.set_num_threads(config.launch.threads)
+    where = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu")
+    Runner(config, lifecycle.saved_values(values), run, where, watchdog).run()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.stdin.read())

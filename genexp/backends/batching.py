@@ -1,0 +1,73 @@
+"""How much goes into one batch, and backing off when that was too much."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Literal
+
+import torch
+
+from genexp.models.memory import free_bytes
+
+log = logging.getLogger(__name__)
+
+_MOST_HALVINGS = 14
+
+
+class Budget:
+    """Caps that don't depend on the number of examples, which is what keeps memory flat."""
+
+    def __init__(self, batch_size: int | Literal["auto"], device: torch.device) -> None:
+        self._batch_size, self._device = batch_size, device
+        self._on_gpu = device.type == "cuda"
+        self._halvings = 0
+
+    @property
+    def rows(self) -> int:
+        if self._batch_size != "auto":
+            return self._batch_size
+        return self._scaled(512 if self._on_gpu else 64)
+
+    @property
+    def tokens(self) -> int:
+        """Tokens in one forward pass. A single longer sequence still runs, alone."""
+        return self._scaled(16384 if self._on_gpu else 1024)
+
+    @property
+    def logits_tile(self) -> tuple[int, int]:
+        """The positions and vocabulary entries whose logits exist at one time. On a CPU, that stays in its cache."""
+        return self.tokens // (4 if self._on_gpu else 1) or 1, 16384 if self._on_gpu else 1024
+
+    @property
+    def cache_bytes(self) -> int:
+        share = free_bytes(self._device) // 3
+        return self._scaled(share if self._on_gpu else min(share, 384 << 20))
+
+    def back_off(self) -> bool:
+        """Halve every cap, for the rest of the run. False if that can't help."""
+        if self._batch_size != "auto" or self._halvings == _MOST_HALVINGS:
+            return False
+        self._halvings += 1
+        log.warning("Out of memory while evaluating. Going on with at most %d rows a batch.", self.rows)
+        return True
+
+    def _scaled(self, cap: int) -> int:
+        return max(1, cap >> self._halvings)
+
+
+def batches(
+    positions: Sequence[int],
+    length: Callable[[int], int],
+    max_rows: int,
+    max_tokens: int,
+    group: Callable[[int], Hashable] = lambda _: None,
+) -> Iterator[list[int]]:
+    """Batches of like length, longest first so that running out of memory happens early. Groups never mix."""
+    groups: dict[Hashable, list[int]] = {}
+    for position in sorted(positions, key=length, reverse=True):
+        groups.setdefault(group(position), []).append(position)
+    for members in groups.values():
+        start = 0
+        while start < len(members):
+            rows = max(1, min(max_rows, max_tokens // max(1, length(members[start]))))
+            yield members[start : start + rows]
+            start += rows

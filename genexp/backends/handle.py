@@ -1,0 +1,166 @@
+"""The model as an evaluator sees it. It batches, picks the fastest right path, and backs off on out-of-memory."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from genexp.backends import architectures
+from genexp.backends.batching import Budget, batches
+from genexp.backends.likelihood import Group, packed_likelihoods, plain_likelihoods
+from genexp.backends.packed import packed
+from genexp.backends.packed_decoding import PackedDecoder
+from genexp.backends.plain_decoding import generate_batch
+from genexp.backends.sampling import Draw, Ending, Sampler
+from genexp.codecs.codec import Codec, Inputs
+from genexp.core import heartbeat
+from genexp.core.errors import GenexpError
+from genexp.core.requests import Encoded, Generate, Generation, Likelihood
+from genexp.core.wrappers import base_of
+from genexp.models.memory import is_out_of_memory
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+T = TypeVar("T")
+
+# What an image counts as when sizing a batch.
+_IMAGE_TOKENS = 512
+# Without a row of logits per token, a batch can hold this many times more tokens.
+_ROOM_WITHOUT_LOGITS = 8
+
+
+@dataclass(kw_only=True)
+class ModelHandle:
+    """Results come back in the order of the requests. No method waits for another rank's results."""
+
+    module: PreTrainedModel
+    codec: Codec
+    device: torch.device
+    budget: Budget
+    seed: int
+    advance: Callable[[float], None]
+    paths: list[str] = field(default_factory=list)
+    """Which code path each call took, and why."""
+
+    def generate(self, prompts: Sequence[Encoded], options: Generate) -> list[Generation]:
+        if not prompts:
+            return []
+        samples = options.num_return_sequences
+        draws = [Draw(prompt, sample) for prompt in prompts for sample in range(samples)]
+        generation_config = getattr(base_of(self.module), "generation_config", None)
+        ending = Ending(self.codec, options, generation_config, prompts[0].chat)
+        sampler = Sampler(options, self.seed, self.device)
+        processors = architectures.logits_processors(self.module, options)
+        obstacle = architectures.why_not_packed(self.module)
+        obstacle = obstacle or ("beam search" if options.num_beams > 1 else ", ".join(processors))
+        self.paths.append(f"model.generate ({obstacle})" if obstacle else "packed decoding")
+
+        def fast(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
+            with packed(base_of(self.module), self.device) as model:
+                yield from PackedDecoder(model, self.budget, sampler, ending, options.max_new_tokens).run(draws, todo)
+
+        def plain(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
+            # Logits processors read a decoder's padding as text.
+            pads = architectures.pads_safely(self.module) and not (processors and self.codec.continues_prompt)
+            tokens = _ROOM_WITHOUT_LOGITS * self.budget.tokens // options.num_beams
+            for batch in self._plan([draws[each].prompt for each in todo], tokens, pads, options.max_new_tokens):
+                chosen = [draws[todo[each]] for each in batch]
+                inputs = self._on_device(self.codec.prompt_inputs([draw.prompt for draw in chosen]))
+                rows = generate_batch(self.module, self.codec, inputs, chosen, options, sampler, ending)
+                yield from zip((todo[each] for each in batch), rows, strict=True)
+
+        outputs = [ending.text(tokens) for tokens in self._run(plain if obstacle else fast, len(draws), 1 / samples)]
+        per_prompt = (outputs[start : start + samples] for start in range(0, len(outputs), samples))
+        return [
+            Generation(tuple(text for text, _ in each), sum(truncated for _, truncated in each) / samples)
+            for each in per_prompt
+        ]
+
+    def loglikelihood(self, groups: Sequence[Group]) -> list[list[Likelihood]]:
+        """The likelihood of each sequence's labelled tokens. A group's common start is computed once."""
+        obstacle = architectures.why_not_packed(self.module) or architectures.why_not_tiled(self.module)
+        self.paths.append(f"model.forward ({obstacle})" if obstacle else "packed scoring")
+
+        def fast(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:
+            with packed(base_of(self.module), self.device) as model:
+                yield from packed_likelihoods(model, self.budget, groups, todo)
+
+        def forward(batch: Sequence[Encoded]) -> tuple[torch.Tensor, torch.Tensor]:
+            inputs, labels = self.codec.scoring_inputs(batch)
+            return self.module(**self._on_device(inputs), use_cache=False).logits, labels
+
+        def plan(sequences: Sequence[Encoded]) -> Iterator[list[int]]:
+            pads = not architectures.depends_on_batch_length(self.codec.config)
+            return self._plan(sequences, self.budget.tokens, pads)
+
+        def plain(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:
+            return plain_likelihoods(forward, plan, self.budget, groups, todo)
+
+        return self._run(plain if obstacle else fast, len(groups))
+
+    def classify(self, texts: Sequence[Encoded]) -> list[list[str]]:
+        """Each text's predicted classes: the likeliest one, or for a multi-label model all above one half."""
+        self.paths.append("model.forward")
+        codec: Any = self.codec
+
+        def plain(todo: list[int]) -> Iterator[tuple[int, list[str]]]:
+            for batch in self._plan([texts[each] for each in todo], 2 * self.budget.tokens, True):
+                chosen = [texts[todo[each]] for each in batch]
+                logits = self.module(**self._on_device(codec.prompt_inputs(chosen))).logits.cpu()
+                for each, text, row in zip(batch, chosen, logits, strict=True):
+                    if row.isnan().any():
+                        raise GenexpError(f"{text.origin}: the model's output is NaN")
+                    classes = (row > 0).nonzero()[:, 0].tolist() if codec.multi_label else [int(row.argmax())]
+                    yield todo[each], [codec.classes[position] for position in classes]
+
+        return self._run(plain, len(texts))
+
+    def _run(self, work: Callable[[list[int]], Any], count: int, weight: float = 1) -> list[Any]:
+        """Collect `work`'s (position, result) pairs, redoing only the unfinished ones after running out of memory."""
+        results: dict[int, Any] = {}
+        while todo := [position for position in range(count) if position not in results]:
+            try:
+                with closing(work(todo)) as finished:
+                    for position, result in finished:
+                        results[position] = result
+                        self.advance(weight)
+                        heartbeat.beat()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not self.budget.back_off():
+                    raise GenexpError(
+                        "out of memory while evaluating. Use `batch_size: auto`, `fsdp.eval_weights=sharded`, "
+                        f"or shorter sequences. ({error})"
+                    ) from error
+            else:
+                break
+            gc.collect()
+            torch.cuda.empty_cache()
+        return [results[position] for position in range(count)]
+
+    def _plan(self, sequences: Sequence[Encoded], tokens: int, pads: bool, growth: int = 0) -> Iterator[list[int]]:
+        def length(position: int) -> int:
+            each = sequences[position]
+            target = 0 if self.codec.continues_prompt or each.labels is None else len(each.labels)
+            return len(each.ids) + target + growth + (_IMAGE_TOKENS if each.image else 0)
+
+        def group(position: int) -> Hashable:
+            return sequences[position].image is None, pads or len(sequences[position].ids)
+
+        return batches(range(len(sequences)), length, self.budget.rows, tokens, group)
+
+    def _on_device(self, inputs: Inputs) -> Inputs:
+        dtype = next(self.module.parameters()).dtype
+        return {
+            name: value.to(self.device, dtype if value.is_floating_point() else None)
+            if torch.is_tensor(value)
+            else value
+            for name, value in inputs.items()
+        }

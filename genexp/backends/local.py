@@ -1,0 +1,56 @@
+"""The back end for a model in this process, whole or sharded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from genexp.backends.batching import Budget
+from genexp.backends.handle import ModelHandle
+from genexp.codecs.codec import Codec
+from genexp.core.requests import EvalWeights
+from genexp.core.wrappers import unwrap
+from genexp.models.gathering import compute_device, hold_weights
+from genexp.models.memory import return_freed_memory
+
+
+@dataclass
+class LocalBackend:
+    model: torch.nn.Module
+    codec: Codec
+    weights: EvalWeights = "auto"
+    seed: int = 0
+    budgets: dict[str, Budget] = field(default_factory=dict)
+    """By evaluator, so that one that ran out of memory stays careful."""
+
+    @contextmanager
+    def serve(
+        self, name: str, batch_size: int | Literal["auto"], advance: Callable[[float], None]
+    ) -> Iterator[ModelHandle]:
+        model = unwrap(self.model)
+        device = compute_device(model)
+        budget = self.budgets.setdefault(name, Budget(batch_size, device))
+        with _in_eval_mode(model), torch.no_grad(), hold_weights(model, self.weights) as held:
+            yield ModelHandle(
+                module=model,
+                codec=self.codec,
+                device=device,
+                budget=budget,
+                seed=self.seed,
+                advance=advance,
+                paths=[f"{held} weights"],
+            )
+        return_freed_memory()
+
+
+@contextmanager
+def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

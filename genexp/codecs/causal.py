@@ -1,0 +1,143 @@
+"""Inputs for decoder-only models, where the prompt and the answer are one sequence."""
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from genexp.codecs.codec import Codec, Inputs, first_set, pad
+from genexp.core.errors import GenexpError
+from genexp.core.requests import IGNORED_LABEL, Encoded, Kind
+from genexp.data.example import Example
+
+# lm-eval's choice for models that state no context length.
+_DEFAULT_WINDOW = 2048
+
+
+class CausalCodec(Codec):
+    kind: ClassVar[Kind] = "causal"
+
+    def prompt(self, example: Example, room: int = 0) -> Encoded:
+        ids = self.prompt_ids(example, self.prompt_text(example))
+        limit = self.max_length(example) - room
+        if limit < 2:
+            raise GenexpError(f"`max_new_tokens` is {room}, which leaves no room for a prompt in {limit + room} tokens")
+        cut = self.must_cut(example, len(ids), limit)
+        return self.encoded(example, self._keep_end(ids, ids, limit), cut=cut)
+
+    def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
+        return self._pair(example, target, training, earlier_answers=True)
+
+    def choice(self, example: Example, text: str) -> Encoded:
+        return self._pair(example, text, training=False, earlier_answers=False)
+
+    def _pair(self, example: Example, target: str, training: bool, earlier_answers: bool) -> Encoded:
+        prompt, answer = self.split_text(example, target, training)
+        ids = self.prompt_ids(example, prompt)
+        answer_ids = self._continuation(example, prompt, ids, answer)
+        ends_turn = example.messages is not None and self.chat.end_of_turn
+        if training and not ends_turn and self.eos_id is not None and answer_ids[-1:] != [self.eos_id]:
+            answer_ids.append(self.eos_id)
+        labels = (
+            self._prompt_labels(example, prompt, ids) if earlier_answers else [IGNORED_LABEL] * len(ids)
+        ) + answer_ids
+        ids = ids + answer_ids
+        limit = self.max_length(example) + (not training)  # the last token of a scored text is never an input
+        if cut := self.must_cut(example, len(ids), limit):
+            # The prompt's start goes first. An answer that would crowd out the prompt loses its end.
+            prompt_length = len(ids) - len(answer_ids)
+            kept = min(prompt_length, limit // 2) if len(answer_ids) >= limit - 1 else 0
+            end = prompt_length + limit - kept if kept else len(ids)
+            ids, labels = self._keep_end(ids, ids[:end], limit), self._keep_end(ids, labels[:end], limit)
+            labels[0] = IGNORED_LABEL
+        return self.encoded(example, ids, labels, cut=cut)
+
+    def document(self, example: Example) -> list[int]:
+        """A plain text's training tokens, which end with EOS."""
+        return self.lead + self.tokenize(example.text or "") + ([] if self.eos_id is None else [self.eos_id])
+
+    def windows(self, example: Example, window: int | None, stride: int | None) -> list[Encoded]:
+        """Windows that score every token of the text once, each with all the context that fits."""
+        window = window or example.spec.max_length or self.context_length or _DEFAULT_WINDOW
+        stride = stride or window
+        if self.positions and window > self.positions:
+            raise GenexpError(f"`window` is {window}, and the model has {self.positions} positions")
+        if stride > window:
+            raise GenexpError(f"`stride` is {stride}, more than the window of {window}")
+        ids = np.asarray([self.start_id, *self.tokenize(example.text or "")], dtype=np.int32)
+        windows, scored = [], 1
+        while scored < len(ids):
+            end = min(len(ids), scored + (window if scored == 1 else stride))
+            start = max(0, end - window - 1)
+            labels = ids[start:end].copy()
+            labels[: scored - start] = IGNORED_LABEL
+            windows.append(Encoded(ids=ids[start:end], labels=labels, index=example.index, origin=example.origin))
+            scored = end
+        return windows
+
+    def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        return self.padded_inputs([each.ids for each in batch], left=True)
+
+    def training_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        labels = pad([each.labels for each in batch], IGNORED_LABEL)
+        return self.padded_inputs([each.ids for each in batch]) | {"labels": labels}
+
+    def scoring_inputs(self, batch: Sequence[Encoded]) -> tuple[Inputs, torch.Tensor]:
+        labels = pad([each.labels for each in batch], IGNORED_LABEL)
+        return self.padded_inputs([each.ids[:-1] for each in batch]), labels[:, 1:]
+
+    @functools.cached_property
+    def lead(self) -> list[int]:
+        """The special tokens that the tokenizer puts before a text."""
+        plain, special = self.tokenize("a"), self.tokenize("a", special=True)
+        return special[: special.index(plain[0])] if plain[0] in special else []
+
+    @property
+    def start_id(self) -> int:
+        return int(first_set(self.tokenizer.bos_token_id, self.eos_id, self.pad_id))
+
+    def prompt_ids(self, example: Example, text: str) -> list[int]:
+        ids = self.tokenize(text)
+        # A chat template writes its own BOS.
+        if example.messages is None and ids[: len(self.lead)] != self.lead:
+            ids = self.lead + ids
+        return ids or [self.start_id]
+
+    def split_text(self, example: Example, target: str, training: bool) -> tuple[str, str]:
+        prompt = self.prompt_text(example)
+        if example.messages:
+            return prompt, self.chat.answer(example.messages, target, example.image is not None, example.origin)
+        answer = (example.spec.separator if prompt else "") + target
+        if training:
+            return prompt, answer
+        # As in lm-eval, white space that ends the prompt belongs to the answer's first token.
+        kept = prompt.rstrip()
+        return kept, prompt[len(kept) :] + answer
+
+    def _continuation(self, example: Example, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
+        """The answer's tokens in context, unless a token would span the join and alter the prompt's."""
+        whole = self.prompt_ids(example, prompt + answer)
+        if len(whole) > len(prompt_ids) and whole[: len(prompt_ids)] == prompt_ids:
+            return whole[len(prompt_ids) :]
+        return self.tokenize(answer)
+
+    def _prompt_labels(self, example: Example, prompt: str, ids: list[int]) -> list[int]:
+        """Within a prompt, only a conversation's earlier assistant turns carry loss."""
+        with_image = example.image is not None
+        spans = self.chat.earlier_answers(example.messages, with_image, example.origin) if example.messages else []
+        if not spans:
+            return [IGNORED_LABEL] * len(ids)
+        offsets = self.tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        return [
+            token if any(start < token_end <= end for start, end in spans) else IGNORED_LABEL
+            for token, (_, token_end) in zip(ids, offsets, strict=True)
+        ]
+
+    def _keep_end(self, ids: list[int], values: list[int], limit: int) -> list[int]:
+        """The last `limit` values. A leading BOS stays, because models lean on it."""
+        if len(values) <= limit:
+            return values
+        keep = int(ids[0] == self.tokenizer.bos_token_id)
+        return values[:keep] + values[len(values) - limit + keep :]

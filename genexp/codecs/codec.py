@@ -1,0 +1,159 @@
+"""What all codecs share. A codec turns examples into the inputs of one kind of model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+import numpy as np
+import torch
+
+from genexp.codecs import long_texts
+from genexp.codecs.chat import ChatTemplate
+from genexp.core.errors import GenexpError
+from genexp.core.requests import IGNORED_LABEL, Encoded, Kind
+from genexp.data.example import Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+
+Inputs = dict[str, Any]
+Processor: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin"
+
+# Tokenizers report a huge number when they know no limit.
+_NO_LIMIT = 1_000_000_000
+
+
+class Codec:
+    kind: ClassVar[Kind]
+    continues_prompt: ClassVar[bool] = True
+    """Whether the answer extends the prompt's own sequence, as in a decoder-only model."""
+
+    def __init__(self, config: PreTrainedConfig, processor: Processor) -> None:
+        self.config = config
+        self.processor = processor
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.chat = ChatTemplate(processor if processor.chat_template else self.tokenizer, self.tokenizer)
+        self.eos_id: int | None = first_set(self.tokenizer.eos_token_id, self.tokenizer.sep_token_id)
+        self.pad_id: int = first_set(self.tokenizer.pad_token_id, self.eos_id, 0)
+        self.positions: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+
+    def prompt(self, example: Example, room: int = 0) -> Encoded:
+        """The input to generate from, leaving `room` for the new tokens."""
+        raise NotImplementedError
+
+    def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
+        """The prompt and `target`, with labels on the target alone. For training it ends with EOS."""
+        raise GenexpError(f"a {self.kind} model can't score or learn a `target`")
+
+    def choice(self, example: Example, text: str) -> Encoded:
+        """As `pair`, but a conversation's earlier answers are only context."""
+        return self.pair(example, text)
+
+    def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        return self.padded_inputs([each.ids for each in batch])
+
+    def training_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        return self.prompt_inputs(batch) | {"labels": pad([each.labels for each in batch], IGNORED_LABEL)}
+
+    def scoring_inputs(self, batch: Sequence[Encoded]) -> tuple[Inputs, torch.Tensor]:
+        """Inputs, and the token that each of the last logits should predict."""
+        inputs = self.training_inputs(batch)
+        if not self.continues_prompt:
+            return inputs, inputs["labels"]
+        return inputs, inputs.pop("labels").roll(-1, dims=1)
+
+    def new_tokens(self, output: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        """What `generate` added: everything after the prompt, or after the decoder's start token."""
+        return output[:, inputs["input_ids"].shape[1] if self.continues_prompt else 1 :]
+
+    def generate_options(self, end_ids: Iterable[int]) -> dict[str, Any]:
+        return {"eos_token_id": sorted(end_ids) or None, "pad_token_id": self.pad_id}
+
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        splits = len(text) > long_texts.PIECE and not special and self.tokenizer.is_fast
+        if splits and (ids := long_texts.tokenize_in_pieces(self.tokenizer, text)):
+            return ids
+        return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def prompt_text(self, example: Example) -> str:
+        """The prompt as the model reads it, chat template included."""
+        if example.messages:
+            return self.chat.prompt(example.messages, example.image is not None, example.origin)
+        return example.prompt or example.text or ""
+
+    @functools.cached_property
+    def context_length(self) -> int | None:
+        stated = self.tokenizer.model_max_length if self.tokenizer.model_max_length < _NO_LIMIT else None
+        if self.continues_prompt:
+            return self.positions or stated
+        # An encoder may reserve positions (RoBERTa's 514 hold 512 tokens).
+        return min(filter(None, (self.positions, stated)), default=None)
+
+    def max_length(self, example: Example) -> int:
+        asked = example.spec.max_length
+        if asked and self.positions and asked > self.positions:
+            raise GenexpError(f"`max_length` is {asked}, and the model has {self.positions} positions")
+        return asked or self.context_length or _NO_LIMIT
+
+    def must_cut(self, example: Example, length: int, limit: int) -> bool:
+        if length > limit and example.spec.too_long == "error":
+            raise GenexpError(
+                f"{example.origin}: {length} tokens, and {limit} fit. Shorten it, or set `too_long: truncate`."
+            )
+        return length > limit
+
+    def padded_inputs(self, ids: Sequence[Any], *, left: bool = False) -> Inputs:
+        masks = [np.ones(len(each), dtype=np.int64) for each in ids]
+        return {"input_ids": pad(ids, self.pad_id, left=left), "attention_mask": pad(masks, 0, left=left)}
+
+    def encoded(
+        self, example: Example, ids: Sequence[int], labels: Sequence[int] | None = None, **more: Any
+    ) -> Encoded:
+        if example.image is not None and self.kind != "vision":
+            raise GenexpError(f"{example.origin}: the data has an image, and a {self.kind} model can't see it")
+        return Encoded(
+            ids=np.asarray(ids, dtype=np.int32),
+            labels=None if labels is None else np.asarray(labels, dtype=np.int32),
+            image=example.image,
+            index=example.index,
+            origin=example.origin,
+            chat=example.messages is not None,
+            **more,
+        )
+
+    def encoder_input(self, example: Example, text: str, pair: str | None = None) -> tuple[Any, bool]:
+        """An encoder's tokens, keeping the start of a text that is too long, and whether it was."""
+        limit = self.max_length(example)
+        most = max(long_texts.PIECE, 64 * limit)  # far more characters than can fit
+        end = slice(most) if self.tokenizer.truncation_side == "right" else slice(-most, None)
+        text, pair = text[end], pair and pair[end]
+        tokens = self.tokenizer(text, pair, verbose=False)
+        if cut := self.must_cut(example, len(tokens["input_ids"]), limit):
+            tokens = self.tokenizer(text, pair, truncation=True, max_length=limit)
+        return tokens, cut
+
+    def target_ids(self, example: Example, target: str, training: bool) -> tuple[list[int], bool]:
+        """A separate decoder's labels, and whether they were cut."""
+        ids = list(self.tokenizer(text_target=target, add_special_tokens=training, verbose=False)["input_ids"])
+        if training and self.eos_id is not None and ids[-1:] != [self.eos_id]:
+            ids.append(self.eos_id)
+        limit = self.max_length(example)
+        return ids[:limit], self.must_cut(example, len(ids), limit)
+
+
+def pad(rows: Sequence[Any], value: int, *, left: bool = False) -> torch.Tensor:
+    width = max(map(len, rows))
+    padded = np.full((len(rows), width), value, dtype=np.int64)
+    for line, row in zip(padded, rows, strict=True):
+        start = width - len(row) if left else 0
+        line[start : start + len(row)] = row
+    return torch.from_numpy(padded)
+
+
+def first_set(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)

@@ -1,0 +1,96 @@
+"""Inputs for models that read their text with an encoder: encoder-decoders and classifiers."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from genexp.codecs.codec import Codec, Inputs, Processor, pad
+from genexp.core.errors import GenexpError, unknown
+from genexp.core.requests import Encoded
+from genexp.data.example import Example
+from genexp.data.labels import class_names, label_names
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+log = logging.getLogger(__name__)
+
+
+class Seq2SeqCodec(Codec):
+    kind = "seq2seq"
+    continues_prompt = False
+
+    def prompt(self, example: Example, room: int = 0) -> Encoded:
+        tokens, cut = self.encoder_input(example, self.prompt_text(example))
+        return self.encoded(example, tokens["input_ids"], cut=cut)
+
+    def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
+        source = self.prompt(example)
+        labels, cut = self.target_ids(example, target, training)
+        return self.encoded(example, source.ids.tolist(), labels, cut=source.cut or cut)
+
+
+class ClassifierCodec(Codec):
+    kind = "classifier"
+    continues_prompt = False
+
+    def __init__(self, config: PreTrainedConfig, processor: Processor) -> None:
+        super().__init__(config, processor)
+        self.classes = [str(config.id2label[position]) for position in range(config.num_labels)]
+        self._positions = {"".join(label_names(name)): position for position, name in enumerate(self.classes)}
+        self._matched: dict[tuple[str, ...], list[int]] = {(): []}
+        self.multi_label = config.problem_type == "multi_label_classification"
+
+    def prompt(self, example: Example, room: int = 0) -> Encoded:
+        tokens, cut = self.encoder_input(example, self.prompt_text(example), example.text_pair)
+        type_ids = np.asarray(tokens["token_type_ids"], dtype=np.int32) if "token_type_ids" in tokens else None
+        return self.encoded(example, tokens["input_ids"], type_ids=type_ids, cut=cut)
+
+    def class_positions(self, example: Example) -> list[int]:
+        """The row's classes. A label is a class's name or, failing that, its position."""
+        if isinstance(example.label, list) and not self.multi_label:
+            raise GenexpError(f"{example.origin}: a list of labels needs a multi-label model (`model.multi_label`)")
+        named, positions = self._by_name(class_names(example.label)), []
+        for name in label_names(example.label):
+            if named:
+                positions.append(named[int(name)])
+            elif name in self._positions:
+                positions.append(self._positions[name])
+            elif name.isdecimal() and int(name) < len(self.classes):
+                positions.append(int(name))
+            else:
+                raise GenexpError(f"{example.origin}: {unknown('label', name, self.classes)}")
+        return positions
+
+    def _by_name(self, names: tuple[str, ...]) -> list[int]:
+        """Where the model has each of a dataset's classes, if it has them all."""
+        if names not in self._matched:
+            own = {name.casefold(): position for position, name in enumerate(self.classes)} | self._positions
+            found = [own.get(name, own.get(name.casefold())) for name in names]
+            self._matched[names] = [] if None in found else [each for each in found if each is not None]
+            if None in found and not all(re.fullmatch(r"(LABEL_)?\d+", name) for name in self.classes):
+                if any(each not in (None, position) for position, each in enumerate(found)):
+                    raise GenexpError(
+                        f"the data's classes {list(names)} match only some of the model's {self.classes}, in another "
+                        "order. Set `model.labels` to the data's names, in the model's order."
+                    )
+                log.warning("The data's classes %s are taken for the model's %s, in order.", list(names), self.classes)
+        return self._matched[names]
+
+    def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        inputs = super().prompt_inputs(batch)
+        if batch[0].type_ids is not None:
+            inputs["token_type_ids"] = pad([each.type_ids for each in batch], 0)
+        return inputs
+
+    def training_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        targets = torch.zeros(len(batch), len(self.classes))
+        for row, each in enumerate(batch):
+            targets[row, np.asarray(each.labels).tolist()] = 1
+        return self.prompt_inputs(batch) | {"labels": targets if self.multi_label else targets.argmax(dim=1)}

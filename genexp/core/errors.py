@@ -1,0 +1,56 @@
+"""Errors that a user can fix. They print as one message, without a traceback."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+_MOST_NAMES_LISTED = 12
+
+
+class GenexpError(Exception):
+    """Bad configuration or data, or a failed run."""
+
+
+class Interrupted(Exception):
+    """The run stopped because it was asked to, after saving a checkpoint."""
+
+
+class SettingError(GenexpError):
+    """A bad value under a dotted config key."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}" if self.key else self.problem
+
+    def under(self, parent: str) -> "SettingError":
+        return SettingError(".".join(part for part in (parent, self.key) if part), self.problem)
+
+
+@contextmanager
+def under_key(key: str) -> Iterator[None]:
+    """Name the config section that any error within belongs to."""
+    try:
+        yield
+    except SettingError as error:
+        raise error.under(key) from None
+    except GenexpError as error:
+        raise SettingError(key, str(error)) from None
+
+
+def unknown(kind: str, name: object, valid: Iterable[object]) -> str:
+    """Say that `name` is not valid, with the nearest name that is."""
+    names = sorted(str(each) for each in valid)
+    message = f"unknown {kind} {name!r}."
+    if close := get_close_matches(str(name), names, n=1):
+        return f"{message} Did you mean {close[0]!r}?"
+    if len(names) > _MOST_NAMES_LISTED:
+        return f"{message} The nearest is {get_close_matches(str(name), names, n=1, cutoff=0)[0]!r}."
+    return f"{message} Choose from: {', '.join(names)}." if names else message
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, GenexpError) else f"{type(error).__name__}: {error}"

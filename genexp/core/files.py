@@ -1,0 +1,145 @@
+"""Writing files so that a crash leaves the old version or the new one, never half of either."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from genexp.core.errors import GenexpError
+
+FORMAT_VERSION = 1
+
+# What transformers, peft and genexp write into a model's folder or a checkpoint.
+_SAVED_FILE = re.compile(
+    r"""((adapter|generation|tokenizer|processor|(video_)?preprocessor)_)?config\.json
+    | (adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?
+    | (tokenizer|spiece|sentencepiece\.bpe)\.(json|model) | vocab\.(json|txt) | merges\.txt
+    | (special_tokens_map|added_tokens|genexp_model|checkpoint|trainer_state)\.json
+    | chat_template\.(jinja|json) | additional_chat_templates/\w+\.jinja
+    | (weights|optimizer)/(\.metadata|__\d+_\d+\.distcp) | rng_state(_\d+)?\.pth | (scheduler|scaler)\.pt""",
+    re.VERBOSE,
+)
+
+
+class DamagedError(GenexpError):
+    """A file of a run is not as it was written."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(path, problem)
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self.args))
+
+
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+            stream.writelines([text] if isinstance(text, str) else text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if partial.is_file():
+            partial.unlink()
+        raise write_error(path, error) from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        raise DamagedError(path, "is missing") from None
+    except (OSError, ValueError) as error:
+        raise DamagedError(path, f"is damaged: {error}") from None
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    values = read_json(path)
+    if not isinstance(values, dict) or not isinstance(values.get("format_version"), int):
+        raise DamagedError(path, "is damaged, or is not genexp's: it has no format_version")
+    if values["format_version"] > FORMAT_VERSION:
+        raise GenexpError(f"{path} has format version {values['format_version']}. Upgrade genexp to open it.")
+    return values
+
+
+def partial_folder(path: Path) -> Path:
+    """Where `path` is assembled before `publish_folder` gives it its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def saved_files(folder: Path) -> list[Path]:
+    """The files of a model or a checkpoint, without any that someone has put beside them."""
+    candidates = (*folder.glob("*"), *folder.glob("*/*"))
+    return [path for path in candidates if _SAVED_FILE.fullmatch(path.relative_to(folder).as_posix())]
+
+
+def publish_folder(path: Path) -> None:
+    """Give the assembled folder its name. Files that someone added to the folder it replaces stay."""
+    partial, replaced = partial_folder(path), path.with_name(f".{path.name}.replaced")
+    for each in (*partial.rglob("*"), partial):
+        _sync(each)
+    if path.exists():
+        _merge_back(replaced, path)
+        path.rename(replaced)
+    move(partial, path)
+    _sync(path.parent)
+    _merge_back(replaced, path)
+
+
+def move(path: Path, target: Path) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+    except OSError as error:
+        raise write_error(target, error) from error
+
+
+def remove_files(paths: Iterable[Path], root: Path) -> None:
+    """Delete these files, and the folders below `root` that are empty without them."""
+    folders: set[Path] = set()
+    for path in paths:
+        path.unlink(missing_ok=True)
+        folders.update(root / parent for parent in path.relative_to(root).parents[:-1])
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_error(path: Path, cause: BaseException) -> GenexpError:
+    existing = next(each for each in path.absolute().parents if each.exists())
+    free = shutil.disk_usage(existing).free
+    return GenexpError(f"can't write {path}: {cause}. Is the disk full? It has {free / 1e6:,.0f} MB free.")
+
+
+def _merge_back(replaced: Path, folder: Path) -> None:
+    saved = saved_files(replaced)
+    for path in [each for each in replaced.rglob("*") if each not in saved and (each.is_symlink() or each.is_file())]:
+        target = folder / path.relative_to(replaced)
+        if not target.exists() or path.name == "README.md":  # people edit the model card
+            move(path, target)
+    remove(replaced)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

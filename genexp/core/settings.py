@@ -1,0 +1,105 @@
+"""Frozen dataclasses whose fields pydantic checks, with errors that name the key."""
+
+import dataclasses
+import functools
+import os
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+import pydantic
+
+from genexp.core.errors import SettingError, unknown
+
+T = TypeVar("T")
+
+_PLAIN_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", type(None): "null"}
+_PLAIN_NAMES |= {tuple: "a list", list: "a list", dict: "a mapping"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Fields are converted to their annotated types, so a nested section may be given as a dict."""
+
+    def __post_init__(self) -> None:
+        cls: type = type(self)
+        for name, hint in _field_hints(cls).items():
+            object.__setattr__(self, name, convert(getattr(self, name), hint, name))
+        self.check()
+
+    def check(self) -> None:
+        """Raise `SettingError` for values that have the right type and still make no sense."""
+
+    def require_at_least(self, least: float, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if isinstance(value, int | float) and value < least:
+                raise SettingError(name, f"must be {least} or more, not {value}")
+
+
+def build(cls: type[T], values: Mapping[str, Any], key: str = "") -> T:
+    """Build a dataclass from a mapping, refusing unknown and missing keys."""
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
+    try:
+        for name in values.keys() - fields.keys():
+            raise SettingError(str(name), unknown("key", name, fields))
+        for name, field in fields.items():
+            if name not in values and field.default is field.default_factory is dataclasses.MISSING:
+                raise SettingError(name, "is required")
+        return cls(**values)
+    except SettingError as error:
+        raise error.under(key) from None
+
+
+def convert(value: Any, hint: Any, key: str) -> Any:
+    options = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else (hint,)
+    try:
+        return _adapter(hint).validate_python((_prepared(value, options, key),), strict=True)[0]
+    except pydantic.ValidationError:
+        words = [word for each in options if typing.get_origin(each) is Literal for word in typing.get_args(each)]
+        if words and isinstance(value, str):
+            raise SettingError(key, unknown("value", value, words)) from None
+        raise SettingError(key, f"expected {' or '.join(map(_name, options))}, got {value!r}") from None
+
+
+def _prepared(value: Any, options: tuple[Any, ...], key: str) -> Any:
+    """The conversions that are wanted. pydantic's lax mode would also take `true` for 1, and 1 for `true`."""
+    for option in options:
+        kind, arguments = typing.get_origin(option) or option, typing.get_args(option)
+        if isinstance(value, Mapping) and (kind is dict or dataclasses.is_dataclass(kind)):
+            return dict(value) if kind is dict else build(option, value, key)
+        if kind in (tuple, list) and isinstance(value, typing.Sequence) and not isinstance(value, str):
+            item = arguments[0] if len(arguments) == 1 or arguments[1:] == (...,) else Any
+            return kind(convert(each, item, f"{key}[{position}]") for position, each in enumerate(value))
+    return os.fspath(value) if isinstance(value, os.PathLike) and str in options else value
+
+
+@functools.cache
+def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(tuple[_shallow(hint)], config={"arbitrary_types_allowed": True})  # type: ignore[misc,arg-type]
+
+
+def _shallow(hint: Any) -> Any:
+    """Sections and items are converted on their own, so here only their container's class counts."""
+    kind = typing.get_origin(hint) or hint
+    if kind in (types.UnionType, typing.Union):
+        return typing.Union[tuple(map(_shallow, typing.get_args(hint)))]  # noqa: UP007
+    if kind is Literal or kind in (Any, int, float, str, bool, type(None)):
+        return hint
+    return pydantic.InstanceOf[kind] if isinstance(kind, type) else Any  # type: ignore[misc,valid-type]
+
+
+@functools.cache
+def _field_hints(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+def _name(hint: Any) -> str:
+    kind = typing.get_origin(hint) or hint
+    if kind is Literal:
+        return " or ".join(map(repr, typing.get_args(hint)))
+    return (
+        "a mapping" if dataclasses.is_dataclass(kind) else _PLAIN_NAMES.get(kind, getattr(kind, "__name__", str(kind)))
+    )

@@ -1,0 +1,23 @@
+"""The model inside its wrappers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch.nn import DataParallel
+from torch.nn.parallel import DistributedDataParallel
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def unwrap(model: PreTrainedModel) -> PreTrainedModel:
+    """Out of DDP and torch.compile. A PEFT wrapper stays."""
+    if isinstance(model, DistributedDataParallel | DataParallel):
+        return unwrap(model.module)
+    return unwrap(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
+def base_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Out of a PEFT wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model

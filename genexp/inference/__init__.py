@@ -1,1 +1,0 @@
-"""Getting predictions from a model, however its weights are held."""

@@ -1,1 +1,0 @@
-"""The parent process: Hydra, validation and starting ranks. It imports no transformers."""

@@ -1,0 +1,64 @@
+"""The `model` and `fsdp` sections of the config. Importing this loads no torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from genexp.core.errors import SettingError
+from genexp.core.requests import EvalWeights, Kind
+from genexp.core.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSettings(Settings):
+    r: int = 8
+    alpha: float = 16
+    dropout: float = 0.0
+    target_modules: str | tuple[str, ...] = "all-linear"
+    modules_to_save: tuple[str, ...] = ()
+    merge: bool = False
+
+    def check(self) -> None:
+        self.require_at_least(1, "r")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    name: str = "openai-community/gpt2"
+    revision: str | None = None
+    kind: Kind | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    attention: str | None = None
+    trust_remote_code: bool = False
+    config: dict[str, Any] = field(default_factory=dict)
+    processor: dict[str, Any] = field(default_factory=dict)
+    chat_template: str | None = None
+    labels: tuple[str | int, ...] | None = None
+    multi_label: bool | None = None
+    lora: LoraSettings | bool | None = None
+    freeze: tuple[str, ...] = ()
+    wrap: tuple[str, ...] = ()
+
+    @property
+    def adapter(self) -> LoraSettings | None:
+        return LoraSettings() if self.lora is True else self.lora or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FsdpSettings(Settings):
+    strategy: Literal["none", "full_shard", "shard_grad_op", "hybrid_shard"] = "none"
+    eval_weights: EvalWeights = "auto"
+    shard_size: int | None = None
+    cpu_offload: bool = False
+    efficient_loading: bool = False
+
+    def check(self) -> None:
+        self.require_at_least(1, "shard_size")
+        for name in ("cpu_offload", "efficient_loading"):
+            if getattr(self, name) and not self.enabled:
+                raise SettingError(name, "needs FSDP. Add fsdp=full_shard")
+        if self.shard_size and self.strategy != "hybrid_shard":
+            raise SettingError("shard_size", "applies to fsdp=hybrid_shard only")
+
+    @property
+    def enabled(self) -> bool:
+        return self.strategy != "none"

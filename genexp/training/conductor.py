@@ -1,0 +1,192 @@
+"""What a run does between two steps: log, evaluate, select, save and stop. Trainer only takes the steps."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from genexp.backends.protocol import Backend
+from genexp.core import files, heartbeat, ranks
+from genexp.core.errors import GenexpError, Interrupted
+from genexp.evaluation.engine import Result, logged_metrics, run_task
+from genexp.evaluation.task import Task
+from genexp.models import saved_weights
+from genexp.models.blueprint import Blueprint
+from genexp.models.checkpoint import Checkpoint, open_checkpoint
+from genexp.runs import checkpoints
+from genexp.runs.folder import RunFolder
+from genexp.runs.selection import Selection
+from genexp.tracking.recorder import Recorder
+from genexp.training import saving
+from genexp.training.arguments import METRIC_SCHEDULES, global_batch
+from genexp.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunContext:
+    folder: RunFolder
+    blueprint: Blueprint
+    tasks: list[Task]
+    backend: Backend
+    selection: Selection
+    recorder: Recorder
+    stop_requested: Callable[[], bool]
+
+
+class NothingLeft(Exception):
+    """A resumed run is at its end already. Trainer would notice only after one more step."""
+
+
+class Conductor(TrainerCallback):
+    """The last of Trainer's callbacks. It does the evaluating and saving that the others ask for."""
+
+    def __init__(self, trainer: Trainer, context: RunContext, resumed: Checkpoint | None) -> None:
+        self._trainer, self._context, self._resumed = trainer, context, resumed
+        self._schedule = Schedule(context.tasks)
+        self._eval_on_start, trainer.args.eval_on_start = trainer.args.eval_on_start, False
+        self._scheduled_save = self._awaits_log = False
+        self._saved_step = resumed.step if resumed else None
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        state.compute_steps(args, state.max_steps)  # or a resumed run would keep the checkpoint's intervals
+        if self._resumed:
+            self._restore(self._resumed, state)
+        over = state.global_step >= state.max_steps or self._context.selection.exhausted
+        self._schedule.add_due(everything=over or (self._eval_on_start and not self._resumed))
+        self._context.recorder.step(state.global_step, state.max_steps)
+        if self._schedule.due:
+            self._evaluate_and_save()
+
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if state.global_step >= state.max_steps or self._context.selection.exhausted:
+            raise NothingLeft
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        _add_epochs_end(args, state, control)
+        self._context.recorder.step(state.global_step, state.max_steps)
+        self._schedule.on_step_end(args, state, control)
+        self._scheduled_save, self._awaits_log = control.should_save, control.should_log
+        control.should_evaluate = control.should_save = False
+        if not self._awaits_log:
+            self._after_step()
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
+    ) -> None:
+        if self._awaits_log and "loss" in logs:
+            self._awaits_log = False
+            self._context.recorder.training_log(state.global_step, logs)
+            self._after_step()
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        control.should_log = control.should_evaluate = control.should_save = False
+
+    def load_best(self, step: int) -> None:
+        """If its checkpoint was damaged meanwhile, the last weights are saved before the run fails."""
+        path, problem = checkpoints.checkpoint_path(self._context.folder.path, step), None
+        try:
+            if ranks.rank() == 0:
+                open_checkpoint(path)
+        except files.DamagedError as error:
+            problem = str(error)
+        if problem := ranks.from_first(problem):
+            self._save()
+            raise self.fault(f"the best step can't be exported: {problem}.")
+        saved_weights.load_weights(self._trainer.model, path)
+
+    def run_final_evaluators(self) -> dict[str, Result]:
+        if results := self._run(self._schedule.at_the_end()):
+            self._trainer.log(logged_metrics(results, prefix="eval_"))
+        return results
+
+    def fault(self, problem: str) -> GenexpError:
+        kept = "" if self._saved_step is None else f" The checkpoint of step {self._saved_step} is intact."
+        return GenexpError(problem + kept)
+
+    def _restore(self, checkpoint: Checkpoint, state: TrainerState) -> None:
+        saving.load_optimizer_and_scheduler(self._trainer, checkpoint.path)
+        before = TrainerState.load_from_json(str(checkpoint.path / "trainer_state.json")).max_steps
+        if before != state.max_steps:
+            log.warning("The learning-rate schedule now spans %d steps, not %d.", state.max_steps, before)
+        self._context.selection.restore(checkpoint.info["selection"])
+        self._schedule.due, self._schedule.done = list(checkpoint.info["due"]), set(checkpoint.info["done"])
+        self._scheduled_save = checkpoint.info["scheduled"]
+
+    def _after_step(self) -> None:
+        if self._stop_requested():  # there may be little time, so evaluators that are due wait for the resumed run
+            self._save()
+            raise Interrupted
+        if self._schedule.due:
+            self._evaluate_and_save()
+        elif self._scheduled_save:
+            self._save()
+
+    def _evaluate_and_save(self) -> None:
+        trainer, selection, step = self._trainer, self._context.selection, self._trainer.state.global_step
+        results = self._run(self._schedule.take_due())
+        improved = selection.update(step, logged_metrics(results))
+        value = selection.value_in(logged_metrics(results))
+        if step and value is not None and trainer.args.lr_scheduler_type in METRIC_SCHEDULES:
+            trainer.lr_scheduler.step(value)
+        if selection.exhausted:
+            self._schedule.add_due(everything=True)
+            results |= self._run(self._schedule.take_due())
+            trainer.control.should_training_stop = True
+            self._scheduled_save |= trainer.args.save_strategy != "no"
+        self._context.recorder.evaluation(step, results)
+        metrics = logged_metrics(results, prefix="eval_")
+        trainer.log(dict(metrics))
+        trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
+        interrupted = self._stop_requested()
+        if improved or interrupted or self._scheduled_save:
+            self._save()
+        if interrupted:
+            raise Interrupted
+
+    def _run(self, tasks: list[Task]) -> dict[str, Result]:
+        with self._trainer.accelerator.autocast():
+            return {task.name: run_task(task, self._context.backend, self._context.recorder) for task in tasks}
+
+    def _stop_requested(self) -> bool:
+        return not ranks.minimum(not self._context.stop_requested())
+
+    def _save(self) -> None:
+        trainer, context, step = self._trainer, self._context, self._trainer.state.global_step
+        with heartbeat.timed(False):
+            if self._saved_step != step:  # one from before this step's evaluation will do: resuming repeats that
+                path = checkpoints.checkpoint_path(context.folder.path, step)
+                try:
+                    saving.write_checkpoint(trainer, context.blueprint, context.folder, path, self._info())
+                except GenexpError as error:
+                    raise self.fault(str(error)) from error
+            self._saved_step = step
+            if ranks.rank() == 0:
+                checkpoints.prune(context.folder.path, trainer.args.save_total_limit, context.selection.best_step)
+            ranks.barrier()
+        trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+    def _info(self) -> dict[str, Any]:
+        return {
+            "step": self._trainer.state.global_step,
+            "scheduled": self._scheduled_save,
+            "world_size": ranks.world_size(),
+            "global_batch": global_batch(self._trainer.args),
+            "selection": self._context.selection.state(),
+            "due": self._schedule.due,
+            "done": sorted(self._schedule.done),
+            "events": self._context.recorder.events,
+        }
+
+
+def _add_epochs_end(args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
+    """Do at an epoch's last step what Trainer does after it, so that a checkpoint never falls between the two."""
+    last = state.global_step >= state.max_steps
+    if float(state.epoch).is_integer() or last:
+        control.should_log |= args.logging_strategy == "epoch"
+        control.should_evaluate |= args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
+        control.should_save |= args.save_strategy == "epoch"
+    control.should_log |= last and args.logging_strategy != "no"

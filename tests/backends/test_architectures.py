@@ -1,0 +1,166 @@
+"""Every fast path against plain transformers, on each architecture that may take it."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from genexp.backends import architectures, batching
+from genexp.models.tiny import tiny_tokenizer
+from tests.support.models import (
+    ARCHITECTURES,
+    EOS,
+    causal_model,
+    evaluated,
+    generation_of,
+    lively,
+    plain_generations,
+    plain_nll,
+    predictions,
+    texts,
+)
+
+PROMPTS = ["a shared prefix, " + text for text in texts([1, 2, 5, 11, 12, 30, 3, 19])]
+encode = tiny_tokenizer().encode
+
+
+@pytest.fixture(autouse=True)
+def _small_tiles(monkeypatch):
+    """A tiny vocabulary would otherwise fit in one tile."""
+    monkeypatch.setattr(batching.Budget, "logits_tile", (16, 100))
+
+
+def test_every_architecture_with_a_shortcut_is_tested():
+    assert architectures.LEFT_PADDED_ARCHITECTURES.issubset(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_generation_equals_plain_transformers(name):
+    model = causal_model(name)
+    whole = plain_generations(model, PROMPTS, max_new_tokens=14)
+    assert len(set(whole)) > 2, "the model must depend on its prompt"
+    # It ends rows at different times, so that their places are refilled.
+    stop = next(letter for text in whole for letter in text[2:] if letter.isascii())
+    for batch_size in (3, "auto"):
+        result = evaluated(model, generation_of(PROMPTS, max_new_tokens=14, stop=stop) | {"batch_size": batch_size})
+        assert predictions(result) == [text.partition(stop)[0] for text in whole]
+        assert ("packed decoding" in result.path) == (name in architectures.PACKED_ARCHITECTURES)
+    assert predictions(evaluated(model, generation_of(PROMPTS, max_new_tokens=14))) == whole
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_beams_in_a_padded_batch_equal_plain_transformers(name):
+    model, options = causal_model(name), {"max_new_tokens": 6, "num_beams": 2}
+    result = evaluated(model, generation_of(PROMPTS[:4], **options))
+    assert predictions(result) == plain_generations(model, PROMPTS[:4], **options)
+    assert "model.generate" in result.path
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_likelihoods_equal_plain_transformers(name):
+    model, documents = causal_model(name), texts([1, 7, 40, 23])
+    result = evaluated(model, {"type": "perplexity", "data": {"rows": [{"text": text} for text in documents]}})
+    expected = [plain_nll(model, [EOS, *encode(text)], len(text)) for text in documents]
+    assert [row["nll"] for row in result.samples] == pytest.approx(expected, rel=1e-5)
+
+    choices = ["the same start, then this", "the same start, or that", "no"]
+    rows = [{"q": prompt, "choices": choices, "label": 0} for prompt in PROMPTS[:4]]
+    result = evaluated(model, {"type": "multiple_choice", "data": {"rows": rows, "prompt": "q"}})
+    for row, prompt in zip(result.samples, PROMPTS, strict=False):
+        expected = [-plain_nll(model, encode(f"{prompt} {choice}"), len(choice) + 1) for choice in choices]
+        assert row["loglikelihoods"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "mamba"])
+def test_token_accuracy_breaks_ties_as_greedy_decoding_does(name):
+    model, (text,) = causal_model(name), texts([200])
+    ids = torch.tensor([EOS, *encode(text)])
+    with torch.no_grad():
+        # Three tokens of the text tie, and so do their twins in a later tile.
+        weight = model.get_output_embeddings().weight
+        weight.zero_()
+        weight[[*encode("abc"), 250], 0] = 1
+        weight[[*encode("xyz"), 150], 0] = -1
+        expected = int((model(ids[None, :-1]).logits[0].argmax(dim=-1) == ids[1:]).sum())
+    result = evaluated(model, {"type": "perplexity", "data": {"rows": [{"text": text}]}})
+    assert result.samples[0]["correct_tokens"] == expected > 0
+
+
+def test_an_adapted_head_is_not_bypassed():
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(causal_model("llama"), config).eval()
+    result = evaluated(model, {"type": "perplexity", "data": {"rows": [{"text": "a text"}]}})
+    assert result.samples[0]["nll"] == pytest.approx(plain_nll(model, [EOS, *encode("a text")], 6), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"repetition_penalty": 1.5}, {"no_repeat_ngram_size": 1}, {"forced_eos_token_id": 0}, {"suppress_tokens": [5, 9]}],
+    ids=str,
+)
+def test_a_models_own_logits_processors_apply(setting):
+    model = causal_model("llama")
+    model.generation_config.update(**setting)
+    result = evaluated(model, generation_of(PROMPTS, max_new_tokens=10))
+    assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=10)
+    assert f"model.generate ({next(iter(setting))})" in result.path
+
+
+def test_a_models_own_sampling_settings_do_not_apply():
+    model = causal_model("llama")
+    greedy = plain_generations(model, PROMPTS, max_new_tokens=10)
+    model.generation_config.update(do_sample=True, temperature=5.0, top_k=50)
+    assert predictions(evaluated(model, generation_of(PROMPTS, max_new_tokens=10))) == greedy
+
+
+def test_a_custom_forward_pass_is_not_bypassed():
+    class Reversed(transformers.LlamaForCausalLM):
+        def forward(self, input_ids=None, attention_mask=None, position_ids=None, **kwargs):
+            output = super().forward(input_ids, attention_mask, position_ids, **kwargs)
+            output.logits = -output.logits
+            return output
+
+    model = lively(Reversed(causal_model("llama").config))
+    result = evaluated(model, generation_of(PROMPTS, max_new_tokens=5))
+    assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=5)
+    assert "customised" in result.path
+
+
+def test_dynamic_rope_does_not_depend_on_the_batch():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    model = causal_model("llama", rope_parameters=rope)
+    result = evaluated(model, generation_of(PROMPTS, max_new_tokens=5))
+    assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=5)
+    assert "model.generate" in result.path
+
+
+def test_lora_runs_packed():
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(causal_model("llama"), config).eval()
+    result = evaluated(model, generation_of(PROMPTS, max_new_tokens=8))
+    assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=8)
+    assert predictions(result) != plain_generations(causal_model("llama"), PROMPTS, max_new_tokens=8)
+    assert "packed decoding" in result.path
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_nothing_outlives_an_update_and_the_onednn_switch_does_nothing(name, monkeypatch):
+    monkeypatch.setenv("GENEXP_ONEDNN", "1")
+    model, seen = causal_model(name), []
+    for _ in range(2):
+        result = evaluated(model, generation_of(PROMPTS, max_new_tokens=8))
+        assert result.path == "whole weights, packed decoding"
+        assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=8)
+        seen.append(predictions(result))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    assert seen[0] != seen[1]
+
+
+def test_a_small_cache_and_small_passes_change_no_answer(monkeypatch):
+    monkeypatch.setattr(batching.Budget, "cache_bytes", 60_000)
+    monkeypatch.setattr(batching.Budget, "tokens", 40)
+    model, prompts = causal_model("mistral"), texts([120, 100, 3, 4, 5, 6, 7, 8, 9, 10, 50, 11])
+    result = evaluated(model, generation_of(prompts, max_new_tokens=6))
+    assert predictions(result) == plain_generations(model, prompts, max_new_tokens=6)

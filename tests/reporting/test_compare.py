@@ -1,0 +1,55 @@
+"""Paired comparisons of runs."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from genexp.app import commands
+from genexp.core.errors import GenexpError
+from genexp.reporting.compare import compare_runs
+from tests.support.jobs import run, scoring_run
+
+
+def run_with(folder, right):
+    return scoring_run(folder, ["yes" if each else "\x1b[2Jno" for each in right]).path
+
+
+def test_the_paired_interval_agrees_with_scipy(tmp_path, capsys):
+    a = np.random.default_rng(0).random(300) < 0.5
+    b = a | (np.arange(300) < 24)  # a gain that unpaired intervals would hide
+    folders = [run_with(tmp_path / "a", a), run_with(tmp_path / "b", b)]
+    (comparison,) = compare_runs(folders, None)
+    difference, found = b.astype(float) - a, comparison["metrics"]["exact_match"]
+    expected = scipy.stats.bootstrap([difference], np.mean, method="percentile", rng=0).confidence_interval
+    assert found["difference"] == pytest.approx(difference.mean())
+    assert (found["ci_low"], found["ci_high"]) == pytest.approx(tuple(expected), abs=0.005)
+    assert found["verdict"] == "B is better"
+    assert [flip["index"] for flip in comparison["flips"]] == np.flatnonzero(difference).tolist()
+    commands.run(["compare", *map(str, reversed(folders))])
+    printed = capsys.readouterr().out
+    assert "A is better" in printed
+    assert "B: \\x1b[2Jno" in printed
+
+
+def test_a_small_difference_is_within_noise(tmp_path):
+    folders = [run_with(tmp_path / "a", [1, 0, 0, 1, 0]), run_with(tmp_path / "b", [0, 1, 1, 1, 0])]
+    assert compare_runs(folders, None)[0]["metrics"]["exact_match"]["verdict"] == "within noise"
+
+
+def test_runs_with_other_data_are_not_paired(tmp_path):
+    folders = [scoring_run(tmp_path / word, ["yes", "no"], reference=word).path for word in ("yes", "no")]
+    with pytest.raises(GenexpError, match="eval.qa has other data"):
+        compare_runs(folders, None)
+
+
+def test_a_nan_is_not_within_noise(tmp_path):
+    def choosing(name, scores):
+        rows = [{"choices": ["a", "b"], "label": 0, "prediction": each} for each in ([0, 1], scores)]
+        return run(
+            tmp_path / name, {"mode": "score", "eval": {"c": {"type": "multiple_choice", "data": {"rows": rows}}}}
+        )
+
+    (comparison,) = compare_runs([choosing("a", [1, 0]).path, choosing("b", [math.nan, 0]).path], None)
+    assert comparison["metrics"]["accuracy"]["verdict"] == "not a number"
