@@ -10,6 +10,7 @@ settings.load_profile("seeded")
 # Set before any library loads, and inherited by every process that a test starts.
 os.environ.update(
     WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:9",  # so that not even a fault can reach wandb's server
     WANDB_ERROR_REPORTING="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     TOKENIZERS_PARALLELISM="false",

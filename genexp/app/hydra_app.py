@@ -59,6 +59,9 @@ def run_app(command_line: list[str]) -> None:
         hydra.main(str(BUILT_IN_CONFIGS), config_name, version_base="1.3")(run_job)()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise GenexpError(_explain(error)) from None
+    except ValueError:  # Optuna's, when it is asked for the best of no trials
+        if not NoteFolders.sweep or (NoteFolders.sweep / LEDGER).exists():
+            raise
     finally:
         if unused := NoteFolders.made_by_hydra:
             with suppress(OSError):

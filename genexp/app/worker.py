@@ -1,5 +1,6 @@
 """One rank of a job, started by genexp's supervisor or by an outer launcher such as torchrun."""
 
+import atexit
 import datetime
 import json
 import os
@@ -137,5 +138,13 @@ def _execute(config: RunConfig, values: dict[str, Any], run: RunFolder, device: 
         dist.destroy_process_group()
 
 
+def _leave() -> None:
+    """The last exit hook. Tearing the interpreter down can abort in gloo's threads, and so fail a finished job."""
+    if not hasattr(sys, "last_value"):  # which an uncaught exception sets
+        sys.stdout.flush()
+        os._exit(0)
+
+
 if __name__ == "__main__":
+    atexit.register(_leave)
     main(sys.stdin.read())

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 from genexp.core.errors import describe
 from genexp.core.settings import build
@@ -36,12 +37,12 @@ def resolve_mode(asked: str) -> str:
 
 def has_credentials() -> bool:
     """wandb's own answer, with no prompt and no request."""
-    os.environ.update(WANDB_SILENT="true", WANDB_MODE="online")  # or it would greet the user, or not look at all
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
     try:
-        return bool(wandb.login(prompt=False, verify=False))
+        with mock.patch.dict(os.environ, WANDB_SILENT="true", WANDB_MODE="online"):  # or it wouldn't look at all
+            return bool(wandb.login(prompt=False, verify=False))
     except wandb.Error as error:
         log.warning("wandb can't use its credentials. %s", error)
         return False
@@ -114,6 +115,9 @@ class WandbMirror:
         try:
             self._start("online", saved_values)
         except Exception as error:
+            import wandb
+
+            wandb.teardown()  # or its service would keep the run's id, which the offline run needs
             return f"couldn't connect ({describe(error).splitlines()[0]})"
         console.say(f"wandb: {self._run.url}")
         return None

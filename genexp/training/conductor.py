@@ -108,7 +108,6 @@ class Conductor(TrainerCallback):
         return GenexpError(problem + kept)
 
     def _restore(self, checkpoint: Checkpoint, state: TrainerState) -> None:
-        saving.load_optimizer_and_scheduler(self._trainer, checkpoint.path)
         before = TrainerState.load_from_json(str(checkpoint.path / "trainer_state.json")).max_steps
         if before != state.max_steps:
             log.warning("The learning-rate schedule now spans %d steps, not %d.", state.max_steps, before)

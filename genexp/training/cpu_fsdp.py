@@ -1,7 +1,8 @@
 """Making `TrainingArguments(fsdp=True)` shard on CPU ranks too, in a user's own Trainer script.
 
 accelerate selects FSDP for accelerators only, and silently runs DDP on CPUs. FSDP2 itself works there, so this sets
-the state that accelerate would have set. These attributes are not public; tests/test_python_api.py guards them.
+the state that accelerate would have set. These attributes are not public, and
+tests/training/test_python_api.py guards them.
 """
 
 from __future__ import annotations

@@ -21,6 +21,7 @@ from genexp.core.requests import IGNORED_LABEL
 from genexp.models import saved_weights
 from genexp.models.checkpoint import Checkpoint
 from genexp.models.gathering import is_sharded
+from genexp.training import saving
 from genexp.training.arguments import global_batch
 from genexp.training.conductor import Conductor, NothingLeft, RunContext
 from genexp.training.dataset import Collator
@@ -103,8 +104,8 @@ class RunTrainer(transformers.Trainer):
             raise self._diverged("loss", loss.item())
         return loss
 
-    # No callback sees the norm before it is clipped, and no argument says how to read a checkpoint's weights.
-    # tests/training/test_upstream.py guards these two private methods.
+    # No callback sees the norm before it is clipped, and no argument says how to read a checkpoint.
+    # tests/training/test_upstream.py guards these private methods.
 
     def _get_grad_norm(self, model: PreTrainedModel, grad_norm: torch.Tensor | None = None) -> torch.Tensor | float:
         norm = super()._get_grad_norm(model, grad_norm=grad_norm)
@@ -117,6 +118,9 @@ class RunTrainer(transformers.Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: PreTrainedModel | None = None) -> None:
         with heartbeat.timed(False):
             saved_weights.load_weights(self.model, Path(resume_from_checkpoint))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        saving.load_optimizer_and_scheduler(self, Path(checkpoint))
 
     def _diverged(self, what: str, value: float) -> GenexpError:
         step = self.state.global_step + 1

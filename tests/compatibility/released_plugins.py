@@ -20,7 +20,8 @@ EXAMPLE = """index origin spec row text text_pair prompt messages references ima
     context""".split()
 CODEC = """kind continues_prompt config processor tokenizer chat eos_id pad_id positions prompt pair prompt_inputs
     training_inputs scoring_inputs new_tokens generate_options tokenize decode prompt_text context_length max_length
-    must_cut padded_inputs encoded encoder_input target_ids document windows lead start_id prompt_ids split_text""".split()
+    must_cut padded_inputs encoded encoder_input target_ids document windows lead start_id prompt_ids
+    split_text""".split()
 HANDLE = "module codec device budget seed advance paths generate loglikelihood classify".split()
 ENCODED = "ids labels type_ids image image_text image_text_tokens index origin chat cut".split()
 

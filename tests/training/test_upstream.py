@@ -21,12 +21,18 @@ def test_trainer_still_calls_the_private_methods_that_genexp_overrides(tmp_path)
             def _load_from_checkpoint(self, resume_from_checkpoint, model=None):
                 seen["checkpoint"] = resume_from_checkpoint
 
+            def _load_optimizer_and_scheduler(self, checkpoint):
+                seen["optimizer"] = checkpoint
+
             def _determine_best_metric(self, metrics, trial):
                 seen["metrics"] = metrics
                 return False
 
         args = arguments(tmp_path, max_steps=1, logging_steps=1, eval_strategy="steps")
         trainer = Watched(tiny_model(), args, train_dataset=ROWS, eval_dataset=ROWS)
+        trainer.state.train_batch_size = args.train_batch_size
+        trainer.state.logging_steps = trainer.state.eval_steps = 1
+        trainer.state.save_to_json(str(tmp_path / "trainer_state.json"))
         trainer.train(str(tmp_path))
         trainer._save_rng_state(str(tmp_path))
         trainer._save_scaler(str(tmp_path))
@@ -39,6 +45,7 @@ def test_trainer_still_calls_the_private_methods_that_genexp_overrides(tmp_path)
         123,
         True,
     )
+    assert seen["optimizer"] == str(tmp_path)
     assert (tmp_path / "rng_state.pth").is_file()
 
 
