@@ -22,7 +22,8 @@ step=$!
 # A trapped signal ends `wait` early.
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
 
-if [ -n "$warned" ] && grep -q '"status": "interrupted"' "$run/run.json"; then
+# A warning that comes while the ranks start ends them with nothing lost, and that is requeued too.
+if [ -n "$warned" ] && ! grep -qsE '"status": "(finished|failed)"' "$run/run.json"; then
   scontrol requeue "$SLURM_JOB_ID"  # --requeue only permits this
 fi
 exit "$status"

@@ -1,10 +1,11 @@
 # Reads the test split of the training data. Point eval.classification.data elsewhere to change that.
+defaults:
+  - /like_training@classification.data
+  - _self_
+
 classification:
   type: classification
   data:
-    path: ${data.path}
-    name: ${oc.select:data.name,null}
-    split: test
     text: ${oc.select:data.text,null}
     text_pair: ${oc.select:data.text_pair,null}
     prompt: ${oc.select:data.prompt,null}

@@ -8,6 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+import genexp.app.resolvers  # noqa: F401
 from genexp.core.errors import GenexpError, SettingError, unknown
 from genexp.runs.config import RunConfig
 

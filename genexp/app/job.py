@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from genexp.app import devices, lifecycle
 from genexp.app.lifecycle import Job
 from genexp.app.preflight import preflight
+from genexp.app.resolvers import direction_of
 from genexp.app.supervisor import supervise
 from genexp.app.watchdog import WARNING_SIGNALS
 from genexp.core import secrets
@@ -29,7 +30,6 @@ from genexp.tracking import console
 LEDGER = ".genexp-jobs"
 """In a sweep's folder, how each job ended. A job may run in another process, or be refused a folder of its own."""
 
-_DIRECTIONS = {"higher": "maximize", "lower": "minimize"}
 # Overrides that say where and how a run is recorded, not what it is.
 _UNNAMED = ("resume=", "overwrite=", "wandb.", "sweep=")
 
@@ -66,7 +66,7 @@ def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
     _note_in_ledger(hydra, "started")
     try:
         config = _resolve(composed, job)
-        if direction and (wanted := _direction(config)) != direction:
+        if direction and (wanted := direction_of(config)) != direction:
             raise SettingError("hydra.sweeper.direction", f"is {direction}, and {config.select} needs {wanted}")
         value = _run(job, config)
     except GenexpError as error:
@@ -165,17 +165,3 @@ def _environment(ranks: int, gpus: list[str]) -> dict[str, str]:
         **({"THP_MEM_ALLOC_ENABLE": "1"} if sys.platform == "linux" and not gpus else {}),
     }
     return {**defaults, **os.environ, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-
-
-def _direction(config: RunConfig) -> str:
-    if config.objective is None:
-        raise SettingError("select", "this sweeper needs an objective, such as select=<evaluator>/<metric>")
-    return _DIRECTIONS[config.objective.better]
-
-
-def _direction_of_root(_root_: DictConfig) -> str:
-    section: Any = OmegaConf.to_container(_root_["eval"], resolve=True)
-    return _direction(parse_config({"mode": "eval", "eval": section, "select": _root_["select"]}))
-
-
-OmegaConf.register_new_resolver("genexp_direction", _direction_of_root, replace=True)

@@ -1,5 +1,6 @@
 """Opening a run folder for a job, and closing it with the job's outcome."""
 
+import datetime
 import logging
 import os
 import uuid
@@ -17,6 +18,9 @@ from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+# Taken once, so that a sweep's jobs share it.
+_TODAY = datetime.date.today().isoformat()
 
 Status = Literal["finished", "failed", "interrupted"]
 
@@ -51,7 +55,10 @@ def open_run(job: Job, config: RunConfig) -> Iterator[int]:
             recovery.find_restart(run)  # a run that can't go on is refused now, with its folder as it was
         failures.forget(run)
         run.update_manifest(
-            status="finished" if done else "running", error=None, slurm_job=os.environ.get("SLURM_JOB_ID")
+            status="finished" if done else "running",
+            error=None,
+            slurm_job=os.environ.get("SLURM_JOB_ID"),
+            date=run.manifest().get("date", _TODAY),
         )
         yield lock
 
@@ -66,6 +73,7 @@ def begin(job: Job, config: RunConfig | None) -> None:
         working_folder=str(Path.cwd()),
         wandb_id=uuid.uuid4().hex[:12],
         exported=False,
+        date=_TODAY,
         select={"metric": objective.key, "better": objective.better} if objective else None,
         evaluators={
             name: {

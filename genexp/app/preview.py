@@ -1,11 +1,14 @@
 """`mode=preview`: what the model would read and learn from, shown without loading its weights."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import transformers
 
+from genexp.codecs.audit import Audit, warn_of_unused_keys
+from genexp.codecs.chat.sequences import TURN_BY_TURN
 from genexp.codecs.codec import Codec
 from genexp.codecs.encoders import ClassifierCodec
 from genexp.core.errors import under_key
@@ -17,7 +20,9 @@ from genexp.evaluation.task import make_tasks
 from genexp.models.blueprint import open_model
 from genexp.runs.config import RunConfig
 from genexp.tracking import console
-from genexp.training.dataset import labels_in, training_sequences
+from genexp.training.sequences import labels_in, training_sequences, with_usual_columns
+
+log = logging.getLogger(__name__)
 
 _SHOWN = 3
 _LONGEST_SHOWN = 1500
@@ -32,12 +37,28 @@ def preview(config: RunConfig) -> None:
     console.say(f"Tokens between {_OPEN} and {_CLOSE} carry loss, or are scored.")
     if config.has_training_data:
         with under_key("data"):
-            _show("data", training_sequences(config.data, codec), codec)
+            spec = with_usual_columns(config.data, codec)
+            warn_of_unused_keys(spec, codec, "data")
+            audit = Audit(codec, spec)
+            _show("data", training_sequences(spec, codec, audit), codec)
+        if spec.messages:
+            console.say(_how_turns_are_trained(audit.findings.rows[TURN_BY_TURN]))
+        for warning in audit.findings.warnings("data"):
+            log.warning("%s", warning)
     for task in make_tasks(config.evaluators, codec):
         units = task.predictor.units if isinstance(task.predictor, Requests) else []
         _show(
             f"eval.{task.name}", (part for unit in units for part in encoded_parts(unit.request)), codec, task.examples
         )
+
+
+def _how_turns_are_trained(split: int) -> str:
+    if not split:
+        return "Each conversation is one sequence, as the model's own template renders it."
+    return (
+        f"{split:,} conversations are trained turn by turn, each turn in the context that it has when served, "
+        "because the template rewrites earlier turns or an image follows them."
+    )
 
 
 def _show(title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequence[Example] = ()) -> None:
@@ -48,10 +69,11 @@ def _show(title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequ
             text = _rendered(sequence, codec)
             if len(text) > _LONGEST_SHOWN:
                 text = f"{text[: _LONGEST_SHOWN // 2]}\n[...]\n{text[-_LONGEST_SHOWN // 2 :]}"
-            console.say(f"\n-- {sequence.origin}" + (f" (image: {sequence.image})" if sequence.image else ""))
+            console.say(f"\n-- {sequence.origin}" + "".join(f" (image: {each})" for each in sequence.images))
             console.say(text)
             if examples and sequence.labels is None:
-                console.say(f"-> {list(examples[sequence.index].references) or examples[sequence.index].label}")
+                example = examples[sequence.index]
+                console.say(f"-> {example.tool_calls or list(example.references) or example.label}")
         lengths.append(len(sequence.ids))
         cut += sequence.cut
         if sequence.labels is not None and codec.kind != "classifier":
@@ -71,7 +93,8 @@ def _rendered(sequence: Encoded, codec: Codec) -> str:
         return str(decode(ids))
     labels = sequence.labels.tolist()
     if isinstance(codec, ClassifierCodec):
-        return f"{decode(ids)} -> {_OPEN}{', '.join(codec.classes[each] for each in labels)}{_CLOSE}"
+        names = [f"{each:g}" if codec.regression else codec.classes[each] for each in labels]
+        return f"{decode(ids)} -> {_OPEN}{', '.join(names)}{_CLOSE}"
     if not codec.continues_prompt:
         return f"{decode(ids)} -> {_OPEN}{decode(labels)}{_CLOSE}"
 

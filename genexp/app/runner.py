@@ -21,8 +21,10 @@ from genexp.evaluation.engine import logged_metrics, run_task
 from genexp.evaluation.task import Task, make_tasks
 from genexp.models.blueprint import Blueprint, open_model
 from genexp.models.building import load_model
+from genexp.models.checkpoint import Checkpoint
 from genexp.models.export import export_model
 from genexp.models.gathering import is_sharded
+from genexp.models.options import ModelSettings
 from genexp.runs import ownership, recovery, resume
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
@@ -60,7 +62,7 @@ class Runner:
 
     def _evaluate_only(self) -> dict[str, Any]:
         config = self._config
-        blueprint = open_model(config.model) if config.mode == "eval" else None
+        blueprint = self._dated(open_model(config.model)) if config.mode == "eval" else None
         tasks = self._tasks(blueprint)
         self._start(recovery.Restart())
         backend = self._load(blueprint) if blueprint else None
@@ -72,7 +74,8 @@ class Runner:
 
     def _train(self) -> dict[str, Any]:
         from genexp.training.arguments import training_arguments
-        from genexp.training.dataset import labels_in, prepare_dataset
+        from genexp.training.dataset import prepare_dataset
+        from genexp.training.sequences import labels_in
 
         with redirect_stdout(sys.stderr):  # importing Trainer prints a line when WANDB_MODE is offline
             from genexp.training.conductor import RunContext
@@ -84,13 +87,15 @@ class Runner:
         arguments = training_arguments(config, folder, self._device, checkpoint)
         with under_key("data"):
             labels = ranks.from_first(labels_in(config) if ranks.rank() == 0 else None)
-        saved_labels = checkpoint and checkpoint.info["model"]["labels"]  # the head's rows are in that order
-        blueprint = open_model(replace(config.model, labels=saved_labels or config.model.labels), labels)
+        blueprint = self._dated(open_model(_as_resumed(config.model, checkpoint), labels))
+        if checkpoint and "added_tokens" not in checkpoint.info["model"]:  # genexp 0.1 never grew the embeddings
+            blueprint = replace(blueprint, settings=replace(blueprint.settings, added_tokens=()))
         tasks = self._tasks(blueprint)
         with under_key("data"):
             data = prepare_dataset(config.data, blueprint.codec)
         self._fingerprints["data"] = data.fingerprint
         self._start(restart)
+        self._recorder.training_data(data.counts)
         if config.resume:
             console.say(
                 f"Resuming from step {checkpoint.step}." if checkpoint else "No checkpoint: starting at step 0."
@@ -121,6 +126,10 @@ class Runner:
         if final := trainer.conductor.run_final_evaluators():
             self._recorder.evaluation(step, final, selected_step=step if best_step is None else best_step)
         return {"step": step, "sharded": is_sharded(model), "stopped_early": self._selection.exhausted, **data.counts}
+
+    def _dated(self, blueprint: Blueprint) -> Blueprint:
+        date = blueprint.settings.chat_date or self._folder.manifest().get("date")
+        return replace(blueprint, settings=replace(blueprint.settings, chat_date=date))
 
     def _tasks(self, blueprint: Blueprint | None) -> list[Task]:
         tasks = make_tasks(self._config.evaluators, blueprint.codec if blueprint else None)
@@ -171,3 +180,9 @@ class Runner:
         }
         files.write_json(folder / "results.json", results)
         self._recorder.finish(results)
+
+
+def _as_resumed(settings: ModelSettings, checkpoint: Checkpoint | None) -> ModelSettings:
+    """A head's rows stay in the order in which they were saved."""
+    saved = checkpoint.info["model"]["labels"] if checkpoint else None
+    return replace(settings, labels=saved) if saved else settings

@@ -75,10 +75,11 @@ class ModelHandle:
                 rows = generate_batch(self.module, self.codec, inputs, chosen, options, sampler, ending)
                 yield from zip((todo[each] for each in batch), rows, strict=True)
 
-        outputs = [ending.text(tokens) for tokens in self._run(plain if obstacle else fast, len(draws), 1 / samples)]
+        written = self._run(plain if obstacle else fast, len(draws), 1 / samples)
+        outputs = [ending.answer(tokens, draw.prompt) for tokens, draw in zip(written, draws, strict=True)]
         per_prompt = (outputs[start : start + samples] for start in range(0, len(outputs), samples))
         return [
-            Generation(tuple(text for text, _ in each), sum(truncated for _, truncated in each) / samples)
+            Generation.of([answer for answer, _ in each], sum(truncated for _, truncated in each) / samples)
             for each in per_prompt
         ]
 
@@ -104,12 +105,12 @@ class ModelHandle:
 
         return self._run(plain if obstacle else fast, len(groups))
 
-    def classify(self, texts: Sequence[Encoded]) -> list[list[str]]:
-        """Each text's predicted classes: the likeliest one, or for a multi-label model all above one half."""
+    def classify(self, texts: Sequence[Encoded]) -> list[list[Any]]:
+        """Each text's likeliest class, a multi-label model's classes above one half, or a regression head's score."""
         self.paths.append("model.forward")
         codec: Any = self.codec
 
-        def plain(todo: list[int]) -> Iterator[tuple[int, list[str]]]:
+        def plain(todo: list[int]) -> Iterator[tuple[int, list[Any]]]:
             for batch in self._plan([texts[each] for each in todo], 2 * self.budget.tokens, True):
                 chosen = [texts[todo[each]] for each in batch]
                 logits = self.module(**self._on_device(codec.prompt_inputs(chosen))).logits.cpu()
@@ -117,7 +118,7 @@ class ModelHandle:
                     if row.isnan().any():
                         raise GenexpError(f"{text.origin}: the model's output is NaN")
                     classes = (row > 0).nonzero()[:, 0].tolist() if codec.multi_label else [int(row.argmax())]
-                    yield todo[each], [codec.classes[position] for position in classes]
+                    yield todo[each], row.tolist() if codec.regression else [codec.classes[at] for at in classes]
 
         return self._run(plain, len(texts))
 
@@ -149,7 +150,7 @@ class ModelHandle:
         def length(position: int) -> int:
             each = sequences[position]
             target = 0 if self.codec.continues_prompt or each.labels is None else len(each.labels)
-            return len(each.ids) + target + growth + (_IMAGE_TOKENS if each.image else 0)
+            return len(each.ids) + target + growth + _IMAGE_TOKENS * len(each.images)
 
         def group(position: int) -> Hashable:
             return sequences[position].image is None, pads or len(sequences[position].ids)

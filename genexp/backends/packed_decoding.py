@@ -133,7 +133,7 @@ class PackedDecoder:
             else:
                 return
             for place in reversed(range(len(live))):
-                if self._ending.is_over(live[place].tokens):
+                if self._ending.is_over(live[place].tokens, draws[live[place].position].prompt):
                     yield live[place].position, live[place].tokens
                     last = live.pop()
                     if place < len(live):

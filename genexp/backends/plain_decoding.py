@@ -27,18 +27,18 @@ class _SeededSampling(LogitsProcessor):
         return self._sampler.scores(scores, self._streams)
 
 
-class _StopStrings(StoppingCriteria):
-    """transformers' own `stop_strings` also match text that begins in the prompt."""
+class _EachStep(StoppingCriteria):
+    """Reports progress, and stops at stop strings. transformers' own also match text that begins in the prompt."""
 
-    def __init__(self, ending: Ending, codec: Codec, inputs: Inputs, wanted: bool) -> None:
-        self._ending, self._codec, self._inputs, self._wanted = ending, codec, inputs, wanted
+    def __init__(self, ending: Ending, codec: Codec, inputs: Inputs, draws: Sequence[Draw]) -> None:
+        self._ending, self._codec, self._inputs, self._draws = ending, codec, inputs, draws
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: Any) -> torch.Tensor:
         heartbeat.beat()
-        if not self._wanted:
-            return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
         rows = self._codec.new_tokens(input_ids, self._inputs).tolist()
-        return torch.tensor([self._ending.has_stop_string(row) for row in rows], device=input_ids.device)
+        beams = len(rows) // len(self._draws)
+        stops = [self._ending.has_stop_string(row, self._draws[at // beams].prompt) for at, row in enumerate(rows)]
+        return torch.tensor(stops, device=input_ids.device)
 
 
 def generate_batch(
@@ -53,13 +53,14 @@ def generate_batch(
     output = model.generate(
         **inputs,
         **codec.generate_options(ending.ids),
+        **draws[0].prompt.start or {},
         **{name: getattr(options, name) for name in _PASSED_ON if getattr(options, name) is not None},
         max_new_tokens=options.max_new_tokens,
         num_beams=options.num_beams,
         do_sample=False,
         num_return_sequences=1,
         logits_processor=LogitsProcessorList([_SeededSampling(sampler, draws)] if options.do_sample else []),
-        stopping_criteria=StoppingCriteriaList([_StopStrings(ending, codec, inputs, bool(options.stop_strings))]),
+        stopping_criteria=StoppingCriteriaList([_EachStep(ending, codec, inputs, draws)]),
         use_cache=True,
         synced_gpus=False,
         return_dict_in_generate=False,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from genexp.core.requests import Encoded, Generate, Generation, Likelihood
 
@@ -17,7 +17,7 @@ class Model(Protocol):
 
     def loglikelihood(self, groups: Sequence[Sequence[Encoded]]) -> list[list[Likelihood]]: ...
 
-    def classify(self, texts: Sequence[Encoded]) -> list[list[str]]: ...
+    def classify(self, texts: Sequence[Encoded]) -> list[list[Any]]: ...
 
 
 class Backend(Protocol):

@@ -1,35 +1,108 @@
 """Warning of data that the model won't read as it was written."""
 
 import logging
-import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from genexp.codecs.chat.answers import special_token_pattern
+from genexp.codecs.chat.sequences import TURN_BY_TURN
 from genexp.codecs.codec import Codec
+from genexp.core.errors import GenexpError
+from genexp.core.requests import Encoded
+from genexp.data.chat_rows import IMAGE_COLUMNS
 from genexp.data.example import Example
 from genexp.data.rendering import Renderer
+from genexp.data.spec import DataSpec
 
 log = logging.getLogger(__name__)
 
+CUT = "were cut to fit the model"
+SKIPPED = "are too long for the model, and are left out"
+_UNKNOWN = "have text that the tokenizer can't spell, which the model reads and writes as its unknown token"
+_SPECIAL = "hold a special token's text, which the model reads as that token"
+_UNUSED_IMAGE = "have an image that the model doesn't get. If it should, use a vision model and set `image`"
 
-def audited(examples: Iterable[Example], codec: Codec, where: str) -> Iterator[Example]:
-    """Pass the examples on, and then warn. Only cells count: a special token in a template is there on purpose."""
-    specials = {token.content for token in codec.tokenizer.added_tokens_decoder.values() if token.special}
-    specials -= {str(getattr(codec.processor, "image_token", ""))}
-    pattern = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
-    count, first, render = 0, "", None
-    for example in examples:
-        render = render or Renderer(example.spec)
-        if found := next(filter(None, map(pattern.search, _texts_in(render.inputs(example)))), None):
-            count, first = count + 1, first or f"{found[0]} in {example.origin}"
-        yield example
-    if count:
-        log.warning(
-            "%s: %d rows hold a special token's text, which the model reads as that token; the first is %s.",
-            where,
-            count,
-            first,
-        )
+
+@dataclass
+class Findings:
+    """How many rows each remark applies to, and the first."""
+
+    rows: Counter[str] = field(default_factory=Counter)
+    first: dict[str, str] = field(default_factory=dict)
+    unknown_tokens: int = 0
+
+    def add(self, remark: str, where: str) -> None:
+        self.rows[remark] += 1
+        self.first.setdefault(remark, where)
+
+    def update(self, later: "Findings") -> None:
+        self.rows += later.rows
+        self.first = later.first | self.first
+        self.unknown_tokens += later.unknown_tokens
+
+    def warnings(self, where: str) -> list[str]:
+        totals = {_UNKNOWN: f" ({self.unknown_tokens} unknown tokens)"}
+        return [
+            f"{where}: {count} rows {remark}{totals.get(remark, '')}; the first is {self.first[remark]}."
+            for remark, count in self.rows.items()
+            if remark != TURN_BY_TURN
+        ]
+
+
+class Audit:
+    def __init__(self, codec: Codec, spec: DataSpec) -> None:
+        self._codec, self._render = codec, Renderer(spec)
+        # A conversation's reasoning may be written between the family's own tokens.
+        marks = codec.chat.reasoning[:2] if spec.messages or spec.chat else ()
+        self._special = special_token_pattern(codec.tokenizer, codec.image_token, *marks)
+        unknown = codec.tokenizer.unk_token_id
+        self._unknown = None if unknown in (codec.eos_id, codec.tokenizer.bos_token_id) else unknown
+        self.findings = Findings()
+
+    def note(self, example: Example, sequences: Iterable[Encoded]) -> None:
+        """Only cells are searched for special tokens: one in a template is there on purpose."""
+        if found := next(filter(None, map(self._special.search, _texts_in(self._render.inputs(example)))), None):
+            self.findings.add(_SPECIAL, f"{found[0]} in {example.origin}")
+        remarks: dict[str, None] = {}
+        if example.messages and not example.image and any(example.row.get(name) for name in IMAGE_COLUMNS[:2]):
+            remarks[_UNUSED_IMAGE] = None
+        for each in sequences:
+            remarks |= dict.fromkeys(each.notes)
+            if each.cut:
+                remarks[SKIPPED if example.spec.too_long == "skip" else CUT] = None
+            target = [] if self._codec.continues_prompt or self._codec.kind == "classifier" else each.labels
+            tokens = np.concatenate([each.ids, [] if target is None else target]).astype(np.int64)
+            self._check_vocabulary(tokens, example)
+            if unknown := int(np.count_nonzero(tokens == self._unknown)):
+                remarks[_UNKNOWN] = None
+                self.findings.unknown_tokens += unknown
+        for remark in remarks:
+            self.findings.add(remark, example.origin)
+
+    def _check_vocabulary(self, tokens: np.ndarray, example: Example) -> None:
+        size = self._codec.vocabulary_size
+        if size and not example.image and (highest := int(tokens.max(initial=0))) >= size:
+            token = self._codec.tokenizer.convert_ids_to_tokens(highest)
+            raise GenexpError(
+                f"{example.origin}: the model has no embedding for {token!r}. List it in `model.added_tokens`."
+            )
+
+
+def warn_of_unused_keys(spec: DataSpec, codec: Codec, where: str) -> None:
+    unused = {
+        "separator": spec.separator != " " and not spec.fewshot and (spec.chat or spec.messages),
+        "packing": not spec.packing and (spec.target or spec.messages or spec.label),
+        "text": spec.text and (spec.prompt or spec.messages),
+        "text_pair": spec.text_pair and codec.kind != "classifier",
+        "source_language": spec.source_language and codec.kind != "seq2seq",
+        "target_language": spec.target_language and codec.kind != "seq2seq",
+    }
+    for key in filter(unused.get, unused):
+        log.warning("%s: `%s` has no effect with these fields and a %s model.", where, key, codec.kind)
 
 
 def _texts_in(value: Any) -> Iterator[str]:

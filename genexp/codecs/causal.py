@@ -7,52 +7,73 @@ from typing import ClassVar
 import numpy as np
 import torch
 
+from genexp.codecs.chat.sequences import ChatSequences
 from genexp.codecs.codec import Codec, Inputs, first_set, pad
 from genexp.core.errors import GenexpError
 from genexp.core.requests import IGNORED_LABEL, Encoded, Kind
+from genexp.data.conversations import Message
 from genexp.data.example import Example
 
 # lm-eval's choice for models that state no context length.
 _DEFAULT_WINDOW = 2048
+_ENDS_IN_A_SPACE = (
+    "have a prompt that ends in a space, though this tokenizer puts a space at the start of the next word. "
+    "Leave it out: `separator` supplies one"
+)
 
 
 class CausalCodec(Codec):
     kind: ClassVar[Kind] = "causal"
 
     def prompt(self, example: Example, room: int = 0) -> Encoded:
-        ids = self.prompt_ids(example, self.prompt_text(example))
         limit = self.max_length(example) - room
         if limit < 2:
             raise GenexpError(f"`max_new_tokens` is {room}, which leaves no room for a prompt in {limit + room} tokens")
+        if example.messages:
+            return ChatSequences(self).prompt(example, limit)
+        text = self._without_joining_space(example, self.prompt_text(example))
+        ids = self.prompt_ids(example, text)
         cut = self.must_cut(example, len(ids), limit)
-        return self.encoded(example, self._keep_end(ids, ids, limit), cut=cut)
+        return self.encoded(example, self._keep_end(ids, ids, limit), cut=cut, notes=self._notes(example))
 
     def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
-        return self._pair(example, target, training, earlier_answers=True)
+        return self.pairs(example, target, training=training)[-1]
+
+    def pairs(self, example: Example, target: str, *, training: bool = False) -> list[Encoded]:
+        if example.messages:
+            limit = self._limit(example, training)
+            return ChatSequences(self).answered(example, _answer(example, target), limit, training)
+        ids, answer = self._tokens(example, target, training=True)
+        if not training:  # lm-eval's split, where that leaves the tokens as training has them
+            scored = self._tokens(example, target, training=False)
+            ids, answer = scored if scored[0] + scored[1] == ids + answer else (ids, answer)
+        elif self.eos_id is not None and answer[-1:] != [self.eos_id]:
+            answer.append(self.eos_id)
+        return [self._joined(example, ids, answer, self._limit(example, training))]
 
     def choice(self, example: Example, text: str) -> Encoded:
-        return self._pair(example, text, training=False, earlier_answers=False)
+        limit = self._limit(example, training=False)
+        if example.messages:
+            return ChatSequences(self).choice(example, text, limit)
+        return self._joined(example, *self._tokens(example, text, training=False), limit)
 
-    def _pair(self, example: Example, target: str, training: bool, earlier_answers: bool) -> Encoded:
+    def _limit(self, example: Example, training: bool) -> int:
+        return self.max_length(example) + (not training)  # the last token of a scored text is never an input
+
+    def _tokens(self, example: Example, target: str, training: bool) -> tuple[list[int], list[int]]:
         prompt, answer = self.split_text(example, target, training)
         ids = self.prompt_ids(example, prompt)
-        answer_ids = self._continuation(example, prompt, ids, answer)
-        ends_turn = example.messages is not None and self.chat.end_of_turn
-        if training and not ends_turn and self.eos_id is not None and answer_ids[-1:] != [self.eos_id]:
-            answer_ids.append(self.eos_id)
-        labels = (
-            self._prompt_labels(example, prompt, ids) if earlier_answers else [IGNORED_LABEL] * len(ids)
-        ) + answer_ids
-        ids = ids + answer_ids
-        limit = self.max_length(example) + (not training)  # the last token of a scored text is never an input
+        return ids, self.continuation(example, prompt, ids, answer)
+
+    def _joined(self, example: Example, prompt: list[int], answer: list[int], limit: int) -> Encoded:
+        ids, labels = prompt + answer, [IGNORED_LABEL] * len(prompt) + answer
         if cut := self.must_cut(example, len(ids), limit):
             # The prompt's start goes first. An answer that would crowd out the prompt loses its end.
-            prompt_length = len(ids) - len(answer_ids)
-            kept = min(prompt_length, limit // 2) if len(answer_ids) >= limit - 1 else 0
-            end = prompt_length + limit - kept if kept else len(ids)
+            kept = min(len(prompt), limit // 2) if len(answer) >= limit - 1 else 0
+            end = len(prompt) + limit - kept if kept else len(ids)
             ids, labels = self._keep_end(ids, ids[:end], limit), self._keep_end(ids, labels[:end], limit)
             labels[0] = IGNORED_LABEL
-        return self.encoded(example, ids, labels, cut=cut)
+        return self.encoded(example, ids, labels, cut=cut, notes=self._notes(example))
 
     def document(self, example: Example) -> list[int]:
         """A plain text's training tokens, which end with EOS."""
@@ -110,30 +131,28 @@ class CausalCodec(Codec):
         if example.messages:
             return prompt, self.chat.answer(example.messages, target, example.image is not None, example.origin)
         answer = (example.spec.separator if prompt else "") + target
-        if training:
-            return prompt, answer
-        # As in lm-eval, white space that ends the prompt belongs to the answer's first token.
-        kept = prompt.rstrip()
+        # As in lm-eval, white space that ends a scored prompt belongs to the answer's first token.
+        kept = self._without_joining_space(example, prompt) if training else prompt.rstrip()
         return kept, prompt[len(kept) :] + answer
 
-    def _continuation(self, example: Example, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
+    def _without_joining_space(self, example: Example, prompt: str) -> str:
+        """A space that parts the prompt from the answer starts the answer, where tokens begin with their space."""
+        return prompt.rstrip(" ") if not example.spec.separator and self._tokens_hold_spaces else prompt
+
+    def _notes(self, example: Example) -> tuple[str, ...]:
+        return (_ENDS_IN_A_SPACE,) if (example.prompt or "").endswith(" ") and self._tokens_hold_spaces else ()
+
+    @functools.cached_property
+    def _tokens_hold_spaces(self) -> bool:
+        spaced = self.tokenize("a ")
+        return self.tokenize("a the")[: len(spaced)] != spaced
+
+    def continuation(self, example: Example, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
         """The answer's tokens in context, unless a token would span the join and alter the prompt's."""
         whole = self.prompt_ids(example, prompt + answer)
         if len(whole) > len(prompt_ids) and whole[: len(prompt_ids)] == prompt_ids:
             return whole[len(prompt_ids) :]
         return self.tokenize(answer)
-
-    def _prompt_labels(self, example: Example, prompt: str, ids: list[int]) -> list[int]:
-        """Within a prompt, only a conversation's earlier assistant turns carry loss."""
-        with_image = example.image is not None
-        spans = self.chat.earlier_answers(example.messages, with_image, example.origin) if example.messages else []
-        if not spans:
-            return [IGNORED_LABEL] * len(ids)
-        offsets = self.tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-        return [
-            token if any(start < token_end <= end for start, end in spans) else IGNORED_LABEL
-            for token, (_, token_end) in zip(ids, offsets, strict=True)
-        ]
 
     def _keep_end(self, ids: list[int], values: list[int], limit: int) -> list[int]:
         """The last `limit` values. A leading BOS stays, because models lean on it."""
@@ -141,3 +160,10 @@ class CausalCodec(Codec):
             return values
         keep = int(ids[0] == self.tokenizer.bos_token_id)
         return values[:keep] + values[len(values) - limit + keep :]
+
+
+def _answer(example: Example, target: str) -> Message:
+    """A conversation's own last turn is more than its text."""
+    return (
+        example.answer if example.answer and target in example.references else {"role": "assistant", "content": target}
+    )

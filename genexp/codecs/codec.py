@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -10,7 +11,8 @@ import numpy as np
 import torch
 
 from genexp.codecs import long_texts
-from genexp.codecs.chat import ChatTemplate
+from genexp.codecs.chat.answers import AnswerReader
+from genexp.codecs.chat.turns import ChatTemplate, conversation_of
 from genexp.core.errors import GenexpError
 from genexp.core.requests import IGNORED_LABEL, Encoded, Kind
 from genexp.data.example import Example
@@ -30,14 +32,23 @@ class Codec:
     continues_prompt: ClassVar[bool] = True
     """Whether the answer extends the prompt's own sequence, as in a decoder-only model."""
 
-    def __init__(self, config: PreTrainedConfig, processor: Processor) -> None:
+    def __init__(self, config: PreTrainedConfig, processor: Processor, date: datetime.date | None = None) -> None:
+        """`date` is the day that a chat template takes for today."""
         self.config = config
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
-        self.chat = ChatTemplate(processor if processor.chat_template else self.tokenizer, self.tokenizer)
+        owner = processor if processor.chat_template else self.tokenizer
+        self.chat = ChatTemplate(owner, self.tokenizer, self.image_token, date)
+        self.answers = AnswerReader(self.chat, self.tokenizer)
+        self.vocabulary_size: int | None = getattr(config.get_text_config(), "vocab_size", None)
         self.eos_id: int | None = first_set(self.tokenizer.eos_token_id, self.tokenizer.sep_token_id)
         self.pad_id: int = first_set(self.tokenizer.pad_token_id, self.eos_id, 0)
         self.positions: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def image_token(self) -> str:
+        """What stands for an image in the text, if anything does."""
+        return ""
 
     def prompt(self, example: Example, room: int = 0) -> Encoded:
         """The input to generate from, leaving `room` for the new tokens."""
@@ -46,6 +57,10 @@ class Codec:
     def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
         """The prompt and `target`, with labels on the target alone. For training it ends with EOS."""
         raise GenexpError(f"a {self.kind} model can't score or learn a `target`")
+
+    def pairs(self, example: Example, target: str, *, training: bool = False) -> list[Encoded]:
+        """As `pair`, with a sequence more for each earlier answer that needs a context of its own."""
+        return [self.pair(example, target, training=training)]
 
     def choice(self, example: Example, text: str) -> Encoded:
         """As `pair`, but a conversation's earlier answers are only context."""
@@ -83,7 +98,7 @@ class Codec:
     def prompt_text(self, example: Example) -> str:
         """The prompt as the model reads it, chat template included."""
         if example.messages:
-            return self.chat.prompt(example.messages, example.image is not None, example.origin)
+            return self.chat.served(conversation_of(example)).context
         return example.prompt or example.text or ""
 
     @functools.cached_property
@@ -103,7 +118,7 @@ class Codec:
     def must_cut(self, example: Example, length: int, limit: int) -> bool:
         if length > limit and example.spec.too_long == "error":
             raise GenexpError(
-                f"{example.origin}: {length} tokens, and {limit} fit. Shorten it, or set `too_long: truncate`."
+                f"{example.origin}: {length} tokens, and {limit} fit. Set `too_long` to truncate or skip."
             )
         return length > limit
 
@@ -116,8 +131,11 @@ class Codec:
     ) -> Encoded:
         if example.image is not None and self.kind != "vision":
             raise GenexpError(f"{example.origin}: the data has an image, and a {self.kind} model can't see it")
+        calls = example.tool_calls or any("tool_calls" in each for each in example.messages or ())
         return Encoded(
             ids=np.asarray(ids, dtype=np.int32),
+            more_images=example.more_images,
+            tools=example.tools or (() if calls else None),
             labels=None if labels is None else np.asarray(labels, dtype=np.int32),
             image=example.image,
             index=example.index,
@@ -138,9 +156,9 @@ class Codec:
         return tokens, cut
 
     def target_ids(self, example: Example, target: str, training: bool) -> tuple[list[int], bool]:
-        """A separate decoder's labels, and whether they were cut."""
-        ids = list(self.tokenizer(text_target=target, add_special_tokens=training, verbose=False)["input_ids"])
-        if training and self.eos_id is not None and ids[-1:] != [self.eos_id]:
+        """A separate decoder's labels, with the tokenizer's special tokens, and whether they were cut."""
+        ids = list(self.tokenizer(text_target=target, verbose=False)["input_ids"])
+        if training and self.eos_id is not None and self.eos_id not in ids[-2:]:  # mBART's language follows its EOS
             ids.append(self.eos_id)
         limit = self.max_length(example)
         return ids[:limit], self.must_cut(example, len(ids), limit)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import datetime
+import functools
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from genexp.codecs.codec import Codec, Inputs, Processor, pad
-from genexp.core.errors import GenexpError, unknown
+from genexp.core.errors import GenexpError, SettingError, unknown
 from genexp.core.requests import Encoded
 from genexp.data.example import Example
-from genexp.data.labels import class_names, label_names
+from genexp.data.labels import UNLABELLED, class_names, label_names, number_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -27,21 +30,61 @@ class Seq2SeqCodec(Codec):
     continues_prompt = False
 
     def prompt(self, example: Example, room: int = 0) -> Encoded:
+        start = self._set_languages(example)
         tokens, cut = self.encoder_input(example, self.prompt_text(example))
-        return self.encoded(example, tokens["input_ids"], cut=cut)
+        return self.encoded(example, tokens["input_ids"], cut=cut, start=start)
 
     def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
         source = self.prompt(example)
         labels, cut = self.target_ids(example, target, training)
         return self.encoded(example, source.ids.tolist(), labels, cut=source.cut or cut)
 
+    def choice(self, example: Example, text: str) -> Encoded:
+        """As in lm-eval, the EOS is not scored. mBART needs its last label, which is where its decoder starts."""
+        pair = self.pair(example, text)
+        labels = np.asarray(pair.labels)
+        return replace(pair, labels=labels[:-1]) if len(labels) > 1 and labels[-1] == self.eos_id else pair
+
+    def _set_languages(self, example: Example) -> dict[str, int] | None:
+        """Tell a multilingual tokenizer the row's languages. Returns how its decoder starts."""
+        given = {"source_language": example.spec.source_language, "target_language": example.spec.target_language}
+        if not self._own_languages:
+            for key in filter(given.get, given):
+                raise SettingError(f"data.{key}", "this model's tokenizer has no language codes")
+            return None
+        for (key, code), own, name in zip(given.items(), self._own_languages, ("src_lang", "tgt_lang"), strict=True):
+            if not (code := code or own):
+                raise SettingError(f"data.{key}", "a multilingual model needs this, as one of its tokenizer's codes")
+            if code not in self._languages:
+                raise SettingError(f"data.{key}", unknown("language", code, self._languages))
+            if getattr(self.tokenizer, name) != code:
+                setattr(self.tokenizer, name, code)
+        language = self._languages[self.tokenizer.tgt_lang]
+        leads = self.tokenizer(text_target="a")["input_ids"][0] == language
+        return {"forced_bos_token_id" if leads else "decoder_start_token_id": language}
+
+    @functools.cached_property
+    def _own_languages(self) -> tuple[str | None, ...]:
+        """As the tokenizer came, or else as the model was set up to translate."""
+        if not hasattr(self.tokenizer, "tgt_lang"):
+            return ()
+        starts = [getattr(self.config, name, None) for name in ("forced_bos_token_id", "decoder_start_token_id")]
+        built_in = next((code for code, token in self._languages.items() if token in starts), None)
+        return self.tokenizer.src_lang, self.tokenizer.tgt_lang or built_in
+
+    @functools.cached_property
+    def _languages(self) -> dict[str, int]:
+        codes = getattr(self.tokenizer, "lang_code_to_id", None) or self.tokenizer.get_added_vocab()
+        return {code: token for code, token in codes.items() if code[0].isalpha()}
+
 
 class ClassifierCodec(Codec):
     kind = "classifier"
     continues_prompt = False
 
-    def __init__(self, config: PreTrainedConfig, processor: Processor) -> None:
-        super().__init__(config, processor)
+    def __init__(self, config: PreTrainedConfig, processor: Processor, date: datetime.date | None = None) -> None:
+        super().__init__(config, processor, date)
+        self.regression = config.num_labels == 1
         self.classes = [str(config.id2label[position]) for position in range(config.num_labels)]
         self._positions = {"".join(label_names(name)): position for position, name in enumerate(self.classes)}
         self._matched: dict[tuple[str, ...], list[int]] = {(): []}
@@ -51,6 +94,15 @@ class ClassifierCodec(Codec):
         tokens, cut = self.encoder_input(example, self.prompt_text(example), example.text_pair)
         type_ids = np.asarray(tokens["token_type_ids"], dtype=np.int32) if "token_type_ids" in tokens else None
         return self.encoded(example, tokens["input_ids"], type_ids=type_ids, cut=cut)
+
+    def labelled(self, example: Example) -> Encoded:
+        labels = (
+            [number_in(example.label, "label", example.origin)] if self.regression else self.class_positions(example)
+        )
+        return replace(self.prompt(example), labels=np.asarray(labels))
+
+    def is_unlabelled(self, example: Example) -> bool:
+        return not self.regression and label_names(example.label) == [UNLABELLED] and UNLABELLED not in self._positions
 
     def class_positions(self, example: Example) -> list[int]:
         """The row's classes. A label is a class's name or, failing that, its position."""
@@ -90,6 +142,9 @@ class ClassifierCodec(Codec):
         return inputs
 
     def training_inputs(self, batch: Sequence[Encoded]) -> Inputs:
+        if self.regression:
+            scores = torch.tensor([np.asarray(each.labels)[0] for each in batch], dtype=torch.float32)
+            return self.prompt_inputs(batch) | {"labels": scores}
         targets = torch.zeros(len(batch), len(self.classes))
         for row, each in enumerate(batch):
             targets[row, np.asarray(each.labels).tolist()] = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import datetime
 from typing import TYPE_CHECKING
 
 from genexp.codecs.causal import CausalCodec
@@ -32,17 +33,18 @@ def kind_of(config: PreTrainedConfig, class_names: list[str]) -> Kind:
     return "seq2seq" if getattr(config, "is_encoder_decoder", False) else "causal"
 
 
-def make_codec(kind: Kind, config: PreTrainedConfig, processor: Processor) -> Codec:
+def make_codec(kind: Kind, config: PreTrainedConfig, processor: Processor, date: datetime.date | None = None) -> Codec:
     processor = copy.deepcopy(processor)  # calling a tokenizer changes its truncation and padding state
     if kind != "vision":
-        return _TEXT_CODECS[kind](config, getattr(processor, "tokenizer", processor))
+        return _TEXT_CODECS[kind](config, getattr(processor, "tokenizer", processor), date)
     if not hasattr(processor, "image_processor"):
         raise GenexpError("a vision-language model needs its processor, not only its tokenizer")
     if config.model_type not in _VISION_CODECS and not hasattr(processor, "image_token"):
         raise GenexpError(f"{config.model_type} models are not supported: their processor has no image placeholder")
-    return _VISION_CODECS.get(config.model_type, PlaceholderCodec)(config, processor)
+    return _VISION_CODECS.get(config.model_type, PlaceholderCodec)(config, processor, date)
 
 
 def codec_for(model: PreTrainedModel, processor: Processor) -> Codec:
     inner = base_of(unwrap(model))
-    return make_codec(kind_of(inner.config, [cls.__name__ for cls in type(inner).__mro__]), inner.config, processor)
+    kind = kind_of(inner.config, [cls.__name__ for cls in type(inner).__mro__])
+    return make_codec(kind, inner.config, processor)

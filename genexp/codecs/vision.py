@@ -11,6 +11,7 @@ from genexp.codecs.causal import CausalCodec
 from genexp.codecs.codec import Codec, Inputs, Processor, pad
 from genexp.core.errors import GenexpError
 from genexp.core.requests import IGNORED_LABEL, Encoded
+from genexp.data.conversations import IMAGE_TAG
 from genexp.data.example import Example
 from genexp.data.images import load_image
 
@@ -21,11 +22,17 @@ class PlaceholderCodec(CausalCodec):
     kind = "vision"
     scoring_inputs = Codec.scoring_inputs
 
+    @property
+    def image_token(self) -> str:
+        return str(self.processor.image_token)
+
     def prompt_text(self, example: Example) -> str:
         text = super().prompt_text(example)
-        if example.image is None or self._placeholder in text:
+        if example.image is None or example.messages or self.image_token in text:
             return text
-        return self._placeholder + text
+        if IMAGE_TAG in text:
+            return text.replace(IMAGE_TAG, self.image_token)
+        return self.image_token * len(example.images) + text
 
     def encoded(
         self, example: Example, ids: Sequence[int], labels: Sequence[int] | None = None, **more: Any
@@ -34,11 +41,15 @@ class PlaceholderCodec(CausalCodec):
         if example.image is None:
             return encoded
         text = self.prompt_text(example)
-        if text.count(self._placeholder) != 1:
-            raise GenexpError(f"{example.origin}: the prompt holds {self._placeholder} more than once, for one image")
-        text = text[: text.index(self._placeholder) + len(self._placeholder)]
+        if (places := text.count(self.image_token)) != len(example.images):
+            cause = " The chat template drops images." if example.messages and not places else ""
+            raise GenexpError(
+                f"{example.origin}: the prompt holds {self.image_token} {places} times, "
+                f"for {len(example.images)} images.{cause}"
+            )
+        text = text[: text.rindex(self.image_token) + len(self.image_token)]
         head = self.prompt_ids(example, text)
-        if list(ids[: len(head)]) != head:
+        if list(ids[: len(head)]) != head and example.spec.too_long != "skip":
             raise GenexpError(f"{example.origin}: the text is too long, and cutting it would drop the image")
         return replace(encoded, image_text=text, image_text_tokens=len(head))
 
@@ -53,12 +64,8 @@ class PlaceholderCodec(CausalCodec):
         ]
         return inputs | {"labels": pad(labels, IGNORED_LABEL)}
 
-    @property
-    def _placeholder(self) -> str:
-        return str(self.processor.image_token)
-
     def _inputs(self, batch: Sequence[Encoded], left: bool) -> tuple[Inputs, list[int]]:
-        """The processor expands each prompt up to its image; the tokens after that are already known."""
+        """The processor expands each prompt up to its last image; the tokens after that are already known."""
         seeing = [each for each in batch if each.image is not None]
         inputs: Inputs = {}
         heads: dict[str, Any] = {}
@@ -66,7 +73,7 @@ class PlaceholderCodec(CausalCodec):
             inputs = dict(
                 self.processor(
                     text=[each.image_text for each in seeing],
-                    images=[[image] for image in _images(seeing)],
+                    images=[[load_image(path, each.origin) for path in each.images] for each in seeing],
                     add_special_tokens=not seeing[0].chat,
                     padding=True,
                     return_tensors="pt",
@@ -146,8 +153,8 @@ class ImageEncoderCodec(Codec):
 def _images(batch: Sequence[Encoded]) -> list[Any]:
     images = []
     for each in batch:
-        if each.image is None:
-            raise GenexpError(f"{each.origin}: this model needs an image in every row")
+        if each.image is None or each.more_images:
+            raise GenexpError(f"{each.origin}: this model needs an image in every row, and only one")
         images.append(load_image(each.image, each.origin))
     return images
 

@@ -1,8 +1,9 @@
 """What goes into a model handle and what comes out. Importing this loads no torch."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from genexp.core.errors import SettingError
 from genexp.core.settings import Settings
@@ -25,6 +26,7 @@ class Encoded:
     """A decoder-only model's `ids` with IGNORED_LABEL where there is no loss; an encoder-decoder's target."""
     type_ids: "np.ndarray | None" = None
     image: Path | None = None
+    more_images: tuple[Path, ...] = ()
     image_text: str | None = None
     """The text of the first `image_text_tokens` ids, for processors that expand an image placeholder."""
     image_text_tokens: int = 0
@@ -33,6 +35,16 @@ class Encoded:
     chat: bool = False
     cut: bool = False
     """Whether tokens were dropped to fit the model's context."""
+    tools: Sequence[Mapping[str, Any]] | None = None
+    """Unless this is None, the answer is searched for tool calls."""
+    start: Mapping[str, int] | None = None
+    """Arguments of `generate` that start a multilingual decoder in the target language."""
+    notes: tuple[str, ...] = ()
+    """What the user should know about how this was encoded."""
+
+    @property
+    def images(self) -> tuple[Path, ...]:
+        return (self.image, *self.more_images) if self.image else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,16 +88,54 @@ class Generate(Settings):
         return text[: min((text.index(stop) for stop in self.stop_strings if stop in text), default=len(text))]
 
 
-class Generation(NamedTuple):
-    """What a model wrote for one prompt: a text per sample, cut at the stop string."""
+class Answer(NamedTuple):
+    """One sample, taken apart."""
 
+    text: str
+    reasoning: str = ""
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    """Each has a `name` and `arguments`."""
+    malformed: bool = False
+    """Whether a tool call was begun that can't be read."""
+    unfinished: bool = False
+    """Whether it ended inside its reasoning."""
+
+
+class _Texts(NamedTuple):
     texts: tuple[str, ...]
     truncated: float = 0.0
     """The share of the samples that ran into `max_new_tokens`."""
 
+
+class Generation(_Texts):
+    """What a model wrote for one prompt: a text per sample, cut at the stop string.
+
+    It builds and unpacks as two values. Reasoning and tool calls ride along.
+    """
+
+    _answers: tuple[Answer, ...] = ()
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer], truncated: float = 0.0) -> Self:
+        generation = cls(tuple(each.text for each in answers), truncated)
+        generation._answers = tuple(answers)
+        return generation
+
+    @property
+    def answers(self) -> tuple[Answer, ...]:
+        return self._answers or tuple(map(Answer, self.texts))
+
     @property
     def text(self) -> str:
         return self.texts[0]
+
+    @property
+    def reasoning(self) -> str:
+        return self.answers[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[dict[str, Any], ...]:
+        return self.answers[0].tool_calls
 
 
 class Likelihood(NamedTuple):

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from genexp.data.conversations import Message
 from genexp.data.spec import DataSpec
-
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -22,11 +21,24 @@ class Example:
     text_pair: str | None = None
     prompt: str | None = None
     messages: tuple[Message, ...] | None = None
-    """The conversation so far. Its final assistant turn is in `references`."""
+    """The conversation so far. Its final assistant turn is `answer`, whose text is in `references`."""
+    answer: Message | None = None
+    tools: tuple[dict[str, Any], ...] | None = None
+    template_args: Mapping[str, Any] = field(default_factory=dict)
     references: tuple[str, ...] = ()
     image: Path | None = None
+    more_images: tuple[Path, ...] = ()
     choices: tuple[str, ...] = ()
     label: Any = None
     prediction: Any = None
     context: Any = field(default=None, repr=False)
     """Whatever the evaluator's `prepare` attached."""
+
+    @property
+    def images(self) -> tuple[Path, ...]:
+        return (self.image, *self.more_images) if self.image else ()
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Those of the answer, each as `name` and `arguments`."""
+        return [call["function"] for call in (self.answer or {}).get("tool_calls", ())]

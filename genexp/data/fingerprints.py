@@ -20,6 +20,8 @@ def fingerprint(examples: Sequence[Example]) -> dict[str, str]:
     rows, prompts = hashlib.sha256(), hashlib.sha256()
     for example in examples:
         image = file_hash(example.image) if example.image and example.image.is_file() else None
+        for more in example.more_images:
+            rows.update(file_hash(more).encode() if more.is_file() else b"")
         rows.update(
             json.dumps([render.inputs(example), example.references, example.label, image], default=str).encode()
         )

@@ -49,7 +49,7 @@ def dataset_rows(split: Split, source: Source, start: int = 0) -> Iterator[Row]:
     identity = (local.resolve() if local.exists() else source.source, dataset.config_name, split.name)
     rest = dataset.skip(start) if 0 < start < len(dataset) else () if start else dataset
     for position, values in enumerate(with_class_names(rest, dataset.features.to_dict()), start):
-        yield Row(values, f"{source.source}, row {position + 1}", place=(identity, position))
+        yield Row(values, f"{source.source}, row {position + 1}", place=(identity, position), columnar=True)
 
 
 def _load(source: Source, name: str | None) -> Any:

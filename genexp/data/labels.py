@@ -1,9 +1,15 @@
 """Labels, and the names of their classes."""
 
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from genexp.core.errors import GenexpError
+
+UNLABELLED = "-1"
+"""What `datasets` and GLUE put where a row has no label."""
+LEFT_UNLABELLED = "have the label -1, and are left out as unlabelled. If it is a class, list it in `model.labels`"
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
 
 
@@ -34,6 +40,25 @@ def label_names(label: Any) -> list[str]:
 def class_names(label: Any) -> tuple[str, ...]:
     """The names of the classes that the label is a number of, if its column has any."""
     return next((each.names for each in _listed(label) if isinstance(each, ClassNumber)), ())
+
+
+def minus_one_is_a_class(names: Collection[str]) -> bool:
+    """It is one of the pair -1 and 1, or part of a scale that goes lower."""
+    return set(names) == {UNLABELLED, "1"} or any((as_number(name) or 0) < -1 for name in names)
+
+
+def as_number(value: Any) -> float | None:
+    try:
+        return number if math.isfinite(number := float(value)) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def number_in(value: Any, key: str, origin: str) -> float:
+    if (number := as_number(value)) is None:
+        advice = " Write decimals with a point." if "," in str(value) else ""
+        raise GenexpError(f"{origin}: the {key} {value!r} is not a number, which regression needs.{advice}")
+    return number
 
 
 def _listed(label: Any) -> list[Any] | tuple[Any, ...]:

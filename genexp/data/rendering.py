@@ -11,7 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from genexp.core.errors import GenexpError
-from genexp.data.example import Example, Message
+from genexp.data import chat_rows
+from genexp.data.conversations import IMAGE_TAG, Message, read_conversation, split_reasoning, without_padding
+from genexp.data.example import Example
 from genexp.data.fields import Field
 from genexp.data.images import image_path
 from genexp.data.row import Row, cell, is_blank
@@ -19,13 +21,12 @@ from genexp.data.spec import DataSpec
 
 log = logging.getLogger(__name__)
 
-FIELD_KEYS = ("text", "text_pair", "prompt", "target", "messages", "image", "label", "prediction")
-_MAY_BE_EMPTY = ("image", "prediction")
+FIELD_KEYS = ("text", "text_pair", "prompt", "target", "messages", "tools", "image", "label", "prediction")
+_MAY_BE_EMPTY = ("image", "tools", "template_args", "prediction")
 _MAY_BE_LISTS = ("target", "choices", "label", "prediction")
 _QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
 _LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
 _LIST_ADVICE = "Set `list_cells` to true to read its items, or to false to read it as text."
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class EmptyFieldError(GenexpError):
@@ -43,6 +44,8 @@ class Renderer:
     def __init__(self, spec: DataSpec) -> None:
         self.spec = spec
         self._fields = {key: Field(key, source) for key in FIELD_KEYS if (source := getattr(spec, key)) is not None}
+        if isinstance(spec.template_args, str):
+            self._fields["template_args"] = Field("template_args", spec.template_args)
         choices = (spec.choices,) if isinstance(spec.choices, str) else spec.choices or ()
         self._choices = [Field("choices", source) for source in choices]
         self._warned_of_lists = False
@@ -67,36 +70,78 @@ class Renderer:
             _text(values[key], key, origin) if key in values else None for key in ("text", "text_pair", "prompt")
         )
         references = _texts(values["target"], "target", origin) if "target" in values else ()
-        if prefix or spec.instruction:
-            prompt = prefix + (spec.instruction or "") + (prompt or "")
-        messages = None
-        if "messages" in values:
-            messages = _conversation(values["messages"], origin)
-            if messages[-1]["role"] == "assistant":
-                references = (_text(messages.pop()["content"], "the last assistant turn", origin),)
-                if not references[0].strip() or not messages:
-                    raise EmptyFieldError(origin, "the last turn of messages" if messages else "the prompt in messages")
-        elif spec.chat:
-            messages = [{"role": "user", "content": prompt or ""}]
-        if messages and spec.system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": spec.system})
+        if lead := prefix + (spec.instruction or ""):
+            if text is not None and prompt is None and not references:
+                text = lead + text
+            elif "messages" not in values:
+                prompt = lead + (prompt or text or "")
         image = values.get("image")
+        fields: dict[str, Any] = {
+            "references": tuple(each for each in references if each.strip()) or (("",) if "target" in values else ()),
+            "images": [each for each in (image if isinstance(image, list | tuple) else [image]) if not is_blank(each)],
+        }
+        if "messages" in values:
+            fields = self._conversation(row, values, lead, fields["images"])
+        elif spec.chat:
+            question = {"role": "user", "content": prompt or text or ""}
+            fields |= self._chat(row, values, [question], [], fields["images"])
+            if len(fields["references"]) == 1 and "</think>" in fields["references"][0]:
+                answer = {"role": "assistant", "content": fields["references"][0]}
+                fields |= {"answer": answer, "references": (split_reasoning(answer["content"])[1],)}
+        images = [image_path(each, row, spec.image_root) for each in fields.pop("images")]
         return Example(
             index=index,
             origin=origin,
             spec=spec,
-            # Embedded images stay out of memory.
-            row={name: None if _is_embedded_image(value) else value for name, value in row.values.items()},
+            row=chat_rows.without_embedded_images(dict(row.values)),  # they stay out of memory
             text=text,
             text_pair=text_pair,
             prompt=prompt,
-            messages=tuple(messages) if messages else None,
-            references=tuple(each for each in references if each.strip()) or (("",) if "target" in values else ()),
-            image=None if image is None else image_path(image, row, spec.image_root),
+            image=next(iter(images), None),
+            more_images=tuple(images[1:]),
             choices=tuple(text for each in self._choices for text in _texts(self._value(each, row), "choices", origin)),
             label=values.get("label"),
             prediction=values.get("prediction"),
+            **fields,
         )
+
+    def _conversation(self, row: Row, values: Mapping[str, Any], lead: str, images: list[Any]) -> dict[str, Any]:
+        given = without_padding(values["messages"]) if row.columnar else values["messages"]
+        messages, parts = read_conversation(given, row.origin)
+        for message in messages:
+            _text(message["content"], "content", row.origin)
+        if "image" not in values and any(IMAGE_TAG in message["content"] for message in messages):
+            usual = chat_rows.usual_cell(row, *chat_rows.IMAGE_COLUMNS[: None if parts else 2])
+            images = [] if usual is None else usual if isinstance(usual, list) else [usual]
+        fields = self._chat(row, values, messages, parts, images)
+        chat_rows.first_question(messages)["content"] = lead + chat_rows.first_question(messages)["content"]
+        *earlier, last = fields["messages"]
+        if last["role"] != "assistant":
+            return fields
+        if not earlier:
+            raise EmptyFieldError(row.origin, "the prompt in messages")
+        reference = split_reasoning(last["content"])[1]
+        if not reference.strip() and "tool_calls" not in last:
+            raise EmptyFieldError(row.origin, "the last turn of messages")
+        return fields | {"messages": tuple(earlier), "answer": last, "references": (reference,)}
+
+    def _chat(
+        self, row: Row, values: Mapping[str, Any], messages: list[Message], parts: list[Any], images: list[Any]
+    ) -> dict[str, Any]:
+        spec = self.spec
+        if images := chat_rows.placed_images(messages, parts, images, row.origin):
+            chat_rows.without_leading_tags(messages, len(images))
+        if spec.system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": spec.system})
+        tools = values["tools"] if "tools" in values else chat_rows.usual_cell(row, "tools") if spec.messages else None
+        own = values.get("template_args") or chat_rows.usual_cell(row, "chat_template_kwargs")
+        fixed = spec.template_args if isinstance(spec.template_args, dict) else {}
+        return {
+            "messages": tuple(messages),
+            "images": images,
+            "tools": chat_rows.tools_of(row, tools),
+            "template_args": chat_rows.arguments_of(row, own) | fixed,
+        }
 
     def with_prediction(self, example: Example, saved: Row) -> Example:
         """The prediction comes from the second file alone, even if the data has a column of the same name."""
@@ -114,7 +159,9 @@ class Renderer:
                 [each for each in value if not is_blank(each)] if key == "target" and isinstance(value, list) else value
             )
         no_items = value == [] or (value is None and [] in cells)
-        if (key == "label" and no_items) or (key == "target" and self.spec.unanswerable):
+        if (key == "label" and no_items) or (
+            key == "target" and (self.spec.unanswerable or row.values.get("reference_calls"))
+        ):
             return []  # a multi-label row may have no label, and a question no answer
         if key == "target" and no_items:
             raise EmptyFieldError(row.origin, key, "If the question has no answer, set `unanswerable: true`.")
@@ -141,12 +188,6 @@ class Renderer:
         return text
 
 
-def _is_embedded_image(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.startswith("data:image/")
-    return isinstance(value, bytes) or hasattr(value, "save") or (isinstance(value, Mapping) and "bytes" in value)
-
-
 def _text(value: Any, key: str, origin: str) -> str:
     if value is None or isinstance(value, Mapping | list | tuple | bytes):
         raise GenexpError(f"{origin}: `{key}` must be text, not {type(value).__name__}. Pick from it with a template.")
@@ -160,27 +201,3 @@ def _text(value: Any, key: str, origin: str) -> str:
 
 def _texts(value: Any, key: str, origin: str) -> tuple[str, ...]:
     return tuple(_text(each, key, origin) for each in (value if isinstance(value, list | tuple) else [value]))
-
-
-def _conversation(value: Any, origin: str) -> list[Message]:
-    problem = GenexpError(f"{origin}: `messages` must be a list of objects, each with a `role` and a `content`")
-    try:
-        turns = json.loads(value) if isinstance(value, str) else value
-        messages = [
-            {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
-            if "from" in turn
-            else {key: each for key, each in turn.items() if each is not None}
-            for turn in turns
-        ]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise problem from None
-    if not messages:
-        raise problem
-    for message in messages:
-        content = message.get("content", "" if "tool_calls" in message else None)
-        if "role" not in message or content is None:
-            raise problem
-        if isinstance(content, list):  # text parts; the row's `image` field supplies the picture
-            content = "".join(part.get("text") or "" for part in content if isinstance(part, Mapping))
-        message["content"] = _text(content, "content", origin)
-    return messages

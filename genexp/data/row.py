@@ -19,17 +19,19 @@ class Row(NamedTuple):
     """Whether it is from a CSV file or a workbook, where every cell is text."""
     place: tuple[Hashable, int] = (None, 0)
     """Its source and its position there. The same row has the same place, however a config names it."""
+    columnar: bool = False
+    """Whether it is from Arrow or Parquet, where every object has the keys of all the others."""
 
 
 class BadCell(str):
     """A cell that holds no value, such as a formula's error. It says why, and is refused only if it is used."""
 
 
-def numbered(rows: Iterable[Any], source: str, folder: Path | None = None) -> Iterator[Row]:
+def numbered(rows: Iterable[Any], source: str, folder: Path | None = None, columnar: bool = False) -> Iterator[Row]:
     for number, values in enumerate(rows, 1):
         if not isinstance(values, Mapping):
             raise GenexpError(f"{source}, row {number}: a row must be a mapping, not {type(values).__name__}")
-        yield Row(values, f"{source}, row {number}", folder)
+        yield Row(values, f"{source}, row {number}", folder, columnar=columnar)
 
 
 def column_key(name: object) -> str:

@@ -74,7 +74,8 @@ def _dataset_part(source: Source, part: Part) -> Iterator[Row]:
 def _named_rows(source: Source, name: str | None, wanted: Collection[str], likely: Collection[str]) -> Iterator[Row]:
     """A source that has no splits gives all its rows, whatever the name."""
     if source.rows is not None:
-        picked, read = False, lambda: _placed(numbered(source.rows, "rows"), id(source.rows))
+        columnar = hasattr(source.rows, "features")
+        picked, read = False, lambda: _placed(numbered(source.rows, "rows", columnar=columnar), id(source.rows))
     elif source.path is None:
         raise GenexpError("the data needs a `path`: a file, folder, glob or hub dataset id")
     elif source.path.startswith(generated.PREFIX):

@@ -81,6 +81,7 @@ class Fields(Settings):
     prompt: str | None = None
     target: str | None = None
     messages: str | None = None
+    tools: str | None = None
     image: str | None = None
     choices: str | tuple[str, ...] | None = None
     label: str | None = None
@@ -125,7 +126,10 @@ class Prompting(Settings):
     chat: bool = False
     system: str | None = None
 
-    too_long: Literal["truncate", "error"] = "truncate"
+    template_args: dict[str, Any] | str | None = None
+    source_language: str | None = None
+    target_language: str | None = None
+    too_long: Literal["truncate", "skip", "error"] = "truncate"
     max_length: int | None = None
     packing: bool = True
 
@@ -141,8 +145,9 @@ class DataSpec(Prompting, Fields, Source):
 
     def check(self) -> None:
         super().check()
-        if self.system and not (self.chat or self.messages):
-            raise SettingError("system", "needs chat: true or messages")
+        for name in ("system", "tools", "template_args"):
+            if getattr(self, name) and not (self.chat or self.messages):
+                raise SettingError(name, "needs chat: true or messages")
         if self.target_path:  # parallel files have just these two columns
             object.__setattr__(self, "prompt", self.prompt or "text")
             object.__setattr__(self, "target", self.target or "target")

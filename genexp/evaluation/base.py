@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError, SettingError
-from genexp.core.requests import Encoded, Generate, Generation, Kind
+from genexp.core.requests import Answer, Encoded, Generate, Generation, Kind
 from genexp.core.settings import Settings
+from genexp.data.conversations import split_reasoning
 from genexp.data.example import Example
 from genexp.data.loading import with_default_columns
 from genexp.data.row import is_nan
@@ -125,6 +126,10 @@ class Evaluator(Summarises, Predicts):
         """Columns to try for data fields that the config leaves unset."""
         return {} if with_model else {"prediction": ("prediction",), "target": ("references",)}
 
+    def left_out(self, examples: Sequence[Example], codec: "Codec | None") -> Mapping[int, str]:
+        """The indexes of examples that can't be scored, each with the reason, as in "12 rows <reason>"."""
+        return {}
+
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
         """Runs once, over all examples, before training: check them, or attach a `context` to each."""
         return examples
@@ -162,17 +167,38 @@ class GenerationEvaluator(Evaluator):
                 f"{example.origin}: {len(texts)} predictions, "
                 f"and `generate.num_return_sequences` is {self.generate.num_return_sequences}"
             )
-        cut = tuple(self.generate.cut_at_stop("" if text is None or is_nan(text) else str(text)) for text in texts)
-        return Generation(cut, float(example.row.get("truncated") or 0))
+        answers = [Answer("" if text is None or is_nan(text) else str(text)) for text in texts]
+        if example.messages:
+            parts = (split_reasoning(each.text) for each in answers)
+            answers = [Answer(text, (reasoning or "").strip()) for reasoning, text in parts]
+        if example.spec.prediction == "prediction" and (reasoning := example.row.get("reasoning")):
+            answers[0] = answers[0]._replace(reasoning=str(reasoning))
+        if example.spec.prediction == "prediction" and "predicted_calls" in example.row:
+            calls, malformed = tuple(example.row["predicted_calls"]), bool(example.row.get("malformed_call"))
+            answers[0] = answers[0]._replace(tool_calls=calls, malformed=malformed)
+        answers = [each._replace(text=self.generate.cut_at_stop(each.text)) for each in answers]
+        return Generation.of(answers, float(example.row.get("truncated") or 0))
 
     def show(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
-        several = {"predictions": list(prediction.texts)} if len(prediction.texts) > 1 else {}
-        return {"prediction": prediction.text, **several}
+        first = prediction.answers[0]
+        columns = {
+            "predictions": list(prediction.texts) * (len(prediction.texts) > 1),
+            "reasoning": first.reasoning,
+            "predicted_calls": list(first.tool_calls),
+            "malformed_call": first.malformed,
+            "reference_calls": expected_calls(example),
+        }
+        return {"prediction": first.text} | {name: value for name, value in columns.items() if value}
 
 
 def encoded_parts(request: Any) -> list[Encoded]:
     parts = request if isinstance(request, list | tuple) else [request]
     return [each for each in parts if isinstance(each, Encoded)]
+
+
+def expected_calls(example: Example) -> list[dict[str, Any]]:
+    """From the conversation, or from a samples file."""
+    return example.tool_calls or list(example.row.get("reference_calls") or ())
 
 
 def data_spec(evaluator: Evaluator, with_model: bool) -> DataSpec:

@@ -13,6 +13,7 @@ from genexp.evaluation.shards import check_partition
 from genexp.evaluation.teamwork import Observer, attempt
 
 if TYPE_CHECKING:
+    from genexp.codecs.audit import Audit
     from genexp.codecs.codec import Codec
 
 
@@ -23,9 +24,6 @@ class Predictions(NamedTuple):
 
 
 class Predictor(Protocol):
-    cut: list[int]
-    """The examples that lost tokens to fit the model."""
-
     def predict(self, backend: Backend | None, observer: Observer) -> Predictions: ...
 
 
@@ -37,17 +35,20 @@ class Unit(NamedTuple):
 class Requests:
     """The examples, tokenised once per run into the units that are sharded."""
 
-    def __init__(self, name: str, evaluator: Predicts, examples: Sequence[Example], codec: "Codec") -> None:
+    def __init__(
+        self, name: str, evaluator: Predicts, examples: Sequence[Example], codec: "Codec", audit: "Audit"
+    ) -> None:
         self._name, self._evaluator = name, evaluator
         self.units: list[Unit] = []
+        self.cut: set[int] = set()
+        """The examples that don't fit the model."""
         for example in examples:
             if not (requests := evaluator.requests(example, codec)):
                 raise GenexpError(f"{example.origin}: the row has no token to score")
             self.units += [Unit(example.index, request) for request in requests]
+            audit.note(example, parts := [part for request in requests for part in encoded_parts(request)])
+            self.cut |= {example.index for part in parts if part.cut}
         self._costs = [evaluator.cost(unit.request) for unit in self.units]
-        self.cut = sorted(
-            {unit.example for unit in self.units if any(each.cut for each in encoded_parts(unit.request))}
-        )
 
     def predict(self, backend: Backend | None, observer: Observer) -> Predictions:
         if backend is None:
@@ -93,7 +94,6 @@ class Saved:
     def __init__(self, evaluator: Predicts, examples: Sequence[Example]) -> None:
         self._evaluator = evaluator
         self._predictions = [evaluator.saved_prediction(example) for example in examples]
-        self.cut: list[int] = []
 
     def predict(self, backend: Backend | None, observer: Observer) -> Predictions:
         own = _shards(self._evaluator, [1] * len(self._predictions))[ranks.rank()]

@@ -19,8 +19,12 @@ BUILT_IN = {
     "exact_match": "genexp.evaluators.exact_match:ExactMatch",
     "multiple_choice": "genexp.evaluators.multiple_choice:MultipleChoice",
     "perplexity": "genexp.evaluators.perplexity:Perplexity",
+    "regression": "genexp.evaluators.regression:Regression",
     "text_overlap": "genexp.evaluators.text_overlap:TextOverlap",
+    "tool_calls": "genexp.evaluators.tool_calls:ToolCalls",
 }
+# A plugin may have been registered under any other name before genexp took it, and so keeps it.
+_ALWAYS_BUILT_IN = ("captioning", "classification", "exact_match", "multiple_choice", "perplexity", "text_overlap")
 
 _ADDED_BY_THE_ENGINE = {"n", "seconds", "too_long"}
 
@@ -45,10 +49,10 @@ def build_evaluators(configs: Mapping[str, Any]) -> dict[str, Evaluator]:
 def _build(config: Any, key: str) -> Evaluator:
     fields = convert(config, dict, key)
     name, target = fields.pop("type", None), fields.pop("_target_", None)
-    if target is None and name not in BUILT_IN:
-        installed = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+    if target is None and name not in _ALWAYS_BUILT_IN:
+        installed = BUILT_IN | {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
         if name not in installed:
-            raise SettingError(f"{key}.type", unknown("evaluator", name, [*BUILT_IN, *installed]))
+            raise SettingError(f"{key}.type", unknown("evaluator", name, installed))
         target = installed[name]
     cls = load_named(str(target or BUILT_IN[name]), f"{key}._target_", "evaluator class", _is_evaluator_class)
     return build(cls, fields, key)

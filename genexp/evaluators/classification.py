@@ -8,7 +8,7 @@ from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Encoded
 from genexp.data.example import Example
-from genexp.data.labels import class_names, label_names
+from genexp.data.labels import LEFT_UNLABELLED, UNLABELLED, class_names, label_names, minus_one_is_a_class
 from genexp.data.row import is_blank
 from genexp.data.spec import label_columns
 from genexp.evaluation.base import Evaluator, Metric, Table, Totals
@@ -40,7 +40,17 @@ class Classification(Evaluator):
             return {"label": ("label", "labels"), "prediction": ("prediction",)}
         return label_columns(self.data)
 
+    def left_out(self, examples: Sequence[Example], codec: Any) -> Mapping[int, str]:
+        if codec is not None:
+            return {each.index: LEFT_UNLABELLED for each in examples if codec.is_unlabelled(each)}
+        names = {name for each in examples for name in label_names(each.label)}
+        if minus_one_is_a_class(names) or any(label_names(each.prediction) == [UNLABELLED] for each in examples):
+            return {}
+        return {each.index: LEFT_UNLABELLED for each in examples if label_names(each.label) == [UNLABELLED]}
+
     def prepare(self, examples: Sequence[Example], codec: Any) -> Sequence[Example]:
+        if codec is not None and codec.regression:
+            raise GenexpError("this model predicts a score. Use `type: regression`, or list classes in `model.labels`.")
         if codec is not None:
             labels = [[codec.classes[each] for each in codec.class_positions(example)] for example in examples]
             decisions = len(codec.classes) if codec.multi_label else 0

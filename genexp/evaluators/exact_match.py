@@ -7,12 +7,13 @@ from typing import Any, Literal
 import regex
 
 from genexp.core.errors import GenexpError, SettingError
-from genexp.core.requests import Generation
+from genexp.core.requests import Answer, Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric
+from genexp.evaluation.base import GenerationEvaluator, Metric, expected_calls
 from genexp.evaluation.reductions import Reduction, Sum
 from genexp.metrics import answers
 from genexp.metrics.answers import Normalization
+from genexp.metrics.calls import same_calls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,9 @@ class ExactMatch(GenerationEvaluator):
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         # A reference may be a worked solution to extract from, or already the bare answer.
         expected = [self._normalized(self._extracted(each, example) or each) for each in example.references]
-        found = [self._extracted(text, example) for text in prediction.texts]
+        found = [
+            self._extracted(each.text, example) if _may_be_right(each, example) else None for each in prediction.answers
+        ]
         given = [self._normalized(each) for each in found if each is not None]
         samples, correct = len(found), sum(answer in expected for answer in given)
         return {
@@ -77,3 +80,8 @@ class ExactMatch(GenerationEvaluator):
 
     def _normalized(self, text: str) -> str:
         return answers.normalize(text, (self.normalize,) if isinstance(self.normalize, str) else self.normalize)
+
+
+def _may_be_right(answer: Answer, example: Example) -> bool:
+    """A reference that only calls a tool has no text, which any empty answer would match."""
+    return not (answer.unfinished or answer.malformed) and same_calls(answer.tool_calls, expected_calls(example))

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import IGNORED_LABEL, Encoded, Likelihood
@@ -48,7 +50,7 @@ class Perplexity(Evaluator):
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
         if example.text is None:
-            return [codec.pair(example, example.references[0])]
+            return codec.pairs(example, example.references[0])
         if codec.kind != "causal":
             raise GenexpError(f"the perplexity of a `text` needs a causal model. Give a {codec.kind} model a `target`.")
         return codec.windows(example, self.window, self.stride)  # type: ignore[attr-defined]
@@ -87,5 +89,5 @@ class Perplexity(Evaluator):
 def _scored_bytes(example: Example, codec: "Codec") -> int:
     if example.text is not None:
         return len(example.text.encode())
-    labels: Any = codec.pair(example, example.references[0]).labels
+    labels = np.concatenate([np.asarray(each.labels) for each in codec.pairs(example, example.references[0])])
     return max(1, len(codec.decode(labels[labels != IGNORED_LABEL].tolist()).encode()))

@@ -1,6 +1,6 @@
 """Overlap with reference texts, for translation and summaries."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,6 +29,10 @@ class TextOverlap(GenerationEvaluator):
     def check(self) -> None:
         if self.generate.num_return_sequences > 1:
             raise SettingError("generate.num_return_sequences", "text_overlap scores one text per row")
+
+    def left_out(self, examples: Sequence[Example], codec: object) -> Mapping[int, str]:
+        reason = "end in a tool call with no text, and are left out. `type: tool_calls` scores those"
+        return {each.index: reason for each in examples if each.tool_calls and not each.references[0].strip()}
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         text, references = prediction.text.strip(), example.references

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import functools
 import json
 import logging
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,8 +20,8 @@ from genexp.core import files, secrets
 from genexp.core.errors import SettingError, describe, under_key, unknown
 from genexp.core.requests import Kind
 from genexp.core.settings import build
-from genexp.data.labels import label_names
-from genexp.models import tiny
+from genexp.data.labels import as_number, label_names
+from genexp.models import tiny, vocabulary
 from genexp.models.checkpoint import INFO_NAME, open_checkpoint
 from genexp.models.options import ModelSettings
 
@@ -38,6 +40,8 @@ class DataLabels(NamedTuple):
     several: bool
     numbered: bool = False
     """Whether the data holds the names' positions, so that a head with as many classes fits under any names."""
+    scores: bool = False
+    """Whether they are numbers with fractions."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,20 @@ class Blueprint:
 
     @functools.cached_property
     def codec(self) -> Codec:
-        return make_codec(self.kind, self.config, self.processor)
+        date = self.settings.chat_date
+        codec = make_codec(self.kind, self.config, self.processor, datetime.date.fromisoformat(date) if date else None)
+        codec.vocabulary_size = codec.vocabulary_size and max(codec.vocabulary_size, self.embedding_rows)
+        return codec
+
+    @property
+    def new_token_ids(self) -> list[int]:
+        tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        return sorted(tokenizer.convert_tokens_to_ids(list(self.settings.added_tokens)))
+
+    @property
+    def embedding_rows(self) -> int:
+        """The fewest that will do."""
+        return max([self.settings.embedding_rows or 0, *(each + 1 for each in self.new_token_ids)])
 
     def saved_settings(self) -> dict[str, Any]:
         """What rebuilds this model's structure later, from any working folder."""
@@ -75,7 +92,8 @@ class Blueprint:
             settings = replace(settings, name=str(Path(settings.name).resolve()))
         if self.kind == "classifier":
             codec: Any = self.codec
-            settings = replace(settings, labels=codec.classes, multi_label=codec.multi_label)
+            classes = None if codec.regression else codec.classes
+            settings = replace(settings, labels=classes, multi_label=codec.multi_label, regression=codec.regression)
         return dict(secrets.redact(dataclasses.asdict(settings)))
 
 
@@ -93,14 +111,22 @@ def open_model(settings: ModelSettings, labels: DataLabels | None = None) -> Blu
         base = {"name": json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]}
         info = folder / ADAPTER_INFO_NAME
         settings, adapter = _inherit(settings, files.read_versioned(info)["model"] if info.exists() else base), folder
+        settings = replace(settings, embedding_rows=settings.embedding_rows or vocabulary.rows_in_adapter(folder))
         config_from = settings.name
         processor_from = processor_from if (folder / "tokenizer_config.json").exists() else settings.name
     else:
         settings = replace(settings, name=config_from)
     try:
         config = _load_config(config_from, settings)
-        kind = settings.kind or ("classifier" if labels else kind_of(config, config.architectures or []))
+        kind = settings.kind or (
+            "classifier" if labels or settings.regression else kind_of(config, config.architectures or [])
+        )
         processor = _load_processor(processor_from, settings, kind)
+        plain = (
+            _load_processor(processor_from, replace(settings, processor={}), kind) if _adds_tokens(settings) else None
+        )
+    except ImportError as error:
+        raise missing_package(settings.name, error) from None
     except (OSError, ValueError, KeyError) as error:
         advice = (
             " If you trust its code, set model.trust_remote_code=true." if "trust_remote_code" in str(error) else ""
@@ -109,6 +135,8 @@ def open_model(settings: ModelSettings, labels: DataLabels | None = None) -> Blu
             "model.name", f"can't open {settings.name}.{advice} {describe(error).splitlines()[0]}"
         ) from None
     tokenizer = getattr(processor, "tokenizer", processor)
+    added = vocabulary.add_tokens(tokenizer, settings.added_tokens, getattr(plain, "tokenizer", plain))
+    settings = replace(settings, added_tokens=added, chat_template=_template_text(settings.chat_template))
     if settings.chat_template:
         (tokenizer if isinstance(processor, ImageAndText) else processor).chat_template = settings.chat_template
     if kind == "classifier" or config.model_type == "vision-encoder-decoder":
@@ -125,12 +153,40 @@ def open_model(settings: ModelSettings, labels: DataLabels | None = None) -> Blu
     )
 
 
+def missing_package(name: str, error: ImportError) -> SettingError:
+    """transformers explains over many lines which package it lacks."""
+    text = " ".join(str(error).split())
+    packages = re.findall(r"requires the (\w+) library", text) or [error.name] * bool(error.name)
+    advice = (
+        f"Install it with `pip install {' '.join(map(str, dict.fromkeys(packages))).lower()}`." if packages else text
+    )
+    return SettingError("model.name", f"{name} needs a package that is missing. {advice}")
+
+
+def _adds_tokens(settings: ModelSettings) -> bool:
+    return any(name.endswith(("_token", "_tokens")) for name in settings.processor)
+
+
+def _template_text(given: str | None) -> str | None:
+    if not given or "{" in given:
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SettingError("model.chat_template", f"is neither a template nor a file with one: {error}") from None
+
+
 def _inherit(settings: ModelSettings, saved: dict[str, Any]) -> ModelSettings:
     """The saved model's structure, with this run's choices about how to load and train it."""
     own = ("dtype", "attention", "trust_remote_code", "freeze", "wrap")
     inherited = build(ModelSettings, saved | {name: getattr(settings, name) for name in own}, "model")
     return replace(
-        inherited, config=inherited.config | settings.config, processor=inherited.processor | settings.processor
+        inherited,
+        config=inherited.config | settings.config,
+        processor=inherited.processor | settings.processor,
+        chat_template=settings.chat_template or inherited.chat_template,
+        chat_date=settings.chat_date or inherited.chat_date,
+        added_tokens=inherited.added_tokens + settings.added_tokens,
     )
 
 
@@ -156,7 +212,7 @@ def _override(config: PreTrainedConfig, values: dict[str, Any], key: str) -> Non
 
 def _load_processor(name: str, settings: ModelSettings, kind: Kind) -> Processor:
     if name == tiny.NAME:
-        return tiny.tiny_tokenizer()
+        return tiny.tiny_tokenizer(**settings.processor)
     options = _hub_options(settings) | settings.processor
     if kind != "vision":
         return AutoTokenizer.from_pretrained(name, **options)
@@ -182,6 +238,10 @@ def _set_labels(config: PreTrainedConfig, settings: ModelSettings, found: DataLa
     has_head = kind_of(config, config.architectures or []) == "classifier"
     own = [str(config.id2label[position]) for position in range(config.num_labels)] if has_head else []
     names = own
+    usual = len(own) == 1 and not (found and any(as_number(name) is None for name in found.names))
+    if first_set(settings.regression, False if settings.labels else None, bool(found and found.scores) or usual):
+        config.id2label, config.label2id, config.problem_type = {0: "score"}, {"score": 0}, "regression"
+        return len(own) != 1
     if settings.labels:
         names = [str(each) for each in settings.labels]
     elif found and not _has_classes(own, found):

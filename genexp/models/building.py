@@ -15,13 +15,15 @@ from accelerate import init_empty_weights
 from genexp.core import ranks
 from genexp.core.errors import SettingError, describe, unknown
 from genexp.models import tiny
-from genexp.models.blueprint import Blueprint
+from genexp.models.adapters import with_adapter
+from genexp.models.blueprint import Blueprint, missing_package
 from genexp.models.options import FsdpSettings
 from genexp.models.saved_weights import load_weights
-from genexp.models.sharding import is_in_vision_tower, shard_model
+from genexp.models.sharding import shard_model
+from genexp.models.vocabulary import grow_embeddings
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,8 @@ _AUTO_CLASSES = {
     "vision": "AutoModelForImageTextToText",
     "classifier": "AutoModelForSequenceClassification",
 }
-_PEFT_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
+# These load as ordinary weights when asked to. gpt-oss and DeepSeek-V3 are published so.
+_UNPACKED = ("mxfp4", "fp8")
 
 
 def load_model(
@@ -42,9 +45,15 @@ def load_model(
     *,
     training: bool = False,
 ) -> PreTrainedModel:
+    if (method := _quantised_with(blueprint.config)) not in (None, *_UNPACKED) and (training or fsdp.enabled):
+        raise SettingError(
+            "model.name",
+            f"{blueprint.settings.name} is quantised with {method}, which genexp can't train or shard. "
+            "Use the unquantised model.",
+        )
     # With efficient loading only rank 0 reads the weights. The others receive them while sharding.
     empty = fsdp.efficient_loading and ranks.rank() > 0
-    model = _with_adapter(load_base(blueprint, empty), blueprint, empty)
+    model = with_adapter(load_base(blueprint, empty), blueprint, empty)
     _freeze(model, blueprint.settings.freeze)
     if training and not any(parameter.requires_grad for parameter in model.parameters()):
         raise SettingError("model.freeze", "leaves nothing to train")
@@ -72,6 +81,8 @@ def load_base(blueprint: Blueprint, empty: bool = False) -> PreTrainedModel:
         "trust_remote_code": settings.trust_remote_code,
         **({"attn_implementation": settings.attention} if settings.attention else {}),
     }
+    if _quantised_with(config) in _UNPACKED:
+        config.quantization_config = dict(config.quantization_config, dequantize=True)
     whole_in_checkpoint = blueprint.checkpoint and not blueprint.adapter
     try:
         if empty or whole_in_checkpoint or settings.name == tiny.NAME:
@@ -96,41 +107,23 @@ def load_base(blueprint: Blueprint, empty: bool = False) -> PreTrainedModel:
                 log.warning(
                     "%d weights are not in %s and start at random, such as %s.", len(missing), settings.name, missing[0]
                 )
-    except (OSError, ValueError, ImportError) as error:
+    except ImportError as error:
+        raise missing_package(settings.name, error) from None
+    except (OSError, ValueError) as error:
         problem = describe(error).splitlines()[0]
         raise SettingError("model.name", f"can't load {settings.name} as a {blueprint.kind} model. {problem}") from None
     if config.model_type == "vision-encoder-decoder" and model.generation_config.decoder_start_token_id is None:
         model.generation_config.decoder_start_token_id = config.decoder_start_token_id
+    if _quantised_with(model.config) in _UNPACKED:
+        del model.config.quantization_config  # or the export would claim it
+    if blueprint.embedding_rows:
+        grow_embeddings(model, blueprint.embedding_rows)
     return model
 
 
-def _with_adapter(model: PreTrainedModel, blueprint: Blueprint, empty: bool) -> PreTrainedModel:
-    lora = blueprint.settings.adapter
-    if blueprint.adapter is None and lora is None:
-        return model
-    import peft
-
-    if blueprint.adapter and not (empty or blueprint.checkpoint):
-        return peft.PeftModel.from_pretrained(model, str(blueprint.adapter), is_trainable=True, torch_device="cpu")
-    if blueprint.adapter:
-        config = peft.PeftConfig.from_pretrained(str(blueprint.adapter))
-        config.inference_mode = False
-    elif lora:
-        tower = [name for name, _ in model.named_modules() if is_in_vision_tower(name)]
-        config = peft.LoraConfig(
-            r=lora.r,
-            lora_alpha=lora.alpha,
-            lora_dropout=lora.dropout,
-            target_modules=lora.target_modules if isinstance(lora.target_modules, str) else list(lora.target_modules),
-            # Adapting the image encoder costs a backward pass through it, so it has to be asked for by name.
-            exclude_modules=tower if tower and lora.target_modules == "all-linear" else None,
-            modules_to_save=list(lora.modules_to_save) or None,
-            task_type=_PEFT_TASKS.get(blueprint.kind),
-        )
-    try:
-        return peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise SettingError("model.lora", str(error)) from None
+def _quantised_with(config: PreTrainedConfig) -> str | None:
+    found = getattr(config, "quantization_config", None)
+    return found and str((found if isinstance(found, dict) else found.to_dict()).get("quant_method", "bitsandbytes"))
 
 
 def _freeze(model: PreTrainedModel, patterns: tuple[str, ...]) -> None:

@@ -20,6 +20,7 @@ from genexp.models.building import load_base, load_model
 from genexp.models.checkpoint import INFO_NAME, open_checkpoint
 from genexp.models.gathering import compute_device, reshard
 from genexp.models.options import FsdpSettings, ModelSettings
+from genexp.models.saved_weights import belongs_to_adapter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -32,7 +33,9 @@ def export_model(model: PreTrainedModel, blueprint: Blueprint, folder: Path, mer
     if ranks.rank() == 0:
         with _new_folder(folder) as partial:
             model.save_pretrained(
-                partial, state_dict=weights, **({"save_embedding_layers": False} if has_adapter else {})
+                partial,
+                state_dict=weights,
+                **({"save_embedding_layers": bool(model.resized_weights)} if has_adapter else {}),
             )
             blueprint.processor.save_pretrained(partial)
             if has_adapter:
@@ -85,7 +88,7 @@ def _gathered_weights(model: PreTrainedModel, skip_base: bool) -> dict[str, torc
     whole: dict[int, torch.Tensor] = {}
     weights = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if skip_base and "lora_" not in name and "modules_to_save" not in name:
+        if skip_base and not belongs_to_adapter(name, model):
             continue
         if id(tensor) not in whole:
             full = tensor.detach().to(device).full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """The `model` and `fsdp` sections of the config. Importing this loads no torch."""
 
+import datetime
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -32,11 +33,24 @@ class ModelSettings(Settings):
     config: dict[str, Any] = field(default_factory=dict)
     processor: dict[str, Any] = field(default_factory=dict)
     chat_template: str | None = None
+    chat_date: str | None = None
+    added_tokens: tuple[str, ...] = ()
+    embedding_rows: int | None = None
+    regression: bool | None = None
     labels: tuple[str | int, ...] | None = None
     multi_label: bool | None = None
     lora: LoraSettings | bool | None = None
     freeze: tuple[str, ...] = ()
     wrap: tuple[str, ...] = ()
+
+    def check(self) -> None:
+        self.require_at_least(1, "embedding_rows")
+        if self.regression and (self.labels or self.multi_label):
+            raise SettingError("regression", "a regression head has no `labels`")
+        try:
+            datetime.date.fromisoformat(self.chat_date or "2000-01-01")
+        except ValueError:
+            raise SettingError("chat_date", f"{self.chat_date!r} is not a date such as 2026-01-31") from None
 
     @property
     def adapter(self) -> LoraSettings | None:

@@ -63,6 +63,11 @@ def load_optimizer(model: PreTrainedModel, optimizer: torch.optim.Optimizer, che
     optimizer.load_state_dict({"state": by_parameter, "param_groups": groups})
 
 
+def belongs_to_adapter(name: str, model: PreTrainedModel) -> bool:
+    own = any(part in name for part in ("lora_", "modules_to_save", "trainable_tokens_delta"))
+    return own or name in getattr(model, "resized_weights", ())
+
+
 def _weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     """Tied weights appear once. Under an adapter, the frozen base is left out."""
     reshard(model)
@@ -71,7 +76,7 @@ def _weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     parameters = {
         name: parameter.detach()
         for name, parameter in model.named_parameters()
-        if parameter.requires_grad or not has_adapter or "lora_" in name or "modules_to_save" in name
+        if parameter.requires_grad or not has_adapter or belongs_to_adapter(name, model)
     }
     return parameters | {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 

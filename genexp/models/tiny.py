@@ -20,12 +20,13 @@ _CHAT_TEMPLATE = (
 )
 
 
-def tiny_tokenizer() -> PreTrainedTokenizerFast:
+def tiny_tokenizer(**options: Any) -> PreTrainedTokenizerFast:
     vocabulary = {symbol: number for number, symbol in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), _EOS])}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_EOS, chat_template=_CHAT_TEMPLATE)
+    options = {"eos_token": _EOS, "chat_template": _CHAT_TEMPLATE} | options
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options)
 
 
 def tiny_config(**overrides: Any) -> GPT2Config:

@@ -40,7 +40,11 @@ def saved_config(run: RunFolder) -> dict[str, Any]:
             return [relocate(each, key) for each in value]
         if not isinstance(value, str) or started_in == Path.cwd():
             return value
-        is_path = key == ".model.name" or key.rpartition(".")[2] in _PATH_KEYS
+        is_path = (
+            key == ".model.name"
+            or (key == ".model.chat_template" and "{" not in value)
+            or key.rpartition(".")[2] in _PATH_KEYS
+        )
         there = started_in / value
         # A plugin's file is followed by its class, and a data path may be a glob.
         file = Path(str(there).rpartition(":")[0]) if key.endswith("._target_") and ".py:" in value else None

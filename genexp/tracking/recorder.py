@@ -1,6 +1,7 @@
 """Rank 0's record of a run: metrics.jsonl and samples first, then wandb and the console."""
 
 import json
+import logging
 import resource
 import sys
 import time
@@ -13,10 +14,13 @@ import torch
 from genexp.core import files, heartbeat, ranks
 from genexp.evaluation.engine import Result, logged_metrics
 from genexp.evaluation.teamwork import Observer
+from genexp.runs import concerns
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import Event, RunFolder
 from genexp.tracking import console
 from genexp.tracking.wandb_mirror import WandbMirror
+
+log = logging.getLogger(__name__)
 
 _HEADLINE_METRICS = 2
 
@@ -36,11 +40,18 @@ class Recorder(Observer):
         self._started = self._window_start = time.monotonic()
         self._evaluating = 0.0
         self._rows = self._tokens = 0
+        self._concerns: set[str] = set()
         self.events = 0
 
     def start(self, saved_values: Mapping[str, Any]) -> None:
         self.events = len(self._folder.events())
         self._wandb.start(saved_values)
+
+    def training_data(self, counts: Mapping[str, int]) -> None:
+        if self._writes:
+            self._folder.update_manifest(training_data=counts)
+        for concern in concerns.about_training_data(counts):
+            log.warning("%s", concern)
 
     def abort(self, status: int) -> None:
         self._wandb.finish(status)
@@ -105,7 +116,15 @@ class Recorder(Observer):
             console.say(
                 f"step {step}: {name}: {scores} ({result.metrics['n']} rows, {result.metrics['seconds']:.1f} s)"
             )
+            self._warn_once(name, result.metrics)
         self._write({"step": step, **more, **logged_metrics(results)}, results)
+
+    def _warn_once(self, name: str, metrics: Mapping[str, float]) -> None:
+        """A share may change at every evaluation, and is then no news."""
+        for concern in concerns.about_evaluator(name, metrics):
+            if (kind := name + concern[-40:]) not in self._concerns:
+                self._concerns.add(kind)
+                log.warning("%s", concern)
 
     def finish(self, results: Mapping[str, Any]) -> None:
         best, metrics = results["best"], results["metrics"]

@@ -40,7 +40,7 @@ def slurm():
 def test_the_job_script_survives_two_time_limits(tmp_path, slurm):
     small = ["--gpus-per-node=1", "--cpus-per-task=1", "--time=2", "--signal=B:USR1@45", "--parsable"]
     local = slurm | {"HEAD_NODE": "127.0.0.1", "PET_LOCAL_ADDR": "127.0.0.1", "RUN_DIR": "run"}
-    job = ask(local, "sbatch", *small, ROOT / "docs/slurm.sbatch", *lasting(160), cwd=tmp_path)
+    job = ask(local, "sbatch", *small, ROOT / "docs/slurm.sbatch", *lasting(110), cwd=tmp_path)
 
     def state():
         time.sleep(2)

@@ -10,7 +10,8 @@ from genexp.core.requests import IGNORED_LABEL
 from genexp.data.loading import iter_examples
 from genexp.data.spec import DataSpec
 from genexp.models.tiny import tiny_tokenizer
-from genexp.training.dataset import Collator, prepare_dataset, training_sequences
+from genexp.training.dataset import Collator, prepare_dataset
+from genexp.training.sequences import training_sequences
 from tests.support.models import (
     EOS,
     causal_model,
@@ -176,7 +177,7 @@ def test_chat_generation_stops_at_the_end_of_turn(architecture):
 def test_a_real_chat_template():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    codec = codec_for(causal_model("llama"), tokenizer)
+    codec = codec_for(causal_model("llama", vocab_size=len(tokenizer)), tokenizer)
     (training,) = training_sequences(DataSpec(rows=[{"messages": CONVERSATION}], messages="messages"), codec)
     assert training.ids.tolist() == tokenizer.apply_chat_template(CONVERSATION)["input_ids"][:-1]
     assert with_loss(training, tokenizer) == "Hello<|im_end|>Fine<|im_end|>"

@@ -25,7 +25,43 @@ _GPT_LIKE = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}
 _ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _MULTI_HEAD = {key: value for key, value in _LLAMA_LIKE.items() if key != "num_key_value_heads"}
 
+_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
+_HYBRID = {
+    **_LLAMA_LIKE,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+
 ARCHITECTURES = {
+    "deepseek_v3": {
+        **_LLAMA_LIKE,
+        **_EXPERTS,
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "kv_lora_rank": 8,
+        "q_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+    },
+    "glm4": {**_LLAMA_LIKE, "head_dim": 16},
+    "glm4_moe": {**_LLAMA_LIKE, **_EXPERTS, "head_dim": 16},
+    "gpt_oss": {**_LLAMA_LIKE, **_ALTERNATING, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": {
+        **_LLAMA_LIKE,
+        "head_dim": 16,
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 4,
+        "attention_chunk_size": 8,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 16,
+    },
+    "olmo3": {**_LLAMA_LIKE, **_ALTERNATING},
+    "qwen3_5_text": _HYBRID,
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "cohere": {**_LLAMA_LIKE, "logit_scale": 0.5},
     "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},

@@ -21,7 +21,7 @@ _PRELOADED = [
     "tests.support.models",
     "peft",
     "sklearn.metrics",
-    "transformers.models.gpt2.modeling_gpt2",
+    "tests.support.warm",
     "transformers.models.auto.tokenization_auto",
 ]
 

@@ -43,7 +43,7 @@ def _rows(batches: Iterable[Any], schema: Any, path: Path) -> Iterator[Row]:
     # `datasets` keeps the names of a column's classes in the schema.
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     rows = (values for part in parts for values in part.to_pylist())
-    return numbered(with_class_names(rows, features), str(path), path.parent)
+    return numbered(with_class_names(rows, features), str(path), path.parent, columnar=True)
 
 
 @contextmanager

@@ -1,0 +1,11 @@
+# The data keys that every preset takes from the training data.
+path: ${data.path}
+name: ${oc.select:data.name,null}
+split: test
+columns: ${oc.select:data.columns,null}
+target_path: ${oc.select:data.target_path,null}
+list_cells: ${oc.select:data.list_cells,null}
+unanswerable: ${oc.select:data.unanswerable,false}
+source_language: ${oc.select:data.source_language,null}
+target_language: ${oc.select:data.target_language,null}
+too_long: ${genexp_preset_too_long:}

@@ -1,0 +1,68 @@
+"""Does the model call the right tools, with the right arguments?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from genexp.codecs.chat.calls import Syntax
+from genexp.core.errors import GenexpError
+from genexp.core.requests import Answer, Encoded, Generate, Generation
+from genexp.data.example import Example
+from genexp.evaluation.base import GenerationEvaluator, Metric, expected_calls
+from genexp.evaluation.reductions import Sum
+from genexp.metrics.calls import same_calls, same_names
+
+if TYPE_CHECKING:
+    from genexp.codecs.codec import Codec
+
+_SCORES = ("call_accuracy", "name_accuracy", "parsed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCalls(GenerationEvaluator):
+    generate: Generate = field(default_factory=lambda: Generate(max_new_tokens=256))
+
+    needs = ("target|messages",)
+    model_kinds = ("causal", "vision")
+    reduce = dict.fromkeys((*_SCORES, "truncated"), Sum())
+    metrics = {name: Metric(mean_of=name) for name in _SCORES} | {"truncated": Metric(None, mean_of="truncated")}
+
+    def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
+        return {**super().usual_columns(with_model), **({} if self.data.target else {"messages": ("messages",)})}
+
+    def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
+        if not any(map(expected_calls, examples)) and not any(each.tools for each in examples):
+            raise GenexpError("no row has tools, or ends with an assistant's turn that has `tool_calls`")
+        return examples
+
+    def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
+        return [replace(each, tools=each.tools or ()) for each in super().requests(example, codec)]
+
+    def saved_prediction(self, example: Example) -> Generation:
+        """Calls that are still in the text are read as JSON objects, since there is no template to ask."""
+
+        def with_calls(answer: Answer) -> Answer:
+            text, calls, malformed = Syntax().read(answer.text, ())
+            return (
+                answer._replace(text=text, tool_calls=tuple(calls), malformed=malformed)
+                if calls or malformed
+                else answer
+            )
+
+        saved = super().saved_prediction(example)
+        return Generation.of(list(map(with_calls, saved.answers)), saved.truncated)
+
+    def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
+        each_sample = [_scores(answer, expected_calls(example)) for answer in prediction.answers]
+        means = (sum(column) / len(column) for column in zip(*each_sample, strict=True))
+        return {**dict(zip(_SCORES, means, strict=True)), "truncated": prediction.truncated}
+
+
+def _scores(answer: Answer, expected: list[dict[str, Any]]) -> tuple[bool, bool, bool]:
+    """Where the reference answers in words, it is right to call nothing."""
+    parsed = not (answer.malformed or answer.unfinished) and bool(answer.tool_calls or not expected)
+    return (
+        parsed and same_calls(answer.tool_calls, expected),
+        parsed and same_names(answer.tool_calls, expected),
+        parsed,
+    )

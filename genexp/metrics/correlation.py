@@ -1,0 +1,23 @@
+"""Agreement between two series of numbers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def pearson(left: Sequence[float] | np.ndarray, right: Sequence[float] | np.ndarray) -> float:
+    """NaN if either series is constant."""
+    if not (np.ptp(left) and np.ptp(right)):
+        return math.nan
+    return float(np.corrcoef(left, right)[0, 1])
+
+
+def spearman(left: Sequence[float], right: Sequence[float]) -> float:
+    return pearson(_ranks(left), _ranks(right))
+
+
+def _ranks(values: Sequence[float]) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[places]

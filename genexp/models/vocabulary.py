@@ -1,0 +1,54 @@
+"""Tokens that a run adds, and embeddings that have grown for them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from safetensors import safe_open
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_EMBEDDING = re.compile(r".*(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.base_layer)?\.weight")
+
+
+def add_tokens(
+    tokenizer: PreTrainedTokenizerBase, listed: Sequence[str], plain: PreTrainedTokenizerBase | None
+) -> tuple[str, ...]:
+    """Returns all new tokens: the listed ones, and those that the tokenizer has more than `plain`."""
+    known = tokenizer.get_vocab() if listed or plain else {}
+    tokenizer.add_tokens([each for each in listed if each not in known])
+    more = known.keys() - plain.get_vocab().keys() if plain else ()
+    return tuple(dict.fromkeys([*listed, *sorted(more)]))
+
+
+def rows_in_adapter(folder: Path) -> int | None:
+    """PEFT saves the embeddings with an adapter if its base was resized."""
+    if not (path := folder / "adapter_model.safetensors").exists():
+        return None
+    with safe_open(path, "pt") as saved:
+        return max(
+            (saved.get_slice(key).get_shape()[0] for key in filter(_EMBEDDING.fullmatch, saved.keys())), default=None
+        )
+
+
+def embedding_layers(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
+    """The input's and the output's by name. A tied output layer is left out."""
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]
+    return {name: module for name, module in model.named_modules() if any(module is each for each in layers)}
+
+
+@torch.no_grad()
+def grow_embeddings(model: PreTrainedModel, rows: int) -> None:
+    """New rows start at the mean of the others: alike on every rank, and again when an adapter's base is reloaded."""
+    before = model.get_input_embeddings().weight.shape[0]
+    if rows > before:
+        with torch.random.fork_rng(devices=[]):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        for layer in embedding_layers(model).values():
+            layer.weight[before:] = layer.weight[:before].mean(dim=0, dtype=torch.float32)

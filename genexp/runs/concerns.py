@@ -1,0 +1,30 @@
+"""What a reader must know before trusting a run's scores. The console and the report say the same."""
+
+from collections.abc import Mapping
+
+_LARGE_SHARE = 0.1
+
+
+def about_evaluator(name: str, metrics: Mapping[str, float]) -> list[str]:
+    """`metrics` go by their own names, without the evaluator's."""
+    concerns = []
+    if (share := metrics.get("truncated", 0)) >= _LARGE_SHARE:
+        concerns.append(
+            f"eval.{name}: {share:.0%} of the answers were cut off at `generate.max_new_tokens`, "
+            "so its scores may understate the model. Raise it, or set `generate.stop`."
+        )
+    if (count := metrics.get("too_long", 0)) >= _LARGE_SHARE * metrics.get("n", 1):
+        concerns.append(
+            f"eval.{name}: {count:,.0f} rows don't fit the model and were cut or left out, and {metrics['n']:,.0f} "
+            "are scored. Its scores are not those of the whole data."
+        )
+    return concerns
+
+
+def about_training_data(counts: Mapping[str, int]) -> list[str]:
+    if counts.get("train_too_long", 0) < _LARGE_SHARE * counts.get("train_rows", 1):
+        return []
+    return [
+        f"data: {counts['train_too_long']:,} rows don't fit `max_length` and were cut or left out, which is a large "
+        f"share: {counts['train_rows']:,} sequences are trained on."
+    ]

@@ -1,0 +1,8 @@
+"""Imported by the fork server, so that no rank repeats what transformers does on first use."""
+
+import transformers
+from transformers import conversion_mapping
+
+for name in ("GPT2LMHeadModel", "LlamaForCausalLM", "BertModel", "AutoModelForCausalLM", "AutoProcessor"):
+    getattr(transformers, name)
+conversion_mapping.get_checkpoint_conversion_mapping("llama")
