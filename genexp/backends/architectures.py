@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from genexp.core.requests import Generate
 from genexp.core.wrappers import base_of
 
 if TYPE_CHECKING:
@@ -15,16 +14,22 @@ if TYPE_CHECKING:
 PACKED_ARCHITECTURES = frozenset(
     {
         "cohere",
+        "deepseek_v3",
         "gemma",
         "gemma2",
         "gemma3_text",
+        "glm4",
+        "glm4_moe",
         "gpt2",
         "gpt_neox",
+        "gpt_oss",
         "granite",
         "llama",
+        "llama4_text",
         "mistral",
         "mixtral",
         "olmo2",
+        "olmo3",
         "phi",
         "phi3",
         "qwen2",
@@ -35,24 +40,19 @@ PACKED_ARCHITECTURES = frozenset(
     }
 )
 # These don't run packed, but their `generate` gives the same tokens with and without left padding.
-LEFT_PADDED_ARCHITECTURES = PACKED_ARCHITECTURES | {"bloom", "falcon", "gpt_neo", "gptj", "mpt", "opt"}
+LEFT_PADDED_ARCHITECTURES = PACKED_ARCHITECTURES | {"bloom", "falcon", "gpt_neo", "gptj", "mpt", "opt", "qwen3_5_text"}
 
-# Generation settings that genexp sets itself, or that leave the choice of token alone.
-_OVERRIDDEN = frozenset(
-    "bos_token_id eos_token_id pad_token_id decoder_start_token_id max_length max_new_tokens do_sample temperature "
-    "top_k top_p min_p typical_p num_beams num_return_sequences length_penalty early_stopping use_cache "
-    "cache_implementation output_attentions output_hidden_states output_scores return_dict_in_generate "
-    "transformers_version".split()
-)
-_NEUTRAL = {"repetition_penalty": 1.0, "encoder_repetition_penalty": 1.0, "guidance_scale": 1.0}
-_PROCESSOR_OPTIONS = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
+UNPROVEN = "it has not been tested packed"
+"""The obstacle that a check at run time can lift."""
 
 
 def why_not_packed(model: PreTrainedModel) -> str | None:
     """None where the packed path computes just what the model's own forward pass does."""
     base = base_of(model)
-    config = base.config
-    if config.model_type not in PACKED_ARCHITECTURES:
+    config = base.config.get_text_config()
+    if config.model_type in LEFT_PADDED_ARCHITECTURES - PACKED_ARCHITECTURES or getattr(
+        base.config, "is_encoder_decoder", False
+    ):
         return f"{config.model_type} has no packed path"
     if not _is_stock(base) or base._forward_hooks or base._forward_pre_hooks:
         return "the model is customised"
@@ -62,7 +62,13 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
         return "its positions depend on the sequence length"
     if any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention")):
         return "its attention is not purely causal"
-    return None
+    return None if base.config.model_type in PACKED_ARCHITECTURES else UNPROVEN
+
+
+def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
+    """From tokens to the hidden states that the output head reads, also within a vision-language model."""
+    inner = getattr(model.base_model, "language_model", model.base_model)
+    return inner.model if hasattr(inner, "lm_head") else inner
 
 
 def why_not_tiled(model: PreTrainedModel) -> str | None:
@@ -70,14 +76,6 @@ def why_not_tiled(model: PreTrainedModel) -> str | None:
     head = base_of(model).get_output_embeddings()
     plain = type(head).forward is torch.nn.Linear.forward and not (head._forward_hooks or head._forward_pre_hooks)
     return None if plain and "forward" not in vars(head) else "the output head is adapted or customised"
-
-
-def logits_processors(model: PreTrainedModel, options: Generate) -> list[str]:
-    """The settings, ours or the model's, that alter logits before a token is chosen."""
-    configured = getattr(base_of(model), "generation_config", None)
-    settings = configured.to_diff_dict() if configured is not None else {}
-    settings |= {name: getattr(options, name) for name in _PROCESSOR_OPTIONS if getattr(options, name) is not None}
-    return [name for name, value in settings.items() if _alters_logits(name, value)]
 
 
 def pads_safely(model: PreTrainedModel) -> bool:
@@ -95,21 +93,21 @@ def depends_on_batch_length(config: PreTrainedConfig) -> bool:
     return "dynamic" in rope or "longrope" in rope
 
 
-def finish_logits(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
-    """What these architectures do to their logits after the output head."""
-    if config.model_type == "cohere":
-        logits = logits.mul_(config.logit_scale)
-    elif config.model_type == "granite":
-        logits = logits.div_(config.logits_scaling)
-    elif config.model_type in ("gemma2", "gemma3_text") and (cap := config.final_logit_softcapping):
-        logits = logits.div_(cap).tanh_().mul_(cap)
-    return logits
+class LogitsRule(NamedTuple):
+    """What an architecture does to its logits after the output head."""
 
+    scale: float = 1
+    softcap: float | None = None
 
-def _alters_logits(name: str, value: Any) -> bool:
-    if name in _OVERRIDDEN or name.startswith("_") or value is None:
-        return False
-    return name.endswith("_id") or (bool(value) and value != _NEUTRAL.get(name))  # 0 is a token's id too
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> LogitsRule:
+        scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.scale != 1:
+            logits = logits.mul_(self.scale)
+        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
 
 def _is_stock(model: PreTrainedModel) -> bool:

@@ -11,13 +11,15 @@ from genexp.models.memory import free_bytes
 log = logging.getLogger(__name__)
 
 _MOST_HALVINGS = 14
+_MOST_CACHE_ON_A_CPU = 384 << 20
 
 
 class Budget:
     """Caps that don't depend on the number of examples, which is what keeps memory flat."""
 
-    def __init__(self, batch_size: int | Literal["auto"], device: torch.device) -> None:
-        self._batch_size, self._device = batch_size, device
+    def __init__(self, batch_size: int | Literal["auto"], device: torch.device, fixed: bool = False) -> None:
+        """If `fixed`, nothing depends on how much memory happens to be free."""
+        self._batch_size, self._device, self._fixed = batch_size, device, fixed
         self._on_gpu = device.type == "cuda"
         self._halvings = 0
 
@@ -39,12 +41,14 @@ class Budget:
 
     @property
     def cache_bytes(self) -> int:
+        if self._fixed:
+            return torch.cuda.mem_get_info(self._device)[1] // 8 if self._on_gpu else _MOST_CACHE_ON_A_CPU
         share = free_bytes(self._device) // 3
-        return self._scaled(share if self._on_gpu else min(share, 384 << 20))
+        return self._scaled(share if self._on_gpu else min(share, _MOST_CACHE_ON_A_CPU))
 
     def back_off(self) -> bool:
         """Halve every cap, for the rest of the run. False if that can't help."""
-        if self._batch_size != "auto" or self._halvings == _MOST_HALVINGS:
+        if self._fixed or self._batch_size != "auto" or self._halvings == _MOST_HALVINGS:
             return False
         self._halvings += 1
         log.warning("Out of memory while evaluating. Going on with at most %d rows a batch.", self.rows)

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from genexp.backends import architectures
+from genexp.backends import architectures, packed_decoding, processors, trials
 from genexp.backends.batching import Budget, batches
+from genexp.backends.decode_step import Choosing
+from genexp.backends.ending import Ending
 from genexp.backends.likelihood import Group, packed_likelihoods, plain_likelihoods
-from genexp.backends.packed import packed
-from genexp.backends.packed_decoding import PackedDecoder
-from genexp.backends.plain_decoding import generate_batch
-from genexp.backends.sampling import Draw, Ending, Sampler
+from genexp.backends.packed_model import packed
+from genexp.backends.plain_decoding import ALLOW_PADDING, generate_batch
+from genexp.backends.sampling import Draw, Sampler
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import heartbeat
 from genexp.core.errors import GenexpError
@@ -47,6 +48,8 @@ class ModelHandle:
     advance: Callable[[float], None]
     paths: list[str] = field(default_factory=list)
     """Which code path each call took, and why."""
+    weights_stay: bool = True
+    """False if each layer's weights are gathered anew for every pass."""
 
     def generate(self, prompts: Sequence[Encoded], options: Generate) -> list[Generation]:
         if not prompts:
@@ -55,24 +58,29 @@ class ModelHandle:
         draws = [Draw(prompt, sample) for prompt in prompts for sample in range(samples)]
         generation_config = getattr(base_of(self.module), "generation_config", None)
         ending = Ending(self.codec, options, generation_config, prompts[0].chat)
-        sampler = Sampler(options, self.seed, self.device)
-        processors = architectures.logits_processors(self.module, options)
-        obstacle = architectures.why_not_packed(self.module)
-        obstacle = obstacle or ("beam search" if options.num_beams > 1 else ", ".join(processors))
+        settings = processors.logits_settings(self.module, options)
+        choosing = Choosing(Sampler(options, self.seed), settings, sorted(ending.ids))
+        obstacle = (
+            "beam search" if options.num_beams > 1 else ", ".join(sorted(settings.keys() - processors.ROW_BY_ROW))
+        )
+        obstacle = obstacle or self._why_not_packed(prompts)
         self.paths.append(f"model.generate ({obstacle})" if obstacle else "packed decoding")
 
         def fast(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
             with packed(base_of(self.module), self.device) as model:
-                yield from PackedDecoder(model, self.budget, sampler, ending, options.max_new_tokens).run(draws, todo)
+                tuning = packed_decoding.tuning_for(model, self.weights_stay)
+                decoder = packed_decoding.PackedDecoder(
+                    model, self.budget, choosing, ending, options.max_new_tokens, tuning
+                )
+                yield from decoder.run(draws, todo)
 
         def plain(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
-            # Logits processors read a decoder's padding as text.
-            pads = architectures.pads_safely(self.module) and not (processors and self.codec.continues_prompt)
+            pads = (settings.keys() <= ALLOW_PADDING or not self.codec.continues_prompt) and self._pads_safely()
             tokens = _ROOM_WITHOUT_LOGITS * self.budget.tokens // options.num_beams
             for batch in self._plan([draws[each].prompt for each in todo], tokens, pads, options.max_new_tokens):
                 chosen = [draws[todo[each]] for each in batch]
                 inputs = self._on_device(self.codec.prompt_inputs([draw.prompt for draw in chosen]))
-                rows = generate_batch(self.module, self.codec, inputs, chosen, options, sampler, ending)
+                rows = generate_batch(self.module, self.codec, inputs, chosen, options, choosing, ending)
                 yield from zip((todo[each] for each in batch), rows, strict=True)
 
         written = self._run(plain if obstacle else fast, len(draws), 1 / samples)
@@ -85,7 +93,8 @@ class ModelHandle:
 
     def loglikelihood(self, groups: Sequence[Group]) -> list[list[Likelihood]]:
         """The likelihood of each sequence's labelled tokens. A group's common start is computed once."""
-        obstacle = architectures.why_not_packed(self.module) or architectures.why_not_tiled(self.module)
+        obstacle = self._why_not_packed([each for group in groups for each in group])
+        obstacle = obstacle or architectures.why_not_tiled(self.module)
         self.paths.append(f"model.forward ({obstacle})" if obstacle else "packed scoring")
 
         def fast(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:
@@ -122,12 +131,32 @@ class ModelHandle:
 
         return self._run(plain, len(texts))
 
+    def _why_not_packed(self, sequences: Sequence[Encoded]) -> str:
+        if any(each.image for each in sequences):
+            return "images"
+        obstacle = architectures.why_not_packed(self.module)
+        if obstacle == architectures.UNPROVEN:
+            return "" if self._passes(trials.runs_packed) else f"{self.codec.config.model_type} has no packed path"
+        return obstacle or ""
+
+    def _pads_safely(self) -> bool:
+        if architectures.pads_safely(self.module):
+            return True
+        reads_text_alone = self.codec.kind == "causal" or bool(self.codec.image_token)
+        may_try = reads_text_alone and not architectures.depends_on_batch_length(self.codec.config)
+        return may_try and self._passes(trials.ignores_padding)
+
+    def _passes(self, trial: trials.Trial) -> bool:
+        with torch.autocast(self.device.type, enabled=False):
+            return trials.passes(trial, base_of(self.module), self.device)
+
     def _run(self, work: Callable[[list[int]], Any], count: int, weight: float = 1) -> list[Any]:
         """Collect `work`'s (position, result) pairs, redoing only the unfinished ones after running out of memory."""
         results: dict[int, Any] = {}
         while todo := [position for position in range(count) if position not in results]:
             try:
-                with closing(work(todo)) as finished:
+                # The weights have the type to compute in, and autocast would treat each route otherwise.
+                with torch.autocast(self.device.type, enabled=False), closing(work(todo)) as finished:
                     for position, result in finished:
                         results[position] = result
                         self.advance(weight)
@@ -138,7 +167,7 @@ class ModelHandle:
                 if not self.budget.back_off():
                     raise GenexpError(
                         "out of memory while evaluating. Use `batch_size: auto`, `fsdp.eval_weights=sharded`, "
-                        f"or shorter sequences. ({error})"
+                        f"or shorter sequences; with `reproducible`, a smaller `batch_size`. ({error})"
                     ) from error
             else:
                 break

@@ -7,8 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from genexp.backends.batching import Budget, batches
-from genexp.backends.packed import PackedModel, Prefill, Tree, common_length
+from genexp.backends.batching import Budget
+from genexp.backends.packed_model import PackedModel
+from genexp.backends.pages import PagedCache, Piece, pages_for
+from genexp.backends.prefill import Prefill
+from genexp.core.prefixes import in_prefix_order, shared_lengths
 from genexp.core.requests import IGNORED_LABEL, Encoded, Likelihood
 
 Group = Sequence[Encoded]
@@ -20,6 +23,11 @@ Head = Callable[[torch.Tensor, int], Iterable[torch.Tensor]]
 """From positions and a width to their logits, in tiles of that many vocabulary entries. Each tile is a new tensor."""
 
 
+_PAGE_SIZE = 16
+# The share of all tokens that must be common for a cache to pay.
+_WORTH_A_CACHE = 0.04
+
+
 class _Targets(NamedTuple):
     """Which hidden states predict which tokens, for one sequence."""
 
@@ -28,21 +36,41 @@ class _Targets(NamedTuple):
 
 
 def packed_likelihoods(model: PackedModel, budget: Budget, groups: Sequence[Group], todo: Sequence[int]) -> Scored:
-    sequences = [each for position in todo for each in groups[position]]
-    before_any_loss = min(int(np.argmax(_labels(each) != IGNORED_LABEL)) for each in sequences) - 1
-    shared = common_length([each.ids for each in sequences], max(0, before_any_loss)) if len(todo) > 1 else 0
-    prefix = model.prefix(sequences[0].ids[:shared])
-    lengths = {position: len(_tree(groups[position], shared)[0].ids) for position in todo}
-    most_rows = min(budget.rows, max(1, 8 * budget.tokens // max(1, shared)))
-    for batch in batches(todo, lengths.__getitem__, most_rows, budget.tokens):
-        trees, targets = zip(*(_tree(groups[position], shared) for position in batch), strict=True)
-        step = Prefill(trees, prefix, model.device)
-        moved = [
-            _Targets(each.places + start, each.tokens)
-            for start, group in zip(step.starts.tolist(), targets, strict=True)
-            for each in group
-        ]
-        yield from _regroup(batch, groups, _score(partial(model.logit_tiles, model.hidden(step)), moved, budget))
+    """Whatever sequences have in common at their start is computed once, across groups too."""
+    found = _Found(groups, todo)
+    order = in_prefix_order([each.ids[:-1] for each in found.sequences])
+    inputs = [found.sequences[at].ids[:-1] for at in order]
+    shares, cache = shared_lengths(inputs), None
+    if sum(shares) > _WORTH_A_CACHE * sum(map(len, inputs)):
+        longest = pages_for(max(map(len, inputs)), _PAGE_SIZE)
+        needed = sum(pages_for(len(ids) - shared, _PAGE_SIZE) + 1 for ids, shared in zip(inputs, shares, strict=True))
+        cache = PagedCache(min(needed, 3 * pages_for(budget.tokens, _PAGE_SIZE)) + 2 * longest, _PAGE_SIZE)
+    done = 0
+    while done < len(order):
+        pieces: list[Piece] = []
+        targets: list[_Targets] = []
+        rows, size = np.full(shares[done], -1), 0  # where this pass has each token of the latest sequence
+        for at in range(done, len(order)):
+            sequence, shared = found.sequences[order[at]], shares[at] if cache else 0
+            predicting = np.flatnonzero(np.asarray(sequence.labels)[1:] != IGNORED_LABEL)
+            # An earlier pass has left its keys and values, but not the hidden states that predict a token.
+            shared = int(next((each for each in predicting[predicting < shared] if rows[each] < 0), shared))
+            new = len(inputs[at]) - shared
+            if pieces and new and (size + new > budget.tokens or len(pieces) >= budget.rows * found.widest):
+                break
+            if not (piece := cache.add(inputs[at], shared) if cache else Piece(inputs[at])):
+                break
+            rows, size = np.concatenate([rows[:shared], np.arange(size, size + new)]), size + new
+            pieces.append(piece)
+            targets.append(_Targets(rows[predicting], sequence.ids[predicting + 1]))
+        hidden = model.hidden(Prefill(pieces, model.device, cache))
+        scores = _score(partial(model.logit_tiles, hidden), targets, budget)
+        if cache:
+            for piece in pieces:
+                cache.release(piece.pages)
+            cache.settle()
+        yield from found.add(order[done : done + len(pieces)], scores)
+        done += len(pieces)
 
 
 def plain_likelihoods(
@@ -53,11 +81,9 @@ def plain_likelihoods(
     todo: Sequence[int],
 ) -> Scored:
     """`forward` gives a batch's logits and labels, and `plan` splits sequences into batches."""
-    owners = [(position, member) for position in todo for member in range(len(groups[position]))]
-    sequences = [groups[position][member] for position, member in owners]
-    found: dict[int, dict[int, Likelihood]] = {position: {} for position in todo}
-    for batch in plan(sequences):
-        logits, labels = forward([sequences[each] for each in batch])
+    found = _Found(groups, todo)
+    for batch in plan(found.sequences):
+        logits, labels = forward([found.sequences[each] for each in batch])
         width, skipped = logits.shape[1], logits.shape[1] - labels.shape[1]  # image features may come first
         targets = []
         for row, line in enumerate(labels.numpy()):
@@ -65,33 +91,25 @@ def plain_likelihoods(
             targets.append(_Targets(places + row * width + skipped, line[places]))
         scores = _score(partial(_tiles_of, logits.flatten(0, 1)), targets, budget)
         del logits
-        for each, likelihood in zip(batch, scores, strict=True):
-            position, member = owners[each]
-            found[position][member] = likelihood
-            if len(found[position]) == len(groups[position]):
-                yield position, [value for _, value in sorted(found.pop(position).items())]
+        yield from found.add(batch, scores)
 
 
-def _labels(sequence: Encoded) -> np.ndarray:
-    return np.asarray(sequence.labels)
+class _Found:
+    """Collects the likelihoods of single sequences into their groups."""
 
+    def __init__(self, groups: Sequence[Group], todo: Sequence[int]) -> None:
+        self._groups = groups
+        self._owners = [(position, member) for position in todo for member in range(len(groups[position]))]
+        self._found: dict[int, dict[int, Likelihood]] = {position: {} for position in todo}
+        self.sequences = [groups[position][member] for position, member in self._owners]
+        self.widest = max(len(groups[position]) for position in todo)
 
-def _tree(group: Group, start: int) -> tuple[Tree, list[_Targets]]:
-    """The group as one tree whose trunk is all that its sequences have in common."""
-    inputs = [each.ids[:-1] for each in group]
-    fork = common_length(inputs, len(inputs[0]))
-    ids, positions, branches = [inputs[0][start:fork]], [np.arange(start, fork)], [np.zeros(fork - start, np.int64)]
-    targets, size = [], fork - start
-    for branch, (sequence, own) in enumerate(zip(group, inputs, strict=True), 1):
-        ids.append(own[fork:])
-        positions.append(np.arange(fork, len(own)))
-        branches.append(np.full(len(own) - fork, branch))
-        predicting = np.flatnonzero(_labels(sequence)[1:] != IGNORED_LABEL)
-        places = np.where(predicting < fork, predicting - start, predicting - fork + size)
-        targets.append(_Targets(places, sequence.ids[predicting + 1]))
-        size += len(own) - fork
-    forks = np.concatenate(branches) if len(group) > 1 else None
-    return Tree(np.concatenate(ids), np.concatenate(positions), forks), targets
+    def add(self, sequences: Sequence[int], scores: Sequence[Likelihood]) -> Scored:
+        for each, likelihood in zip(sequences, scores, strict=True):
+            position, member = self._owners[each]
+            self._found[position][member] = likelihood
+            if len(self._found[position]) == len(self._groups[position]):
+                yield position, [value for _, value in sorted(self._found.pop(position).items())]
 
 
 def _score(head: Head, targets: Sequence[_Targets], budget: Budget) -> list[Likelihood]:
@@ -135,9 +153,3 @@ def _score_tiles(
 
 def _tiles_of(logits: torch.Tensor, places: torch.Tensor, width: int) -> Iterator[torch.Tensor]:
     return (columns[places] for columns in logits.split(width, dim=-1))
-
-
-def _regroup(batch: Sequence[int], groups: Sequence[Group], scores: list[Likelihood]) -> Scored:
-    remaining = iter(scores)
-    for position in batch:
-        yield position, [next(remaining) for _ in groups[position]]

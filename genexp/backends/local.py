@@ -12,8 +12,9 @@ from genexp.backends.handle import ModelHandle
 from genexp.codecs.codec import Codec
 from genexp.core.requests import EvalWeights
 from genexp.core.wrappers import unwrap
-from genexp.models.gathering import compute_device, hold_weights
+from genexp.models.gathering import compute_device, hold_weights, layers_gathered_in_turn
 from genexp.models.memory import return_freed_memory
+from genexp.models.working_weights import WorkingWeights
 
 
 @dataclass
@@ -22,6 +23,9 @@ class LocalBackend:
     codec: Codec
     weights: EvalWeights = "auto"
     seed: int = 0
+    precision: torch.dtype | None = None
+    """What to compute in. By default autocast's type where that is on, and otherwise the weights' own."""
+    reproducible: bool = False
     budgets: dict[str, Budget] = field(default_factory=dict)
     """By evaluator, so that one that ran out of memory stays careful."""
 
@@ -31,8 +35,15 @@ class LocalBackend:
     ) -> Iterator[ModelHandle]:
         model = unwrap(self.model)
         device = compute_device(model)
-        budget = self.budgets.setdefault(name, Budget(batch_size, device))
-        with _in_eval_mode(model), torch.no_grad(), hold_weights(model, self.weights) as held:
+        budget = self.budgets.setdefault(name, Budget(batch_size, device, self.reproducible))
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        working = WorkingWeights(model, self.precision or autocast, always_merge=self.reproducible)
+        with (
+            _in_eval_mode(model),
+            torch.no_grad(),
+            hold_weights(model, self.weights, working.dtype) as held,
+            working.in_place(layers_gathered_in_turn(model) if held == "sharded" else []),
+        ):
             yield ModelHandle(
                 module=model,
                 codec=self.codec,
@@ -41,6 +52,7 @@ class LocalBackend:
                 seed=self.seed,
                 advance=advance,
                 paths=[f"{held} weights"],
+                weights_stay=held != "sharded",
             )
         return_freed_memory()
 

@@ -1,163 +1,140 @@
-"""Continuous batching: the shared prefix is computed and stored once, and a finished row's place is refilled."""
+"""Continuous batching. What prompts share is computed and stored once, and a finished row's place is refilled."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from typing import NamedTuple
 
 import torch
 
-from genexp.backends.batching import Budget, batches
-from genexp.backends.packed import LayerRule, PackedModel, Prefill, Prefix, Tree, common_length
-from genexp.backends.sampling import Draw, Ending, Sampler
+from genexp.backends import processors
+from genexp.backends.batching import Budget
+from genexp.backends.decode_step import Choosing, DecodeStep, Row
+from genexp.backends.ending import Ending
+from genexp.backends.graphs import Capture, Graphs, cuda_capture
+from genexp.backends.packed_model import PackedModel
+from genexp.backends.paged_attention import KERNEL_PAGE_SIZE, Kernel
+from genexp.backends.pages import PagedCache, Piece, pages_for
+from genexp.backends.prefill import Prefill
+from genexp.backends.sampling import Draw
+from genexp.core.prefixes import in_prefix_order, shared_lengths
 
-# A shorter prefix saves less than attending to it separately costs.
-_SHORTEST_PREFIX = 4
+
+class Tuning(NamedTuple):
+    """All that differs between devices."""
+
+    page_size: int = 16
+    steps_per_look: int = 1
+    """The host looks for finished rows this often."""
+    capture: Capture | None = None
+    kernel: Kernel | None = None
 
 
-@dataclass
-class _Row:
+def tuning_for(model: PackedModel, weights_stay: bool) -> Tuning:
+    if model.device.type != "cuda":
+        return Tuning()
+    from torch.nn.attention import varlen
+
+    has_kernel = model.dtype != torch.float32 and "block_table" in (varlen.varlen_attn.__kwdefaults__ or ())
+    capture = cuda_capture() if weights_stay else None
+    return Tuning(KERNEL_PAGE_SIZE, 8, capture, Kernel()) if has_kernel else Tuning(16, 8, capture)
+
+
+class _Waiting(NamedTuple):
     position: int
-    cached: int
-    """How many of its tokens after the prefix are in the cache."""
-    stream: torch.Generator | None
-    tokens: list[int] = field(default_factory=list)
-
-
-class _Cache:
-    """Keys and values for a fixed number of rows. The live rows are always the first ones."""
-
-    def __init__(self, model: PackedModel, length: int, most_rows: int, most_bytes: int) -> None:
-        config = model.config
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        dtype = (
-            torch.get_autocast_dtype(model.device.type) if torch.is_autocast_enabled(model.device.type) else model.dtype
-        )
-        row_bytes = config.num_hidden_layers * 2 * heads * length * size * dtype.itemsize
-        self.length = length
-        self.rows = max(1, min(most_rows, most_bytes // row_bytes))
-        # Zeros, because a masked position still gets multiplied by its zero weight.
-        shape = (config.num_hidden_layers, 2, self.rows, heads, length, size)
-        self.states = torch.zeros(shape, dtype=dtype, device=model.device)
-
-    def move(self, source: int, target: int, length: int) -> None:
-        self.states[:, :, target, :, :length] = self.states[:, :, source, :, :length]
-
-
-class _Decode:
-    """A pass over the newest token of every live row."""
-
-    def __init__(self, rows: Sequence[_Row], cache: _Cache, prefix: Prefix, device: torch.device) -> None:
-        self._cache, self._prefix = cache, prefix
-        self.ids, self._offsets = torch.tensor([(row.tokens[-1], row.cached) for row in rows], device=device).T
-        self.positions = self._offsets + prefix.length
-        self._rows = torch.arange(len(rows), device=device)
-        self._length = max(row.cached for row in rows) + 1
-        self._age = self.positions[:, None] - torch.arange(prefix.length + self._length, device=device)
-        self._hidden: dict[int | None, torch.Tensor] = {}
-
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: LayerRule) -> torch.Tensor:
-        rows, heads, size = key.shape
-        keys, values = self._cache.states[rule.layer, :, :rows, :, : self._length]
-        keys[self._rows, :, self._offsets] = key.to(keys.dtype)
-        values[self._rows, :, self._offsets] = value.to(keys.dtype)
-        grouped = (query * rule.scale).reshape(rows, heads, -1, size)
-        scores = grouped @ keys.mT
-        shared = self._prefix.length
-        if shared:
-            # All rows meet the prefix in one product, so it is read once and never copied.
-            prefix_keys, prefix_values = self._prefix.layers[rule.layer]
-            scores = torch.cat([_by_row(_by_head(grouped) @ prefix_keys.mT, rows), scores], dim=-1)
-        scores = rule.cap(scores).masked_fill_(self._unseen(rule.window), -torch.inf)
-        weights = scores.softmax(dim=-1, dtype=torch.float32).to(values.dtype)
-        output = weights[..., shared:] @ values
-        if shared:
-            output += _by_row(_by_head(weights[..., :shared]) @ prefix_values, rows)
-        return output.flatten(1, 2)
-
-    def _unseen(self, window: int | None) -> torch.Tensor:
-        if window not in self._hidden:
-            unseen = (self._age < 0) | (self._age >= window) if window else self._age < 0
-            self._hidden[window] = unseen[:, None, None]
-        return self._hidden[window]
-
-
-def _by_head(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.transpose(0, 1).flatten(1, 2)
-
-
-def _by_row(tensor: torch.Tensor, rows: int) -> torch.Tensor:
-    return tensor.unflatten(1, (rows, -1)).transpose(0, 1)
+    draw: Draw
+    shared: int
 
 
 class PackedDecoder:
-    def __init__(self, model: PackedModel, budget: Budget, sampler: Sampler, ending: Ending, new_tokens: int) -> None:
-        self._model, self._budget = model, budget
-        self._sampler, self._ending, self._new_tokens = sampler, ending, new_tokens
+    """A prompt's last token is left to the decoding step, so that every token is chosen there."""
+
+    def __init__(
+        self, model: PackedModel, budget: Budget, choosing: Choosing, ending: Ending, new_tokens: int, tuning: Tuning
+    ) -> None:
+        self._model, self._budget, self._choosing = model, budget, choosing
+        self._ending, self._new_tokens = ending, new_tokens
+        self._tuning = tuning._replace(steps_per_look=1, capture=None) if choosing.on_the_host else tuning
 
     def run(self, draws: Sequence[Draw], todo: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
         """Yield each draw's position and new tokens as it finishes."""
-        # A prompt that was cut has lost the shared prefix, and must not deny it to the others.
-        for cut in (True, False):
-            positions = [position for position in todo if draws[position].prompt.cut == cut]
-            if not positions:
-                continue
-            positions.sort(key=lambda position: len(draws[position].prompt.ids), reverse=True)
-            prompts = [draws[position].prompt.ids for position in positions]
-            shared = common_length(prompts, len(prompts[-1]) - 1) if len(prompts) > 1 else 0
-            prefix = self._model.prefix(prompts[0][: shared if shared >= _SHORTEST_PREFIX else 0])
-            waiting = deque(positions)
-            while waiting:
-                yield from self._run_one_cache(draws, waiting, prefix)
+        order = [todo[at] for at in in_prefix_order([draws[each].prompt.ids for each in todo])]
+        shares = shared_lengths([draws[each].prompt.ids[:-1] for each in order])
+        waiting = deque(_Waiting(each, draws[each], shared) for each, shared in zip(order, shares, strict=True))
+        rows, tuning = min(self._budget.rows, len(waiting)), self._tuning
+        length = max(len(each.draw.prompt.ids) for each in waiting) + self._new_tokens
+        cache = self._cache_for(waiting, rows, length)
+        with closing(Graphs(tuning.capture)) as graphs:
+            coarse = tuning.capture is not None
+            step = DecodeStep(
+                self._model, cache, self._choosing, graphs, tuning.kernel, rows=rows, length=length, coarse=coarse
+            )
+            live: list[Row] = []
+            while waiting or live:
+                # Refilling a few rows at a time would run prompts through small, slow passes.
+                has_room = rows - len(live) >= min(len(waiting), max(1, rows // 4)) and cache.free >= cache.pages // 8
+                if waiting and (has_room or not live):
+                    live += self._admit(waiting, rows - len(live), cache)
+                step.load(live)
+                while not (finished := self._decode(step, live)):
+                    pass
+                for row in finished:
+                    cache.release(row.pages)
+                    yield row.position, row.tokens
+                over = {row.position for row in finished}
+                live = [row for row in live if row.position not in over]
 
-    def _run_one_cache(
-        self, draws: Sequence[Draw], waiting: deque[int], prefix: Prefix
-    ) -> Iterator[tuple[int, list[int]]]:
-        def needs(position: int) -> int:
-            return len(draws[position].prompt.ids) - prefix.length + self._new_tokens
+    def _cache_for(self, waiting: Sequence[_Waiting], rows: int, length: int) -> PagedCache:
+        size = self._tuning.page_size
+        own = sorted(
+            pages_for(len(each.draw.prompt.ids) + self._new_tokens, size) - each.shared // size for each in waiting
+        )
+        longest, affordable = pages_for(length, size), self._budget.cache_bytes // (size * self._model.bytes_per_token)
+        # The latest sequence is kept for the next one to start from, so two must always fit.
+        return PagedCache(max(2 * longest, min(sum(own[-rows:]) + longest, affordable)), size)
 
-        most_rows = min(self._budget.rows, len(waiting))
-        cache = _Cache(self._model, needs(waiting[0]), most_rows, self._budget.cache_bytes)
-        live: list[_Row] = []
-        while True:
-            free = cache.rows - len(live)
-            # Once prompts are much shorter, a new cache of the same size holds more rows.
-            outgrown = bool(waiting) and cache.rows < most_rows and 2 * needs(waiting[0]) < cache.length
-            # Refilling a few rows at a time would run prompts through small, slow passes.
-            if waiting and not outgrown and free >= min(len(waiting), max(1, cache.rows // 4)):
-                self._admit(draws, [waiting.popleft() for _ in range(min(free, len(waiting)))], live, cache, prefix)
-            elif live:
-                self._choose(self._model.hidden(_Decode(live, cache, prefix, self._model.device)), live)
-                for row in live:
-                    row.cached += 1
-            else:
-                return
-            for place in reversed(range(len(live))):
-                if self._ending.is_over(live[place].tokens, draws[live[place].position].prompt):
-                    yield live[place].position, live[place].tokens
-                    last = live.pop()
-                    if place < len(live):
-                        cache.move(len(live), place, last.cached)
-                        live[place] = last
+    def _admit(self, waiting: deque[_Waiting], most: int, cache: PagedCache) -> list[Row]:
+        rows: list[Row] = []
+        pieces: list[Piece] = []
+        tokens = 0
+        while waiting and len(rows) < most:
+            position, draw, shared = waiting[0]
+            if pieces and tokens + len(draw.prompt.ids) - 1 - shared > self._budget.tokens:
+                self._prefill(pieces, cache)
+                pieces, tokens = [], 0
+            if not (piece := cache.add(draw.prompt.ids[:-1], shared, self._new_tokens)):
+                break
+            waiting.popleft()
+            pieces.append(piece)
+            tokens += len(piece.ids)
+            rows.append(Row(position, draw, piece.pages, self._choosing.sampler.key(draw), self._processors(draw)))
+        if pieces:
+            self._prefill(pieces, cache)
+        return rows
 
-    def _admit(self, draws: Sequence[Draw], new: list[int], live: list[_Row], cache: _Cache, prefix: Prefix) -> None:
-        def keep(layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-            room = cache.states[layer, :, len(live) : len(live) + len(keys), :, : keys.shape[2]]
-            room[0], room[1] = keys, values
+    def _prefill(self, pieces: Sequence[Piece], cache: PagedCache) -> None:
+        step = Prefill(pieces, self._model.device, cache)
+        if len(step.ids):
+            self._model.hidden(step)
+        else:
+            for layer in cache.layers:
+                cache.copy(layer, step.copies)
+        cache.settle()
 
-        trees = {position: Tree.line(draws[position].prompt.ids, prefix.length) for position in new}
-        # Attention repeats the prefix for each row of a pass, so a long prefix allows fewer rows.
-        most_rows = max(1, 8 * self._budget.tokens // max(1, prefix.length))
-        hidden = []
-        for batch in batches(new, lambda position: len(trees[position].ids), most_rows, self._budget.tokens):
-            step = Prefill([trees[position] for position in batch], prefix, self._model.device, keep)
-            hidden.append(self._model.hidden(step)[step.last])
-            live += [
-                _Row(position, len(trees[position].ids), self._sampler.stream(draws[position])) for position in batch
-            ]
-        self._choose(torch.cat(hidden), live[-len(new) :])
+    def _processors(self, draw: Draw) -> object:
+        _, settings, end_ids = self._choosing
+        if not self._choosing.on_the_host:
+            return None
+        return processors.for_one_row(settings, len(draw.prompt.ids), self._new_tokens, end_ids, self._model.device)
 
-    def _choose(self, hidden: torch.Tensor, rows: Sequence[_Row]) -> None:
-        scores = self._sampler.scores(self._model.logits(hidden), [row.stream for row in rows])
-        for row, token in zip(rows, scores.argmax(dim=-1).tolist(), strict=True):
-            row.tokens.append(token)
+    def _decode(self, step: DecodeStep, live: Sequence[Row]) -> list[Row]:
+        """Returns the rows that have ended."""
+        steps = min(self._tuning.steps_per_look, self._new_tokens - max(len(row.tokens) for row in live))
+        finished = []
+        for row, tokens in zip(live, step.advance(steps), strict=True):
+            for token in tokens:
+                row.tokens.append(token)
+                if self._ending.is_over(row.tokens, row.draw.prompt):
+                    finished.append(row)
+                    break
+        return finished

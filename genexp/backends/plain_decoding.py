@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
-from genexp.backends.sampling import Draw, Ending, Sampler
+from genexp.backends.decode_step import Choosing
+from genexp.backends.ending import Ending
+from genexp.backends.processors import for_one_row
+from genexp.backends.sampling import Draw, Sampler
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import heartbeat
 from genexp.core.requests import Generate
@@ -17,14 +20,35 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _PASSED_ON = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size", "length_penalty", "early_stopping")
+# These would read a decoder's padding as text, so they are turned off and applied to each row without it.
+_READ_THE_PROMPT = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+ALLOW_PADDING = frozenset(
+    {*_READ_THE_PROMPT, "min_new_tokens", "forced_eos_token_id", "remove_invalid_values", "suppress_tokens"}
+    | {"begin_suppress_tokens", "bad_words_ids"}
+)
+
+
+class _WithoutPadding(LogitsProcessor):
+    def __init__(self, processors: LogitsProcessorList, attention_mask: torch.Tensor) -> None:
+        self._processors, self._padding = processors, (attention_mask == 0).sum(dim=1).tolist()
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        beams = len(input_ids) // len(self._padding)
+        rows = (input_ids[at, None, self._padding[at // beams] :] for at in range(len(input_ids)))
+        return torch.cat([self._processors(row, scores[at, None]) for at, row in enumerate(rows)])
 
 
 class _SeededSampling(LogitsProcessor):
+    """Leaves only the drawn token, for greedy decoding to take."""
+
     def __init__(self, sampler: Sampler, draws: Sequence[Draw]) -> None:
-        self._sampler, self._streams = sampler, [sampler.stream(draw) for draw in draws]
+        self._sampler, self._keys, self._written = sampler, torch.tensor([sampler.key(draw) for draw in draws]), 0
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return self._sampler.scores(scores, self._streams)
+        keys = self._keys.to(scores.device)
+        drawn = self._sampler.choose(scores, keys, torch.full_like(keys, self._written))
+        self._written += 1
+        return torch.full_like(scores, -torch.inf).scatter_(1, drawn[:, None], 0)
 
 
 class _EachStep(StoppingCriteria):
@@ -47,19 +71,27 @@ def generate_batch(
     inputs: Inputs,
     draws: Sequence[Draw],
     options: Generate,
-    sampler: Sampler,
+    choosing: Choosing,
     ending: Ending,
 ) -> list[list[int]]:
+    settings = {name: getattr(options, name) for name in _PASSED_ON if getattr(options, name) is not None}
+    processors = LogitsProcessorList()
+    reading = {name: value for name, value in choosing.settings.items() if name in _READ_THE_PROMPT}
+    if reading and codec.continues_prompt and not inputs["attention_mask"].all():
+        settings |= _READ_THE_PROMPT
+        processors.append(_WithoutPadding(for_one_row(reading, 0, 0, (), model.device), inputs["attention_mask"]))
+    if options.do_sample:
+        processors.append(_SeededSampling(choosing.sampler, draws))
     output = model.generate(
         **inputs,
         **codec.generate_options(ending.ids),
         **draws[0].prompt.start or {},
-        **{name: getattr(options, name) for name in _PASSED_ON if getattr(options, name) is not None},
+        **settings,
         max_new_tokens=options.max_new_tokens,
         num_beams=options.num_beams,
         do_sample=False,
         num_return_sequences=1,
-        logits_processor=LogitsProcessorList([_SeededSampling(sampler, draws)] if options.do_sample else []),
+        logits_processor=processors,
         stopping_criteria=StoppingCriteriaList([_EachStep(ending, codec, inputs, draws)]),
         use_cache=True,
         synced_gpus=False,

@@ -21,6 +21,9 @@ class Model(Protocol):
 
 
 class Backend(Protocol):
+    reproducible: bool
+    """Whether requests must come in batches that the data alone fixes."""
+
     def serve(
         self, name: str, batch_size: int | Literal["auto"], advance: Callable[[float], None]
     ) -> AbstractContextManager[Model]:

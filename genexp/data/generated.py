@@ -48,7 +48,7 @@ def rows(path: str, split: str | None, seed: int) -> Iterator[Row]:
     generator = random.Random(seed)
     generator.shuffle(chosen)
     return (
-        Row(make_row(subject, generator), f"{path}, row {number}", place=((path, subject), 0))
+        Row(make_row(subject, generator), f"{path}, row {number}", place=((path, repr(subject)), 0))
         for number, subject in enumerate(chosen, 1)
     )
 

@@ -29,13 +29,14 @@ def evaluate(
     *,
     eval_weights: EvalWeights = "auto",
     seed: int = 0,
+    reproducible: bool = False,
 ) -> dict[str, float]:
     """Score a model, and return its metrics as `eval/<instance>/<metric>`.
 
     In a distributed job every rank calls this, and every rank gets the same result. `tokenizer` is the processor of
     a vision-language model. With `model=None`, predictions are read from the data.
     """
-    return logged_metrics(results_of(model, tokenizer, evaluators, eval_weights, seed))
+    return logged_metrics(results_of(model, tokenizer, evaluators, eval_weights, seed, reproducible))
 
 
 def results_of(
@@ -44,8 +45,11 @@ def results_of(
     evaluators: Evaluators,
     weights: EvalWeights = "auto",
     seed: int = 0,
+    reproducible: bool = False,
 ) -> dict[str, Result]:
     weights = convert(weights, EvalWeights, "eval_weights")
-    backend = None if model is None else LocalBackend(model, codec_for(model, tokenizer), weights, seed)
+    backend = None
+    if model is not None:
+        backend = LocalBackend(model, codec_for(model, tokenizer), weights, seed, reproducible=reproducible)
     tasks = make_tasks(build_evaluators(evaluators), backend.codec if backend else None)
     return {task.name: run_task(task, backend) for task in tasks}

@@ -10,6 +10,7 @@ from genexp.core.errors import GenexpError
 from genexp.data.example import Example
 from genexp.evaluation.base import Predicts, encoded_parts
 from genexp.evaluation.shards import check_partition
+from genexp.evaluation.sharing import Sharing
 from genexp.evaluation.teamwork import Observer, attempt
 
 if TYPE_CHECKING:
@@ -49,21 +50,36 @@ class Requests:
             audit.note(example, parts := [part for request in requests for part in encoded_parts(request)])
             self.cut |= {example.index for part in parts if part.cut}
         self._costs = [evaluator.cost(unit.request) for unit in self.units]
+        self._plans: dict[tuple[int, bool], list[list[list[int]]]] = {}
 
     def predict(self, backend: Backend | None, observer: Observer) -> Predictions:
         if backend is None:
             raise GenexpError(f"eval.{self._name} was prepared for a model, and has none")
-        shards = _shards(self._evaluator, self._costs)
-        own = shards[ranks.rank()]
+        if (key := (ranks.world_size(), backend.reproducible)) not in self._plans:
+            self._plans[key] = self._plan(*key)
+        shards = [[at for batch in batches for at in batch] for batches in self._plans[key]]
+        own, batches = shards[ranks.rank()], self._plans[key][ranks.rank()]
         # A rank that failed still has to leave `serve` normally, because the others may need its shards.
         with (
             observer.progress(self._name, len(own)) as advance,
             backend.serve(self._name, self._evaluator.batch_size, advance) as model,
         ):
-            outputs = attempt(lambda: self._ask(model, own), observer)
+            outputs = attempt(
+                lambda: {at: each for batch in batches for at, each in self._ask(model, batch).items()}, observer
+            )
         parts = self._whole_examples(shards, outputs.agreed())
         joined = attempt(lambda: {index: self._evaluator.join(each) for index, each in parts.items()}, observer)
         return Predictions(joined.agreed(), ", ".join(dict.fromkeys(model.paths)))
+
+    def _plan(self, world_size: int, reproducible: bool) -> list[list[list[int]]]:
+        """For each rank, the units of each call to `predict`."""
+        if not reproducible and (world_size == 1 or type(self._evaluator).shard is not Predicts.shard):
+            return [[list(shard)] for shard in _shards(self._evaluator, self._costs)]
+        sharing = Sharing([[part.ids for part in encoded_parts(unit.request)] for unit in self.units], self._costs)
+        if not reproducible:
+            return [[shard] for shard in sharing.shards(world_size)]
+        batches = sharing.fixed_batches()
+        return [[batches[at] for at in shard] for shard in _shards(self._evaluator, list(map(sharing.cost, batches)))]
 
     def _ask(self, model: Model, positions: Sequence[int]) -> dict[int, Any]:
         requests = [self.units[position].request for position in positions]

@@ -51,7 +51,7 @@ class Perplexity(Evaluator):
     def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
         if example.text is None:
             return codec.pairs(example, example.references[0])
-        if codec.kind != "causal":
+        if codec.kind != "causal" and not codec.image_token:
             raise GenexpError(f"the perplexity of a `text` needs a causal model. Give a {codec.kind} model a `target`.")
         return codec.windows(example, self.window, self.stride)  # type: ignore[attr-defined]
 

@@ -42,7 +42,7 @@ def reshard(model: nn.Module) -> None:
 
 
 @contextmanager
-def hold_weights(model: nn.Module, mode: EvalWeights) -> Iterator[Held]:
+def hold_weights(model: nn.Module, mode: EvalWeights, dtype: torch.dtype | None = None) -> Iterator[Held]:
     """Make the model callable, each rank at its own pace. All ranks must enter and leave this together."""
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise GenexpError("FSDP1 is not supported. Use FSDP2 (`fsdp_config={'version': 2}`).")
@@ -51,8 +51,8 @@ def hold_weights(model: nn.Module, mode: EvalWeights) -> Iterator[Held]:
         yield "whole"
         return
     reshard(model)
-    held = _choose(model) if mode == "auto" else mode
-    blocks = _blocks(model) if held == "sharded" else []
+    held = _choose(model, dtype) if mode == "auto" else mode
+    blocks = layers_gathered_in_turn(model) if held == "sharded" else []
     streamed = {unit for block in blocks for unit in _units(block)}
     with ExitStack() as cleanup:
         cleanup.callback(reshard, model)
@@ -69,18 +69,18 @@ def _units(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
-def _choose(model: nn.Module) -> Literal["gathered", "sharded"]:
-    needed = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
+def _choose(model: nn.Module, dtype: torch.dtype | None) -> Literal["gathered", "sharded"]:
+    needed = sum(parameter.numel() * (dtype or parameter.dtype).itemsize for parameter in model.parameters())
     fits = needed <= _SHARE_OF_FREE_MEMORY * free_bytes(compute_device(model))
     return "gathered" if ranks.minimum(fits) else "sharded"
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
+def layers_gathered_in_turn(module: nn.Module) -> list[nn.Module]:
     """The repeated layers that are FSDP units. Everything else, such as the output head, stays gathered."""
     blocks: list[nn.Module] = []
     for child in module.children():
         is_block = isinstance(module, nn.ModuleList) and isinstance(child, FSDPModule)
-        blocks += [child] if is_block else _blocks(child)
+        blocks += [child] if is_block else layers_gathered_in_turn(child)
     return list(dict.fromkeys(blocks))
 
 

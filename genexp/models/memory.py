@@ -1,13 +1,20 @@
 """How much memory a rank may still use."""
 
 import ctypes
+import mmap
 import os
+import re
 from pathlib import Path
 
 import psutil
 import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
+# Only torch's GPU allocator raises OutOfMemoryError. cuBLAS can't even create its handle without memory.
+_OUT_OF_MEMORY = re.compile(
+    "can't allocate memory|not enough memory|(CUDA|HIP)[\\w ]*:? out of memory|cudaErrorMemoryAllocation"
+    "|_ALLOC(ATION)?_FAILED|CUBLAS_STATUS_NOT_INITIALIZED"
+)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -19,14 +26,21 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def return_freed_memory() -> None:
     """glibc keeps what was freed between blocks in use, so a rank would grow from one evaluation to the next."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def drop_pages(tensor: torch.Tensor) -> None:
+    """Give up a tensor's memory now. One that maps a file would otherwise keep it until the whole file is closed."""
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0 and tensor.is_contiguous():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 def _free_in_container() -> float:

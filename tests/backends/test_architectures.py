@@ -19,6 +19,7 @@ from tests.support.models import (
     predictions,
     texts,
 )
+from tests.support.vision import save_vision_model
 
 PROMPTS = ["a shared prefix, " + text for text in texts([1, 2, 5, 11, 12, 30, 3, 19])]
 encode = tiny_tokenizer().encode
@@ -95,15 +96,64 @@ def test_an_adapted_head_is_not_bypassed():
 
 @pytest.mark.parametrize(
     "setting",
-    [{"repetition_penalty": 1.5}, {"no_repeat_ngram_size": 1}, {"forced_eos_token_id": 0}, {"suppress_tokens": [5, 9]}],
-    ids=str,
+    [
+        {"repetition_penalty": 1.5},
+        {"repetition_penalty": 1.2, "min_new_tokens": 4, "eos_token_id": list(range(100, 257))},
+        {"no_repeat_ngram_size": 1, "repetition_penalty": 3.0},
+        {"forced_eos_token_id": 0},
+        {"suppress_tokens": list(range(60, 200)), "begin_suppress_tokens": list(range(50))},
+        {"min_length": 25, "eos_token_id": list(range(100, 257))},
+    ],
+    ids=lambda setting: ",".join(setting),
 )
-def test_a_models_own_logits_processors_apply(setting):
-    model = causal_model("llama")
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+def test_a_models_own_logits_processors_apply(name, setting):
+    model, tokenizer = causal_model(name), tiny_tokenizer()
     model.generation_config.update(**setting)
+    ends = setting.get("eos_token_id", [EOS])
+    outputs = (
+        model.generate(torch.tensor([encode(each)]), max_new_tokens=10)[0, len(each) :].tolist() for each in PROMPTS
+    )
     result = evaluated(model, generation_of(PROMPTS, max_new_tokens=10))
-    assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=10)
-    assert f"model.generate ({next(iter(setting))})" in result.path
+    assert predictions(result) == [tokenizer.decode(each[:-1] if each[-1] in ends else each) for each in outputs]
+    assert ("packed decoding" in result.path) == (name == "llama")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "mamba"])
+def test_prompts_of_any_length_share_a_batch_where_there_is_no_packed_path(name):
+    model, batches = causal_model(name), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    options = {"max_new_tokens": 5, "repetition_penalty": 1.3}
+    result = evaluated(model, generation_of(PROMPTS, **options))
+    assert batches[-5:] == [len(PROMPTS)] * 5
+    assert predictions(result) == plain_generations(model, PROMPTS, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "is_right"),
+    [
+        ("olmo", {}, True),
+        ("cohere2", {"sliding_window": 30}, True),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+    ],
+)
+def test_an_unknown_architecture_proves_itself_or_takes_the_plain_path(name, more, is_right, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, name, ARCHITECTURES["llama"] | more)
+    model = causal_model(name)
+    result = evaluated(model, generation_of(PROMPTS, max_new_tokens=8))
+    assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=8)
+    assert ("packed decoding" in result.path) == is_right
+
+
+def test_a_vision_model_decodes_text_packed(tmp_path):
+    save_vision_model("llava", tmp_path)
+    model, processor = (
+        transformers.AutoModelForImageTextToText.from_pretrained(tmp_path),
+        transformers.AutoProcessor.from_pretrained(tmp_path),
+    )
+    result = evaluated(model, generation_of(PROMPTS, max_new_tokens=6), processor)
+    assert predictions(result) == plain_generations(model, PROMPTS, processor.tokenizer, max_new_tokens=6)
+    assert "packed decoding" in result.path
 
 
 def test_a_models_own_sampling_settings_do_not_apply():

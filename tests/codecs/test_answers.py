@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import genexp
-from genexp.backends.sampling import Ending
+from genexp.backends.ending import Ending
 from genexp.core.requests import Answer, Generate
 from genexp.data.loading import iter_examples
 from genexp.data.spec import DataSpec

@@ -1,0 +1,83 @@
+"""Replaying a decoding step as a CUDA graph, since launching its thousand kernels takes longer than running them."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+
+from genexp.core.errors import describe
+from genexp.models.memory import is_out_of_memory
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[], torch.Tensor]
+Capture = Callable[[Work], Work]
+"""Records the work. What it returns does that work again, on the very same memory."""
+_TOLERANCE = 0.03
+
+
+def cuda_capture() -> Capture:
+    pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they can share their scratch memory
+
+    def capture(work: Work) -> Work:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            # NCCL's watchdog thread calls CUDA meanwhile, which the default mode would take for an error.
+            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+                output = work()
+        finally:
+            torch.cuda.set_stream(stream)  # a failed capture leaves its own
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    return capture
+
+
+class Graphs:
+    """A graph for each shape. One that fails, or differs from the eager step, turns them all off."""
+
+    def __init__(self, capture: Capture | None) -> None:
+        self._capture = capture
+        self._replays: dict[Hashable, Work] = {}
+
+    def run(self, shape: Hashable, work: Work, state: Sequence[torch.Tensor]) -> None:
+        """`work` advances the tensors of `state`, and returns its hidden states."""
+        if shape in self._replays:
+            self._replays[shape]()
+        elif self._capture is None:
+            work()
+        else:
+            self._run_and_record(self._capture, shape, work, state)
+
+    def close(self) -> None:
+        """A graph holds the addresses of weights, which may be freed or moved after this."""
+        self._capture = None
+        self._replays.clear()
+
+    def _run_and_record(self, capture: Capture, shape: Hashable, work: Work, state: Sequence[torch.Tensor]) -> None:
+        before = [each.clone() for each in state]
+        expected = work().float()
+        after = [each.clone() for each in state]
+        try:
+            _restore(state, before)
+            replay = capture(work)
+            _restore(state, before)
+            error = (replay().float() - expected).norm() / expected.norm()
+            problem = None if error <= _TOLERANCE else f"A graph's result is off by {error:.1%}."
+        except Exception as failure:
+            problem = "Out of memory." if is_out_of_memory(failure) else describe(failure).splitlines()[0]
+        _restore(state, after)
+        if problem:
+            self.close()
+            log.warning("Decoding goes on without CUDA graphs, and so more slowly. %s", problem)
+        else:
+            self._replays[shape] = replay
+
+
+def _restore(state: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    for tensor, value in zip(state, values, strict=True):
+        tensor.copy_(value)

@@ -1,0 +1,109 @@
+"""Running a transformers model on many sequences packed into one row, with no padding.
+
+Only attention mixes positions, so the model's own layers run unchanged and attention is supplied from here, through
+transformers' attention interface. That lets sequences share a prefix's keys and values instead of recomputing them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from transformers import AttentionInterface
+from transformers.activations import NewGELUActivation
+
+from genexp.backends.architectures import LogitsRule, text_decoder
+from genexp.backends.attention import LayerRule, Step
+from genexp.core import heartbeat
+from genexp.core.wrappers import replaced
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_IMPLEMENTATION = "genexp_packed"
+
+
+class PackedModel:
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        self._decoder, self._head, self.device = text_decoder(model), model.get_output_embeddings(), device
+        self.config = self._decoder.config
+        self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
+        self._finish = LogitsRule.of(self.config)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of keys and values, in all layers."""
+        config = self.config
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        sizes = (getattr(config, name, None) for name in ("qk_head_dim", "head_dim"))
+        size = next(filter(None, sizes), config.hidden_size // config.num_attention_heads)
+        return int(config.num_hidden_layers * 2 * heads * size * self.dtype.itemsize)
+
+    def hidden(self, step: Step) -> torch.Tensor:
+        output = self._decoder(
+            input_ids=step.ids[None], position_ids=step.positions[None], use_cache=False, packed_step=step
+        )
+        heartbeat.beat()
+        return output.last_hidden_state[0]
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._finish(self._head(hidden))
+
+    def logit_tiles(self, hidden: torch.Tensor, places: torch.Tensor, width: int) -> Iterator[torch.Tensor]:
+        """Needs a head that `architectures.why_not_tiled` accepts."""
+        head, hidden = self._head, hidden[places]
+        for start in range(0, head.out_features, width):
+            tile = slice(start, start + width)
+            yield self._finish(F.linear(hidden, head.weight[tile], None if head.bias is None else head.bias[tile]))
+
+
+@contextmanager
+def packed(model: PreTrainedModel, device: torch.device) -> Iterator[PackedModel]:
+    decoder = text_decoder(model)
+    implementation = decoder.config._attn_implementation
+    with ExitStack() as stack:
+        stack.callback(setattr, decoder.config, "_attn_implementation", implementation)
+        decoder.config._attn_implementation = _IMPLEMENTATION
+        for module in decoder.modules():
+            # GPT-2 spells this GELU out in eight passes over memory; torch has the same function as one.
+            if type(module) is NewGELUActivation and "forward" not in vars(module):
+                stack.enter_context(replaced(module, forward=torch.nn.GELU(approximate="tanh").forward))
+            # Llama 4 takes a token's place in the row for its position, so `_attention` does this for it.
+            if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+                stack.enter_context(replaced(module, attn_temperature_tuning=False, tunes_temperature=True))
+        yield PackedModel(model, device)
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    packed_step: Step,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    position_ids: object = None,
+    **more: object,
+) -> tuple[torch.Tensor, None]:
+    if attention_mask is not None or any(map(torch.is_tensor, more.values())):
+        raise NotImplementedError("the layer asks for more than packed attention gives")
+    query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    if getattr(module, "tunes_temperature", False):
+        growth = ((packed_step.positions.float() + 1) / module.floor_scale).floor().log1p() * module.attn_scale + 1
+        query = (query * growth[:, None, None]).to(value.dtype)
+    chunk = getattr(getattr(module, "config", None), "attention_chunk_size", None)
+    if chunk and module.config.layer_types[module.layer_idx] != "chunked_attention":
+        chunk = None
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    rule = LayerRule(module.layer_idx, scale, sliding_window, chunk, softcap, s_aux)
+    return packed_step.attend(query, key, value, rule)[None], None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention)
