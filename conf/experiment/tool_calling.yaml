@@ -4,6 +4,7 @@ defaults:
   - override /model: smollm2_tools
   - override /fsdp: full_shard
 
+precision: auto
 model:
   lora: {r: 16}
 data: {path: "generated:tools", split: train, messages: messages, tools: tools, max_length: 1024}

@@ -30,6 +30,7 @@ def run(arguments: list[str]) -> None:
     export.add_argument("checkpoint", type=Path, help="a folder such as RUN/checkpoints/checkpoint-100")
     export.add_argument("output", type=Path, help="a new folder")
     export.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its base model")
+    export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's model.dtype")
     export.set_defaults(command=_export)
 
     workspace = commands.add_parser("workspace", description="Build a wandb workspace from a run's declared metrics.")
@@ -68,7 +69,7 @@ def _compare(options: argparse.Namespace) -> None:
 def _export(options: argparse.Namespace) -> None:
     from genexp.models.export import export_checkpoint
 
-    export_checkpoint(options.checkpoint, options.output, options.merge)
+    export_checkpoint(options.checkpoint, options.output, options.merge, options.dtype)
     console.say(f"Exported to {options.output}")
 
 

@@ -31,6 +31,7 @@ from genexp.runs.folder import RunFolder
 from genexp.runs.selection import Selection
 from genexp.tracking import console
 from genexp.tracking.recorder import Recorder
+from genexp.training import precision
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Runner:
         self._device, self._watchdog = device, watchdog
         self._recorder = Recorder(config, folder, device, watchdog.fail)
         watchdog.before_exit.append(self._recorder.abort)
+        self._half = precision.half_precision(config, device)
         self._selection = Selection(config.objective, config.early_stopping)
         self._fingerprints: dict[str, Any] = {}
 
@@ -66,7 +68,7 @@ class Runner:
         tasks = self._tasks(blueprint)
         self._start(recovery.Restart())
         backend = self._load(blueprint) if blueprint else None
-        with torch.autocast(self._device.type, self._mixed_dtype, enabled=self._mixed_dtype is not None):
+        with torch.autocast(self._device.type, self._half, enabled=self._half is not None):
             results = {task.name: run_task(task, backend, self._recorder) for task in tasks}
         self._selection.update(0, logged_metrics(results))
         self._recorder.evaluation(0, results)
@@ -152,14 +154,12 @@ class Runner:
         config = self._config
         how = config.fsdp.strategy if config.fsdp.enabled else "unsharded"
         console.say(f"Loading {config.model.name} on {ranks.world_size()} x {self._device.type}, {how}.")
+        precision.advise(config, self._device)
         transformers.set_seed(config.seed)  # new heads and adapters start equal on every rank
-        model = load_model(blueprint, self._device, config.fsdp, self._mixed_dtype, training=training)
-        return LocalBackend(model, blueprint.codec, config.fsdp.eval_weights, config.seed)
-
-    @property
-    def _mixed_dtype(self) -> torch.dtype | None:
-        trainer = self._config.trainer
-        return torch.bfloat16 if trainer.get("bf16") else torch.float16 if trainer.get("fp16") else None
+        model = load_model(blueprint, self._device, config.fsdp, self._half, training=training)
+        return LocalBackend(
+            model, blueprint.codec, config.fsdp.eval_weights, config.seed, self._half, config.reproducible
+        )
 
     def _finish(self, outcome: dict[str, Any]) -> None:
         folder, selection, objective = self._folder, self._selection, self._config.objective

@@ -1,5 +1,6 @@
 """Warning of data that the model won't read as it was written."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -62,6 +63,11 @@ class Audit:
         unknown = codec.tokenizer.unk_token_id
         self._unknown = None if unknown in (codec.eos_id, codec.tokenizer.bos_token_id) else unknown
         self.findings = Findings()
+
+    def afresh(self) -> "Audit":
+        other = copy.copy(self)
+        other.findings = Findings()
+        return other
 
     def note(self, example: Example, sequences: Iterable[Encoded]) -> None:
         """Only cells are searched for special tokens: one in a template is there on purpose."""

@@ -178,7 +178,7 @@ def _template_text(given: str | None) -> str | None:
 
 def _inherit(settings: ModelSettings, saved: dict[str, Any]) -> ModelSettings:
     """The saved model's structure, with this run's choices about how to load and train it."""
-    own = ("dtype", "attention", "trust_remote_code", "freeze", "wrap")
+    own = ("dtype", "export_dtype", "fast_training", "attention", "trust_remote_code", "freeze", "wrap")
     inherited = build(ModelSettings, saved | {name: getattr(settings, name) for name in own}, "model")
     return replace(
         inherited,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import fnmatch
+import json
 import logging
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -17,6 +18,7 @@ from genexp.core.errors import SettingError, describe, unknown
 from genexp.models import tiny
 from genexp.models.adapters import with_adapter
 from genexp.models.blueprint import Blueprint, missing_package
+from genexp.models.deferred import Deferred, saved_dtype
 from genexp.models.options import FsdpSettings
 from genexp.models.saved_weights import load_weights
 from genexp.models.sharding import shard_model
@@ -53,17 +55,19 @@ def load_model(
         )
     # With efficient loading only rank 0 reads the weights. The others receive them while sharding.
     empty = fsdp.efficient_loading and ranks.rank() > 0
-    model = with_adapter(load_base(blueprint, empty), blueprint, empty)
+    deferred = Deferred()
+    base = _load_deferred(blueprint, deferred) if fsdp.enabled and not empty else None
+    model = with_adapter(base or load_base(blueprint, empty), blueprint, empty)
     _freeze(model, blueprint.settings.freeze)
     if training and not any(parameter.requires_grad for parameter in model.parameters()):
         raise SettingError("model.freeze", "leaves nothing to train")
     if training and mixed_dtype:
         for parameter in model.parameters():
             if parameter.requires_grad:  # the optimizer needs full precision
-                parameter.data = parameter.data.float()
+                deferred.cast(parameter, torch.float32)
     ranks.barrier()  # one rank's download may outlast the timeout of the groups that sharding makes
     if fsdp.enabled:
-        shard_model(model, blueprint, fsdp, device, mixed_dtype)
+        shard_model(model, blueprint, fsdp, device, mixed_dtype, deferred.fill)
     else:
         model.to(device)
     if blueprint.checkpoint:
@@ -74,13 +78,43 @@ def load_model(
 
 def load_base(blueprint: Blueprint, empty: bool = False) -> PreTrainedModel:
     """The transformers model, without any adapter."""
-    settings, config = blueprint.settings, copy.deepcopy(blueprint.config)
+    model = _load(blueprint, empty, getattr(torch, blueprint.settings.dtype))[0]
+    if blueprint.embedding_rows:
+        grow_embeddings(model, blueprint.embedding_rows)
+    return model
+
+
+def _load_deferred(blueprint: Blueprint, deferred: Deferred) -> PreTrainedModel | None:
+    """None where that might not give the very weights that `load_base` does."""
+    settings, source = blueprint.settings, None
+    adapter = json.loads((blueprint.adapter / "adapter_config.json").read_bytes()) if blueprint.adapter else {}
+    reads_the_base = adapter.get("use_dora") or isinstance(adapter.get("init_lora_weights"), str)
+    is_new = blueprint.new_head or settings.name == tiny.NAME
+    if is_new or reads_the_base or settings.trust_remote_code or _quantised_with(blueprint.config):
+        return None
+    wanted = getattr(torch, settings.dtype)
+    if blueprint.adapter or not blueprint.checkpoint:
+        if (dtype := saved_dtype(settings)) is None:
+            return None
+        source, is_whole = _load(blueprint, False, dtype)
+        # In half precision, `from_pretrained` keeps some weights in float32, and an empty model doesn't.
+        if not is_whole or (wanted != torch.float32 and any(each.dtype != dtype for each in source.parameters())):
+            return None
+    model = _load(blueprint, True, wanted)[0]
+    whole = adapter.get("modules_to_save") or (settings.adapter.modules_to_save if settings.adapter else ())
+    deferred.adopt(model, source, whole)
+    model.name_or_path = model.config.name_or_path = settings.name
+    if blueprint.embedding_rows:
+        grow_embeddings(model, blueprint.embedding_rows)
+    return model
+
+
+def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> tuple[PreTrainedModel, bool]:
+    """Also whether no weight had to start at random."""
+    settings, config, missing = blueprint.settings, copy.deepcopy(blueprint.config), []
     auto = getattr(transformers, _AUTO_CLASSES[blueprint.kind])
-    options = {
-        "dtype": getattr(torch, settings.dtype),
-        "trust_remote_code": settings.trust_remote_code,
-        **({"attn_implementation": settings.attention} if settings.attention else {}),
-    }
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    options |= {"attn_implementation": settings.attention} if settings.attention else {}
     if _quantised_with(config) in _UNPACKED:
         config.quantization_config = dict(config.quantization_config, dequantize=True)
     whole_in_checkpoint = blueprint.checkpoint and not blueprint.adapter
@@ -116,9 +150,7 @@ def load_base(blueprint: Blueprint, empty: bool = False) -> PreTrainedModel:
         model.generation_config.decoder_start_token_id = config.decoder_start_token_id
     if _quantised_with(model.config) in _UNPACKED:
         del model.config.quantization_config  # or the export would claim it
-    if blueprint.embedding_rows:
-        grow_embeddings(model, blueprint.embedding_rows)
-    return model
+    return model, not missing
 
 
 def _quantised_with(config: PreTrainedConfig) -> str | None:

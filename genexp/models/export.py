@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from genexp.core import files, ranks
 from genexp.core.errors import GenexpError
@@ -19,6 +25,7 @@ from genexp.models.blueprint import ADAPTER_INFO_NAME, Blueprint, open_model
 from genexp.models.building import load_base, load_model
 from genexp.models.checkpoint import INFO_NAME, open_checkpoint
 from genexp.models.gathering import compute_device, reshard
+from genexp.models.memory import return_freed_memory
 from genexp.models.options import FsdpSettings, ModelSettings
 from genexp.models.saved_weights import belongs_to_adapter
 
@@ -26,17 +33,50 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
+_LARGEST_SINGLE_FILE = 1 << 30
+
+
 def export_model(model: PreTrainedModel, blueprint: Blueprint, folder: Path, merged: Path | None = None) -> None:
     """Every rank calls this, and rank 0 writes. A LoRA model exports its adapter, and to `merged` if it asks to."""
     has_adapter = base_of(model) is not model
-    weights = _gathered_weights(model, skip_base=has_adapter)
-    if ranks.rank() == 0:
-        with _new_folder(folder) as partial:
-            model.save_pretrained(
-                partial,
-                state_dict=weights,
-                **({"save_embedding_layers": bool(model.resized_weights)} if has_adapter else {}),
+    reshard(model)
+    tensors = {
+        name: each
+        for name, each in model.state_dict(keep_vars=True).items()
+        if not has_adapter or belongs_to_adapter(name, model)
+    }
+    settings = blueprint.settings
+    dtype = getattr(torch, settings.export_dtype or settings.dtype)
+
+    def gathered(names: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Weights that the optimizer wanted in float32 go back to `model.dtype`. Adapters are float32 by design."""
+        whole: dict[torch.Tensor, torch.Tensor] = {}  # tied weights stay one tensor, and are saved once
+        for tensor in dict.fromkeys(tensors[name] for name in names):
+            is_cast = isinstance(tensor, torch.nn.Parameter) and (
+                settings.export_dtype or (tensor.requires_grad and not has_adapter)
             )
+            whole[tensor] = _on_first_rank(
+                tensor.detach().to(dtype if is_cast else tensor.dtype), compute_device(model)
+            )
+        return {name: whole[tensors[name]] for name in names}
+
+    in_parts = not has_adapter and sum(each.nbytes for each in tensors.values()) > _LARGEST_SINGLE_FILE
+    parts = _by_layer(model, tensors) if in_parts else [list(tensors)]
+    if ranks.rank() > 0:
+        for names in parts:
+            gathered(names)
+    else:
+        with _new_folder(folder) as partial:
+            if has_adapter:
+                model.save_pretrained(
+                    partial, state_dict=gathered(parts[0]), save_embedding_layers=bool(model.resized_weights)
+                )
+            elif in_parts:
+                _save_in_parts(model, partial, map(gathered, parts), len(parts))
+            else:
+                model.save_pretrained(partial, state_dict=gathered(parts[0]))
+            if not has_adapter:
+                _state_dtype(model, partial, dtype)
             blueprint.processor.save_pretrained(partial)
             if has_adapter:
                 info = {"format_version": files.FORMAT_VERSION, "model": blueprint.saved_settings()}
@@ -52,7 +92,7 @@ def export_model(model: PreTrainedModel, blueprint: Blueprint, folder: Path, mer
     ranks.barrier()
 
 
-def export_checkpoint(checkpoint: Path, folder: Path, merge: bool) -> None:
+def export_checkpoint(checkpoint: Path, folder: Path, merge: bool, dtype: Any = None) -> None:
     """Also takes an exported adapter, so that it can be merged after the run."""
     if (checkpoint / INFO_NAME).is_file():
         saved = open_checkpoint(checkpoint).info["model"]
@@ -64,7 +104,9 @@ def export_checkpoint(checkpoint: Path, folder: Path, merge: bool) -> None:
         raise GenexpError(f"{folder} already exists. Give a new folder.")
     transformers.utils.logging.disable_progress_bar()
     blueprint = open_model(
-        ModelSettings(name=str(checkpoint), dtype=saved["dtype"], trust_remote_code=saved["trust_remote_code"])
+        ModelSettings(
+            name=str(checkpoint), dtype=saved["dtype"], export_dtype=dtype, trust_remote_code=saved["trust_remote_code"]
+        )
     )
     if merge and blueprint.adapter is None:
         raise GenexpError(f"--merge is for LoRA, and {checkpoint} has no adapter")
@@ -77,30 +119,53 @@ def export_checkpoint(checkpoint: Path, folder: Path, merge: bool) -> None:
 
 def _write_merged(model: PreTrainedModel, blueprint: Blueprint, folder: Path) -> None:
     with _new_folder(folder) as partial:
-        model.merge_and_unload().save_pretrained(partial)
+        dtype = blueprint.settings.export_dtype
+        merged = model.merge_and_unload()
+        (merged.to(getattr(torch, dtype)) if dtype else merged).save_pretrained(partial)
         blueprint.processor.save_pretrained(partial)
 
 
-def _gathered_weights(model: PreTrainedModel, skip_base: bool) -> dict[str, torch.Tensor]:
-    """Whole tensors on rank 0's CPU, gathered one at a time. Tied weights stay one tensor, and are saved once."""
-    reshard(model)
-    device = compute_device(model)
-    whole: dict[int, torch.Tensor] = {}
-    weights = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if skip_base and not belongs_to_adapter(name, model):
-            continue
-        if id(tensor) not in whole:
-            full = tensor.detach().to(device).full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
-            whole[id(tensor)] = full.cpu() if ranks.rank() == 0 else torch.empty(0)
-        weights[name] = whole[id(tensor)]
-    return weights
+def _on_first_rank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    whole = tensor.to(device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+    return whole.cpu() if ranks.rank() == 0 else torch.empty(0)
+
+
+def _by_layer(model: PreTrainedModel, tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
+    """Of tied weights only the one that the others are tied to, as `save_pretrained` has it."""
+    layers: dict[str, list[str]] = {}
+    for name, tensor in tensors.items():
+        if tensors.get(model.all_tied_weights_keys.get(name)) is not tensor:
+            layers.setdefault(
+                layer[0] if (layer := re.match(r".*?\.\d+\.", name)) else name.rpartition(".")[0], []
+            ).append(name)
+    return list(layers.values())
+
+
+def _save_in_parts(model: PreTrainedModel, folder: Path, parts: Iterable[dict[str, torch.Tensor]], count: int) -> None:
+    """A file for each layer, so that no more than that is ever in memory."""
+    model.save_pretrained(folder, state_dict={})  # for the configs, and any code of the model's own
+    (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
+    homes, size = {}, 0
+    for number, part in enumerate(parts, 1):
+        saved = revert_weight_conversion(model, part)
+        name = f"model-{number:05d}-of-{count:05d}.safetensors"
+        save_file({key: each.contiguous() for key, each in saved.items()}, folder / name, {"format": "pt"})
+        homes, size = homes | dict.fromkeys(saved, name), size + sum(each.nbytes for each in saved.values())
+        del part, saved
+        return_freed_memory()
+    files.write_json(folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": {"total_size": size}, "weight_map": homes})
+
+
+def _state_dtype(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
+    """`save_pretrained` states the type of the weights in training, and `from_pretrained` would convert to that."""
+    config = copy.deepcopy(model.config)
+    for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+        each.dtype = dtype
+    config.save_pretrained(folder)
 
 
 @contextmanager
 def _new_folder(folder: Path) -> Iterator[Path]:
-    from safetensors import SafetensorError
-
     partial = files.partial_folder(folder)
     files.remove(partial)
     try:

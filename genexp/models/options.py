@@ -28,6 +28,8 @@ class ModelSettings(Settings):
     revision: str | None = None
     kind: Kind | None = None
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    fast_training: bool = True
     attention: str | None = None
     trust_remote_code: bool = False
     config: dict[str, Any] = field(default_factory=dict)

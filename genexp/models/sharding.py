@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from genexp.codecs.vision import PlaceholderCodec
@@ -37,7 +38,9 @@ def shard_model(
     settings: FsdpSettings,
     device: torch.device,
     mixed_dtype: torch.dtype | None,
+    fill: Callable[[nn.Module], None],
 ) -> None:
+    """`fill` gives a unit its weights, just before it is sharded."""
     options: dict[str, Any] = {
         "mesh": _mesh(settings, device),
         "mp_policy": MixedPrecisionPolicy(param_dtype=mixed_dtype, reduce_dtype=mixed_dtype and torch.float32),
@@ -46,16 +49,32 @@ def shard_model(
     # A rank whose batch has no image skips the vision tower. As part of the root unit, it is gathered all the same.
     images_are_optional = isinstance(blueprint.codec, PlaceholderCodec)
     for block in _blocks(model, blueprint.settings.wrap, skip_vision_tower=images_are_optional):
+        fill(block)
         if settings.efficient_loading:
             _receive_weights(block, device)
         fully_shard(block, reshard_after_forward=settings.strategy != "shard_grad_op", **options)
+    fill(model)
     if settings.efficient_loading:
         _receive_weights(model, device)
     fully_shard(model, **options)
-    if images_are_optional:
+    if images_are_optional and hasattr(model, "set_reduce_scatter_unused_params"):
         model.set_reduce_scatter_unused_params(True)
+    elif images_are_optional:
+        model.register_forward_hook(_give_every_weight_a_gradient, prepend=True)
     if not is_sharded(model):
         raise GenexpError("FSDP was asked for, and some parameters were not sharded")
+
+
+def _give_every_weight_a_gradient(root: nn.Module, _: object, output: Any) -> None:
+    """Before torch 2.13, ranks must agree on which of a unit's weights have one."""
+    if root.training and torch.is_grad_enabled():
+        units = [each for each in root.modules() if each is not root and isinstance(each, FSDPModule)]
+        in_layers = {each for unit in units for each in unit.parameters()}
+        nothing = sum(
+            each.flatten()[0] * 0 for each in root.parameters() if each.requires_grad and each not in in_layers
+        )
+        for name in {"loss", "logits"} & output.keys():
+            output[name] = output[name] + nothing
 
 
 def _mesh(settings: FsdpSettings, device: torch.device) -> DeviceMesh:

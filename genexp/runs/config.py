@@ -66,6 +66,8 @@ class Objective:
 class RunConfig(Settings):
     mode: Literal["train", "eval", "score", "preview"] = "train"
     seed: int = 42
+    precision: Literal["fp32", "bf16", "fp16", "auto"] | None = None
+    reproducible: bool = False
     resume: str | None = None
     overwrite: bool = False
     select: str | None = None
@@ -81,6 +83,14 @@ class RunConfig(Settings):
     def check(self) -> None:
         self.require_at_least(0, "seed")
         check_trainer(self.trainer)
+        for name in ("bf16", "fp16"):
+            wanted = self.precision == name or (self.precision, name) == ("auto", "bf16")
+            if self.precision and self.trainer.get(name) not in (None, wanted):
+                raise SettingError(
+                    "precision", f"is {self.precision}, and trainer.{name} is {self.trainer[name]}. Unset one."
+                )
+        if self.precision == "fp32" and self.model.dtype != "float32":
+            raise SettingError("precision", f"fp32 needs float32 weights, and model.dtype is {self.model.dtype}")
         if not self.evaluators and self.mode in ("eval", "score"):
             raise SettingError("eval", f"mode={self.mode} needs at least one evaluator")
         if self.mode == "train" and not self.has_training_data:

@@ -19,7 +19,8 @@ _PATH_KEYS = ("path", "target_path", "prediction_path", "image_root")
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.num_train_epochs", "early_stopping.patience", "early_stopping.min_delta")
 # These don't change what is learned or how it is scored. Data is judged by its content, not by where it lies.
 _FREE = re.compile(
-    r"""resume | overwrite | (launch|wandb|fsdp|early_stopping)\..* | model\.(wrap|attention|lora\.merge)
+    r"""resume | overwrite | (launch|wandb|fsdp|early_stopping)\..*
+    | model\.(wrap|attention|lora\.merge|export_dtype|fast_training)
     | (eval\.[^.]+\.)?data\.(fewshot\.)?(path|target_path|prediction_path|image_root)
     | eval\.[^.]+\.(batch_size|every|bootstrap|_target_)
     | trainer\.( max_steps | num_train_epochs | per_device_train_batch_size | gradient_accumulation_steps

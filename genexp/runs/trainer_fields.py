@@ -42,9 +42,14 @@ def trainer_fields() -> dict[str, str]:
     return {ast.unparse(node.target): ast.unparse(node.annotation) for node in fields}
 
 
+def as_installed(name: str) -> str:
+    """Older versions of transformers call activation checkpointing gradient checkpointing."""
+    return name if name in trainer_fields() else name.replace("activation_checkpointing", "gradient_checkpointing")
+
+
 def check_trainer(values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        key = f"trainer.{name}"
+    for given, value in values.items():
+        key, name = f"trainer.{given}", as_installed(given)
         if name not in trainer_fields():
             raise SettingError(key, unknown("key", name, trainer_fields()))
         if name in _MANAGED and value not in (None, False):

@@ -11,6 +11,8 @@ from genexp.core.errors import SettingError
 from genexp.models.checkpoint import Checkpoint
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
+from genexp.runs.trainer_fields import as_installed
+from genexp.training.precision import half_precision
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,8 @@ class RunArguments(TrainingArguments):
 def training_arguments(
     config: RunConfig, run: RunFolder, device: torch.device, checkpoint: Checkpoint | None
 ) -> TrainingArguments:
-    given = {name: value for name, value in config.trainer.items() if value is not None and name != "hub_token"}
+    given = {as_installed(name): value for name, value in config.trainer.items() if value is not None}
+    given.pop("hub_token", None)
     values: dict[str, Any] = {
         "seed": config.seed,
         "eval_on_start": True,
@@ -35,6 +38,8 @@ def training_arguments(
         "save_strategy": "steps" if given.get("save_steps") else "no",
         "run_name": run.manifest()["name"],
         **given,
+        "bf16": half_precision(config, device) == torch.bfloat16,
+        "fp16": half_precision(config, device) == torch.float16,
         "output_dir": str(run.path),
         "use_cpu": device.type == "cpu",
         "remove_unused_columns": False,

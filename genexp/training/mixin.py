@@ -37,7 +37,14 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
 
     control: transformers.TrainerControl
 
-    def __init__(self, *args: Any, evaluators: Evaluators, eval_weights: EvalWeights = "auto", **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        evaluators: Evaluators,
+        eval_weights: EvalWeights = "auto",
+        reproducible: bool = False,
+        **kwargs: Any,
+    ) -> None:
         if len(args) < 5 and kwargs.get("eval_dataset") is None:  # the fifth argument is the dataset
             kwargs["eval_dataset"] = _NO_DATASET
         super().__init__(*args, **kwargs)
@@ -48,7 +55,9 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
         weights = convert(eval_weights, EvalWeights, "eval_weights")
         codec = codec_for(self.model, self.processing_class) if evaluators else None
         self._tasks = make_tasks(build_evaluators(evaluators), codec)
-        self._backend = LocalBackend(self.model, codec, weights, self.args.seed) if codec else None
+        self._backend = (
+            LocalBackend(self.model, codec, weights, self.args.seed, reproducible=reproducible) if codec else None
+        )
         self._schedule = Schedule(self._tasks)
         self._unreported: dict[str, float] = {}
         self.add_callback(self._schedule)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from genexp.codecs.audit import Audit
+from genexp.codecs.audit import Audit, Findings
 from genexp.codecs.causal import CausalCodec
 from genexp.codecs.codec import Codec
 from genexp.codecs.encoders import ClassifierCodec
@@ -19,6 +19,7 @@ from genexp.data.loading import iter_examples, with_default_columns
 from genexp.data.spec import CAPTION_COLUMNS, DataSpec, label_columns
 from genexp.models.blueprint import DataLabels
 from genexp.runs.config import RunConfig
+from genexp.training.parallel import in_batches
 
 _LONGEST_DEFAULT_BLOCK = 1024
 
@@ -36,11 +37,10 @@ def training_sequences(spec: DataSpec, codec: Codec, audit: Audit | None = None)
             raise GenexpError("a classifier trains on `text` and `label`")
     elif not (spec.target or spec.messages):
         if spec.text and not spec.prompt and isinstance(codec, CausalCodec) and not spec.image:
-            documents = (each for example in streamed(spec) for each in _sequences_of(example, codec, audit))
-            return _blocks(documents, _block_size(spec, codec), spec.packing)
+            return _blocks(_encoded(spec, codec, audit), _block_size(spec, codec), spec.packing)
         plain_text = ", or `text`" if isinstance(codec, CausalCodec) else ""
         raise GenexpError(f"a {codec.kind} model trains on `prompt` and `target`, or `messages`{plain_text}")
-    return (each for example in streamed(spec) for each in _sequences_of(example, codec, audit))
+    return _encoded(spec, codec, audit)
 
 
 def labels_in(config: RunConfig) -> DataLabels | None:
@@ -81,6 +81,20 @@ def with_usual_columns(spec: DataSpec, codec: Codec) -> DataSpec:
 
 def _with_label_columns(spec: DataSpec) -> DataSpec:
     return with_default_columns(spec, label_columns(spec))
+
+
+def _encoded(spec: DataSpec, codec: Codec, audit: Audit) -> Iterator[Encoded]:
+    def encode(examples: list[Example]) -> tuple[list[Encoded], Findings]:
+        own = audit.afresh()
+        return [each for example in examples for each in _sequences_of(example, codec, own)], own.findings
+
+    examples = streamed(spec)
+    if spec.rows is not None:  # or each batch would take all the rows along to its process
+        light = replace(spec, rows=None)
+        examples = (replace(each, spec=light) for each in examples)
+    for sequences, findings in in_batches(encode, examples):
+        audit.findings.update(findings)
+        yield from sequences
 
 
 def _sequences_of(example: Example, codec: Codec, audit: Audit) -> list[Encoded]:

@@ -1,10 +1,13 @@
 """The Trainer of a genexp run: its batches and its loss. The conductor does the rest."""
 
 import functools
+import logging
 import math
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import datasets
 import torch
@@ -26,6 +29,9 @@ from genexp.training.arguments import global_batch
 from genexp.training.conductor import Conductor, NothingLeft, RunContext
 from genexp.training.dataset import Collator
 from genexp.training.order import EpochOrder
+from genexp.training.shortcuts import Shortcut, why_no_shortcut
+
+log = logging.getLogger(__name__)
 
 
 class RunTrainer(transformers.Trainer):
@@ -43,6 +49,10 @@ class RunTrainer(transformers.Trainer):
         if isinstance(self._codec, PlaceholderCodec) and args.ddp_find_unused_parameters is None:
             args.ddp_find_unused_parameters = True  # a batch with no image skips the vision tower
         self._use_cache = getattr(model.config, "use_cache", True)
+        settings = context.blueprint.settings
+        obstacle = why_no_shortcut(model, args) if settings.fast_training else "model.fast_training is off"
+        self._shortcut = None if obstacle else Shortcut(model, args, own_attention=bool(settings.attention))
+        log.info("Training runs %s.", f"the model's own forward pass ({obstacle})" if obstacle else "with shortcuts")
         # Trainer insists on an evaluation dataset, and evaluators bring their own.
         super().__init__(model, args, Collator(self._codec), rows, eval_dataset=())
         self.model_accepts_loss_kwargs = True  # then it counts the global batch's labels, for `compute_loss`
@@ -82,6 +92,10 @@ class RunTrainer(transformers.Trainer):
         loader.base_dataloader.worker_init_fn = functools.partial(_start_loader_worker, seed)
         return loader
 
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with self._shortcut.step() if self._shortcut else nullcontext():
+            return super().training_step(*args, **kwargs)
+
     def compute_loss(
         self, model: PreTrainedModel, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: int = 1
     ) -> torch.Tensor:
@@ -92,14 +106,17 @@ class RunTrainer(transformers.Trainer):
         heartbeat.beat()
         labels = inputs["labels"]
         self._context.recorder.count(rows=len(labels), tokens=torch.numel(inputs.get("input_ids", labels)))
-        if self.label_smoother is None:
+        labelled = (labels != IGNORED_LABEL).sum()
+        if self._shortcut:
+            loss = self._shortcut.summed_loss(model, inputs, self.accelerator.autocast()) / labelled
+        elif self.label_smoother is None:
             loss = super().compute_loss(model, inputs)
         else:  # Trainer decides by the class's name whether to shift the labels, and FSDP renames the class
             logits = model(**inputs).logits
             if self._codec.kind != "classifier":
                 logits = logits[:, -labels.shape[1] :]  # image features may come first
             loss = self.label_smoother((logits,), labels, shift_labels=self._codec.continues_prompt)
-        loss = loss * ((labels != IGNORED_LABEL).sum() / num_items_in_batch) * ranks.world_size()
+        loss = loss * (labelled / num_items_in_batch) * ranks.world_size()
         if not torch.isfinite(loss):
             raise self._diverged("loss", loss.item())
         return loss

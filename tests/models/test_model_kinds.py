@@ -7,6 +7,7 @@ from PIL import Image
 from scipy import stats
 from sklearn.metrics import f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
+from torch.distributed.fsdp import FSDPModule
 
 from genexp.codecs.kinds import codec_for
 from genexp.core.errors import GenexpError
@@ -23,10 +24,18 @@ from tests.support.vision import VISION_MODELS, captioned_images, save_vision_mo
 from tests.support.weights import curve, losses, sampled
 
 
-def on_one_and_two(folder, job, *layers):
+def on_one_and_two(folder, job, *layers, before=None):
     """Two runs at the same global batch, whose losses must agree."""
     one = run(folder / "one", *layers, {"trainer": {"per_device_train_batch_size": 4}}, base=job)
-    two = run(folder / "two", *layers, SHARDED, {"trainer": {"per_device_train_batch_size": 2}}, base=job, ranks=2)
+    two = run(
+        folder / "two",
+        *layers,
+        SHARDED,
+        {"trainer": {"per_device_train_batch_size": 2}},
+        base=job,
+        ranks=2,
+        before=before,
+    )
     assert two.results()["sharded"]
     assert losses(two) == pytest.approx(losses(one), rel=2e-4)
     return one, two
@@ -77,8 +86,13 @@ def test_a_vision_language_model(tmp_path, name):
     assert curve(two, "heldout/loss")[4] < curve(two, "heldout/loss")[0]
 
 
-@pytest.mark.parametrize("weights", ["gathered", "sharded"])
-def test_a_rank_with_no_image_does_not_hang(tmp_path, weights):
+def as_in_torch_2_11():
+    if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        del FSDPModule.set_reduce_scatter_unused_params
+
+
+@pytest.mark.parametrize(("weights", "before"), [("gathered", None), ("sharded", as_in_torch_2_11)])
+def test_a_rank_with_no_image_does_not_hang(tmp_path, weights, before):
     (pictured,) = captioned_images(tmp_path, 1)
     rows = [{"image": pictured["image"] if number == 0 else None, "q": "what", "a": "cat"} for number in range(4)]
     data = {"rows": rows, "image": "image", "prompt": "q", "target": "a"}
@@ -92,7 +106,7 @@ def test_a_rank_with_no_image_does_not_hang(tmp_path, weights):
         "data": data,
         "eval": evaluators,
     }
-    one, two = on_one_and_two(tmp_path, job, {"fsdp": {"eval_weights": weights}})
+    one, two = on_one_and_two(tmp_path, job, {"fsdp": {"eval_weights": weights}}, before=before)
     for name in evaluators:
         assert sampled(one, name, 4) == sampled(two, name, 4)
 

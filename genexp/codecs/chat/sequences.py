@@ -77,7 +77,13 @@ class ChatSequences:
         """Also which of the earlier turns it holds."""
         codec = self._codec
         ids = codec.prompt_ids(example, turn.context)
-        written = codec.continuation(example, turn.context, ids, turn.written)
+        # No token reaches across a special one, so the turn's tokens depend only on what follows the last of those.
+        tail = (
+            turn.context[max(0, turn.context.rfind(self._chat.end_of_turn)) :]
+            if self._chat.end_of_turn
+            else turn.context
+        )
+        written = codec.continuation(example, tail, ids if tail == turn.context else codec.tokenize(tail), turn.written)
         if training and not self._chat.end_of_turn and codec.eos_id is not None and written[-1:] != [codec.eos_id]:
             written.append(codec.eos_id)
         labels, held = [IGNORED_LABEL] * len(ids), []

@@ -1,0 +1,53 @@
+"""The training shortcuts give the model's own loss and gradients."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import transformers
+
+from genexp.backends.architectures import PACKED_ARCHITECTURES
+from genexp.codecs.kinds import codec_for
+from genexp.data.spec import DataSpec
+from genexp.models.tiny import tiny_tokenizer
+from genexp.training import parallel, shortcuts
+from genexp.training.sequences import training_sequences
+from tests.support.models import causal_model, texts
+
+PAIRS = {
+    "rows": [{"q": q, "a": a} for q, a in zip(texts([3, 25, 9]), texts([14, 2, 6], 1), strict=True)],
+    "prompt": "q",
+    "target": "a",
+}
+
+
+@pytest.mark.parametrize("name", sorted(PACKED_ARCHITECTURES))
+def test_loss_and_gradients_equal_the_models_own(name, tmp_path, monkeypatch):
+    monkeypatch.setitem(shortcuts._CHUNK, "cpu", 10 * 257)
+    model, args = causal_model(name).train(), transformers.TrainingArguments(tmp_path, use_cpu=True)
+    codec = codec_for(model, tiny_tokenizer())
+    inputs = codec.training_inputs(list(training_sequences(DataSpec(**PAIRS), codec)))
+    assert shortcuts.why_no_shortcut(model, args) is None
+    shortcut = shortcuts.Shortcut(model, args, own_attention=False)
+    assert shortcut.keeps_padding == (name == "gpt2"), "only GPT-2 has dropout"
+
+    def gradients(loss):
+        found = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+        return torch.cat([each.flatten() for each in found if each is not None])
+
+    torch.manual_seed(0)
+    expected = model(**inputs, use_cache=False).loss
+    torch.manual_seed(0)
+    with shortcut.step():
+        loss = shortcut.summed_loss(model, inputs, nullcontext()) / (inputs["labels"] >= 0).sum()
+        found = gradients(loss)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert (found - gradients(expected)).norm() < 1e-4 * found.norm()
+
+
+def test_several_cores_tokenise_as_one_does(monkeypatch):
+    rows = [{"q": each, "a": each[::-1]} for each in texts(list(range(1, 40)))]
+    codec, spec = codec_for(causal_model(), tiny_tokenizer()), DataSpec(**PAIRS | {"rows": rows})
+    alone = [each.ids.tolist() for each in training_sequences(spec, codec)]
+    monkeypatch.setattr(parallel, "_BATCH", 2)
+    assert [each.ids.tolist() for each in training_sequences(spec, codec)] == alone
