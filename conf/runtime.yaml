@@ -24,7 +24,8 @@ hydra:
         python -m genexp -m +experiment=smoke seed=1,2             sweep
         python -m genexp --config-dir my_conf +experiment=mine     your own experiment
         python -m genexp resume=RUN                                continue a run
-        python -m genexp report|compare|export|workspace --help    work on run folders
+        python -m genexp evaluate RUN --steps all                  score its checkpoints
+        python -m genexp report|compare|runs|export|workspace --help
 
       Config groups (pick with group=option):
 

@@ -22,8 +22,12 @@ step=$!
 # A trapped signal ends `wait` early.
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
 
-# A warning that comes while the ranks start ends them with nothing lost, and that is requeued too.
-if [ -n "$warned" ] && ! grep -qsE '"status": "(finished|failed)"' "$run/run.json"; then
-  scontrol requeue "$SLURM_JOB_ID"  # --requeue only permits this
+# A warning can also end ranks that are only starting, or have just finished. So run.json decides, not their status.
+if [ -n "$warned" ]; then
+  case $(grep -so '"status": "[a-z]*"' "$run/run.json") in
+    *finished*) exit 0 ;;
+    *failed*) ;;
+    *) scontrol requeue "$SLURM_JOB_ID" ;;  # --requeue only permits this
+  esac
 fi
 exit "$status"

@@ -1,6 +1,7 @@
 """Reading the command line before Hydra does, so that overrides can be typed as people expect."""
 
 import dataclasses
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,13 +10,20 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 import genexp.app.resolvers  # noqa: F401
+from genexp.core import files
 from genexp.core.errors import GenexpError, SettingError, unknown
+from genexp.data.cache import cache_folder
 from genexp.runs.config import RunConfig
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # An installed wheel has the configs inside the package; a checkout has them beside it.
 BUILT_IN_CONFIGS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+# A user may have had a config of such a name before genexp did, and theirs wins.
+_ADDED_SINCE_0_1 = (
+    *(f"eval/{name}.yaml" for name in ("mmlu", "gsm8k", "hellaswag", "arc_easy")),
+    *("experiment/tool_calling.yaml", "model/smollm2_tools.yaml", "like_training.yaml"),
+)
 _FOLDER_FLAGS = ("--config-dir", "-cd")
 _FLAGS_WITH_A_VALUE = (*_FOLDER_FLAGS, "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p")
 _ADDED_GROUPS = ("experiment", "sweep")
@@ -27,6 +35,7 @@ class Arguments:
     flags: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     resume_folder: str | None = None
+    built_in_configs: Path = BUILT_IN_CONFIGS
 
 
 def parse_arguments(command_line: list[str]) -> Arguments:
@@ -37,8 +46,8 @@ def parse_arguments(command_line: list[str]) -> Arguments:
             user_folders.append(Path(argument.removeprefix("--config-dir=")))
         is_flag = argument.startswith("-") or previous in (*_FLAGS_WITH_A_VALUE, "--info", "-i")
         (arguments.flags if is_flag else typed).append(argument)
-    for folder in user_folders:
-        _check_user_folder(folder)
+    if overruled := {name for folder in user_folders for name in _same_names(folder)}:
+        arguments.built_in_configs = _without(overruled)
     groups = {path.name for folder in (BUILT_IN_CONFIGS, *user_folders) for path in folder.iterdir() if path.is_dir()}
     own_primary = any(flag.startswith(("--config-name", "-cn", "--config-path", "-cp")) for flag in arguments.flags)
     for argument in typed:
@@ -65,7 +74,9 @@ def _as_hydra_wants(argument: str, groups: set[str]) -> str:
         return argument
     key, equals, value = argument.partition("=")
     if not equals:
-        raise GenexpError(f"{argument!r} is neither key=value nor a command (report, compare, export, workspace)")
+        raise GenexpError(
+            f"{argument!r} is neither key=value nor a command (evaluate, report, compare, runs, export, workspace)"
+        )
     try:
         OverridesParser.create().parse_override(argument)
     except HydraException:
@@ -82,11 +93,25 @@ def _as_hydra_wants(argument: str, groups: set[str]) -> str:
     return f"++{key}={value}"
 
 
-def _check_user_folder(folder: Path) -> None:
+def _same_names(folder: Path) -> list[str]:
     if not folder.is_dir():
         raise GenexpError(f"--config-dir: {folder} is not a folder")
-    if folder.resolve() == BUILT_IN_CONFIGS:
-        return
-    for path in folder.rglob("*.yaml"):
-        if (BUILT_IN_CONFIGS / path.relative_to(folder)).exists():
-            raise GenexpError(f"{path} has the name of a built-in config, which Hydra would use instead. Rename it.")
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*.yaml"))
+    same = [name for name in names if (BUILT_IN_CONFIGS / name).exists() and folder.resolve() != BUILT_IN_CONFIGS]
+    for name in same:
+        if name not in _ADDED_SINCE_0_1:
+            raise GenexpError(
+                f"{folder / name} has the name of a built-in config, which Hydra would use instead. Rename it."
+            )
+    return same
+
+
+def _without(names: set[str]) -> Path:
+    """A copy of the built-in configs, since Hydra looks there first. A sweep's jobs may read it from other nodes."""
+    paths = {path.relative_to(BUILT_IN_CONFIGS).as_posix(): path for path in sorted(BUILT_IN_CONFIGS.rglob("*.yaml"))}
+    texts = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if name not in names}
+    copy = cache_folder("configs") / hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
+    for name, text in texts.items():
+        if not (copy / name).exists():
+            files.write_text(copy / name, text)
+    return copy

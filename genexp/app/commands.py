@@ -6,19 +6,37 @@ from pathlib import Path
 
 from genexp.tracking import console
 
-NAMES = ("report", "compare", "export", "workspace")
+NAMES = ("evaluate", "report", "compare", "runs", "export", "workspace")
 
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m genexp")
     commands = parser.add_subparsers(required=True)
 
-    report = commands.add_parser("report", description="Rebuild report.html, and a sweep's summary.csv.")
+    evaluate = commands.add_parser(
+        "evaluate",
+        description="Score a run's checkpoints, into that run.",
+        epilog="Overrides, such as eval=[mmlu] or launch.nproc=1, and --config-dir work as in training.",
+        allow_abbrev=False,
+    )
+    evaluate.add_argument("folder", type=Path, help="a run folder, finished or not")
+    evaluate.add_argument("--steps", default="all", help="all (default), best, last, or steps such as 0,100")
+    evaluate.add_argument("--watch", action="store_true", help="go on for as long as the run does")
+    evaluate.set_defaults(command=_evaluate)
+
+    runs = commands.add_parser("runs", description="List runs with their status, differences and selected metric.")
+    runs.add_argument("folder", type=Path, nargs="?", default=Path("outputs"), help="default: outputs")
+    runs.add_argument("--csv", action="store_true", help="print CSV")
+    runs.set_defaults(command=_runs)
+
+    report = commands.add_parser("report", description="Rebuild report.html, and a sweep's summaries.")
     report.add_argument("folder", type=Path, help="a run or sweep folder, finished or not")
     report.set_defaults(command=_report)
 
     compare = commands.add_parser("compare", description="Paired differences between runs, with 95% intervals.")
-    compare.add_argument("folders", type=Path, nargs="+", help="runs, the baseline first; or a sweep, for its two best")
+    compare.add_argument(
+        "folders", type=Path, nargs="+", help="RUN or RUN@STEP, the baseline first; or a sweep, for its two best"
+    )
     compare.add_argument(
         "--step", type=int, help="the step to compare (default: each run's selected step, or its last)"
     )
@@ -40,8 +58,28 @@ def run(arguments: list[str]) -> None:
     workspace.add_argument("--dry-run", action="store_true", help="print the layout, and save nothing")
     workspace.set_defaults(command=_workspace)
 
-    options = parser.parse_args(arguments)
+    options, overrides = parser.parse_known_args(arguments)
+    options = options if arguments[0] == "evaluate" else parser.parse_args(arguments)
+    options.overrides = overrides
     options.command(options)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    from genexp.app.hydra_app import run_app
+    from genexp.app.later_job import parse_request
+
+    run_app([f"resume={options.folder.absolute()}", *options.overrides], parse_request(options.steps, options.watch))
+
+
+def _runs(options: argparse.Namespace) -> None:
+    from genexp.reporting.listing import list_runs
+    from genexp.reporting.tables import as_csv
+
+    table = list_runs(options.folder)
+    if options.csv:
+        print(as_csv(table), end="")
+    else:
+        console.table(*table)
 
 
 def _report(options: argparse.Namespace) -> None:

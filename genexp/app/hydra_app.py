@@ -15,8 +15,9 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from genexp.app import slurm
-from genexp.app.command_line import BUILT_IN_CONFIGS, Arguments, parse_arguments
-from genexp.app.job import LEDGER, run_job
+from genexp.app.command_line import Arguments, parse_arguments
+from genexp.app.job import LEDGER, evaluate_job, run_job
+from genexp.app.later_job import Request, base_config
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, unknown
 from genexp.reporting.sweep import check_sweep_folder, summarise_sweep
@@ -50,13 +51,21 @@ class NoteFolders(Callback):
 NoteSweepFolder = NoteFolders  # as copies of a released runtime.yaml name it
 
 
-def run_app(command_line: list[str]) -> None:
-    arguments = parse_arguments(command_line)
-    config_name = _load_saved_run(arguments) if arguments.resume_folder else "config"
+def run_app(command_line: list[str], later: Request | None = None) -> None:
+    """With `later`, the command line names a run as if to resume it, and its checkpoints are scored instead."""
+
+    def evaluate(composed: DictConfig) -> None:
+        if later:
+            evaluate_job(composed, later)
+
+    arguments, config_name = parse_arguments(command_line), "config"
+    if arguments.resume_folder:
+        run = RunFolder(Path(arguments.resume_folder))
+        config_name = _start_from(base_config(run) if later else saved_config(run))
     sys.argv[1:] = arguments.overrides + arguments.flags
     os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise Hydra prints errors itself, with a traceback
     try:
-        hydra.main(str(BUILT_IN_CONFIGS), config_name, version_base="1.3")(run_job)()
+        hydra.main(str(arguments.built_in_configs), config_name, version_base="1.3")(evaluate if later else run_job)()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise GenexpError(_explain(error)) from None
     except ValueError:  # Optuna's, when it is asked for the best of no trials
@@ -77,7 +86,7 @@ def run_app(command_line: list[str]) -> None:
             raise GenexpError("some of the sweep's jobs failed")
 
 
-def _load_saved_run(arguments: Arguments) -> str:
+def _start_from(saved: dict[str, Any]) -> str:
     """Make the saved config the base that the command line's overrides apply to."""
 
     def literal(value: Any) -> Any:
@@ -87,7 +96,6 @@ def _load_saved_run(arguments: Arguments) -> str:
             return [literal(each) for each in value]
         return value.replace("${", "\\${") if isinstance(value, str) else value
 
-    saved = saved_config(RunFolder(Path(str(arguments.resume_folder))))
     ConfigStore.instance().store("saved_run", literal(saved), package="_global_")
     return "resume"
 

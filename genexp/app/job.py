@@ -14,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from genexp.app import devices, lifecycle
+from genexp.app import devices, later_job, lifecycle
 from genexp.app.lifecycle import Job
 from genexp.app.preflight import preflight
 from genexp.app.resolvers import direction_of
@@ -25,6 +25,7 @@ from genexp.core.errors import GenexpError, SettingError
 from genexp.runs import resume
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
+from genexp.runs.later import LaterRecord
 from genexp.tracking import console
 
 LEDGER = ".genexp-jobs"
@@ -58,6 +59,31 @@ def run_job(composed: DictConfig) -> float | None:
                 folder.path.rmdir()  # Hydra makes the folder even for a job that never uses it
 
 
+def evaluate_job(composed: DictConfig, request: later_job.Request) -> None:
+    job = Job(values={}, folder=RunFolder(Path(HydraConfig.get().runtime.output_dir)), overrides=[], sweep=None)
+    record = LaterRecord.of(job.folder)
+    try:
+        _read_values(composed, job)
+        values = later_job.as_evaluation(job.folder, job.values, request)
+        preflight(config := parse_config(values))
+        placement = devices.place(config, [] if config.launch.device == "cpu" else devices.visible_gpus())
+        if problem := _too_few_gpus(placement):
+            raise GenexpError(problem)
+        with record.lock() as lock:
+            later_job.begin(record)
+            order = _order(values, config, record, placement) | {"later": request}
+            environment = _environment(placement.ranks, placement.gpus[: placement.ranks])
+            outcome = supervise(record, order, placement.ranks, environment, lock)
+            later_job.finish(record)
+        if outcome.error:
+            raise GenexpError(outcome.error)
+    except GenexpError as error:
+        console.error(str(error))
+        raise SystemExit(1) from None
+    if outcome.status == "interrupted":
+        raise SystemExit(128 + (outcome.signal or signal.SIGTERM))
+
+
 def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
     """A failed job is recorded and scores worst, so that the sweep goes on."""
     console.say(f"\nJob {hydra.job.num}: {' '.join(job.overrides)}")
@@ -88,6 +114,13 @@ def _note_in_ledger(hydra: Any, outcome: str) -> None:
 
 
 def _resolve(composed: DictConfig, job: Job) -> RunConfig:
+    _read_values(composed, job)
+    if lifecycle.was_requeued(job.folder):
+        job.values.update(resume="auto", overwrite=False)
+    return parse_config(job.values)
+
+
+def _read_values(composed: DictConfig, job: Job) -> None:
     secrets.remember_variables(str(OmegaConf.to_container(composed)))
     try:
         job.values.update(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
@@ -95,9 +128,6 @@ def _resolve(composed: DictConfig, job: Job) -> RunConfig:
         raise SettingError(str(error.full_key), str(error).splitlines()[0]) from None
     secrets.remember(job.values)
     resume.check_secrets_given(job.values)
-    if lifecycle.was_requeued(job.folder):
-        job.values.update(resume="auto", overwrite=False)
-    return parse_config(job.values)
 
 
 def _run(job: Job, config: RunConfig) -> float | None:
@@ -127,16 +157,14 @@ def _run(job: Job, config: RunConfig) -> float | None:
 
 
 def _launch(job: Job, config: RunConfig, placement: devices.Placement, lock: int) -> None:
-    if placement.gpus and placement.ranks > len(placement.gpus):
-        problem = f"launch.nproc: asks for {placement.ranks} ranks, and there are {len(placement.gpus)} GPUs"
+    if problem := _too_few_gpus(placement):
         lifecycle.close_run(job.folder, "failed", problem)
         raise GenexpError(problem)
     with ExitStack() as stack:
         gpus = placement.gpus[: placement.ranks]  # one process that saw more would run DataParallel on them
         if gpus and job.sweep:
             gpus = stack.enter_context(devices.reserve_gpus(placement.gpus, placement.ranks))
-        order: dict[str, Any] = {"values": job.values, "folder": str(job.folder.path), "device": placement.device}
-        order |= {"secrets": list(secrets.known), "timeout": config.launch.timeout}
+        order = _order(job.values, config, job.folder, placement)
         outcome = supervise(job.folder, order, placement.ranks, _environment(placement.ranks, gpus), lock)
     lifecycle.close_run(job.folder, outcome.status, outcome.error)
     if outcome.status == "interrupted":
@@ -153,6 +181,20 @@ def _launch(job: Job, config: RunConfig, placement: devices.Placement, lock: int
         raise SystemExit(128 + (outcome.signal or signal.SIGTERM))
     if outcome.error:
         raise GenexpError(outcome.error)
+
+
+def _too_few_gpus(placement: devices.Placement) -> str | None:
+    if placement.gpus and placement.ranks > len(placement.gpus):
+        return f"launch.nproc: asks for {placement.ranks} ranks, and there are {len(placement.gpus)} GPUs"
+    return None
+
+
+def _order(
+    values: dict[str, Any], config: RunConfig, folder: RunFolder, placement: devices.Placement
+) -> dict[str, Any]:
+    """What each rank is told."""
+    order = {"values": values, "folder": str(folder.path), "device": placement.device}
+    return order | {"secrets": list(secrets.known), "timeout": config.launch.timeout}
 
 
 def _environment(ranks: int, gpus: list[str]) -> dict[str, str]:

@@ -1,13 +1,10 @@
 """Opening a run folder for a job, and closing it with the job's outcome."""
 
-import datetime
 import logging
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from genexp.core import secrets
@@ -16,11 +13,9 @@ from genexp.reporting.report import write_run_report
 from genexp.runs import failures, ownership, recovery, resume
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
+from genexp.runs.manifest import TODAY, start_manifest
 
 log = logging.getLogger(__name__)
-
-# Taken once, so that a sweep's jobs share it.
-_TODAY = datetime.date.today().isoformat()
 
 Status = Literal["finished", "failed", "interrupted"]
 
@@ -58,30 +53,14 @@ def open_run(job: Job, config: RunConfig) -> Iterator[int]:
             status="finished" if done else "running",
             error=None,
             slurm_job=os.environ.get("SLURM_JOB_ID"),
-            date=run.manifest().get("date", _TODAY),
+            date=run.manifest().get("date", TODAY),
         )
         yield lock
 
 
 def begin(job: Job, config: RunConfig | None) -> None:
     """Write what is known before the ranks start. A job with a bad config has only its overrides."""
-    objective = config and config.objective
-    job.folder.write_manifest(
-        name=",".join(job.overrides) or job.folder.path.name,
-        overrides=job.overrides,
-        sweep=job.sweep,
-        working_folder=str(Path.cwd()),
-        wandb_id=uuid.uuid4().hex[:12],
-        exported=False,
-        date=_TODAY,
-        select={"metric": objective.key, "better": objective.better} if objective else None,
-        evaluators={
-            name: {
-                metric: {"better": each.better, "mean_of": each.mean_of} for metric, each in evaluator.metrics.items()
-            }
-            for name, evaluator in (config.evaluators if config else {}).items()
-        },
-    )
+    start_manifest(job.folder, config, job.overrides, job.sweep)
     job.folder.write_config(saved_values(job.values))
 
 

@@ -28,15 +28,18 @@ def preflight(config: RunConfig) -> None:
         raise SettingError(
             "model.name", f"{name} is a run folder. Give {Path(name, 'model')}, or one of its checkpoints."
         )
-    trains = config.mode in ("train", "preview") and config.has_training_data
-    if trains and _is_quick_to_read(config.data):
-        with under_key("data"):
-            _read_first_row(config.data)
+    parts = config.data.parts if config.mode in ("train", "preview") and config.has_training_data else []
+    for part in parts:
+        if _is_quick_to_read(part.spec):
+            with under_key(part.key):
+                _read_first_row(part.spec)
     for instance, evaluator in config.evaluators.items():
+        if evaluator.brings_its_examples:
+            continue
         if _is_quick_to_read(evaluator.data):
             with under_key(f"eval.{instance}"):
                 _read_first_row(data_spec(evaluator, with_model=config.mode != "score"))
-        if trains and (shared := _shared_rows(config.data, evaluator.data, instance)):
+        if shared := sum(_shared_rows(part.spec, evaluator.data, instance) for part in parts):
             log.warning(
                 "eval.%s: %d of its rows are training rows, so its scores are not held out. "
                 "To split one file, use slices such as train[:90%%] and train[90%%:].",
@@ -49,7 +52,7 @@ def preflight(config: RunConfig) -> None:
 
 def _is_quick_to_read(spec: DataSpec) -> bool:
     """Hub datasets are checked by the ranks, still before any weights load."""
-    return not (spec.path and is_dataset(spec.path))
+    return not is_dataset(spec)
 
 
 def _read_first_row(spec: DataSpec) -> None:
@@ -62,7 +65,9 @@ def _read_first_row(spec: DataSpec) -> None:
 
 def _shared_rows(training: DataSpec, held_out: DataSpec, instance: str) -> int:
     names = [{standard_name(part.name) for part in parse_split(each.split)} for each in (training, held_out)]
-    if not _is_quick_to_read(training) and not Path(training.source).exists() and not names[0] & names[1]:
+    if training.streaming or (
+        not _is_quick_to_read(training) and not Path(training.source).exists() and not names[0] & names[1]
+    ):
         return 0  # spares a download
     with under_key(f"eval.{instance}"), _no_warnings():
         return shared_rows(training, held_out)

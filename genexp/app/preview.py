@@ -14,6 +14,7 @@ from genexp.codecs.encoders import ClassifierCodec
 from genexp.core.errors import under_key
 from genexp.core.requests import IGNORED_LABEL, Encoded
 from genexp.data.example import Example
+from genexp.data.spec import MixPart
 from genexp.evaluation.base import encoded_parts
 from genexp.evaluation.predict import Requests
 from genexp.evaluation.task import make_tasks
@@ -35,21 +36,39 @@ def preview(config: RunConfig) -> None:
         labels = labels_in(config) if config.has_training_data else None
     codec = open_model(config.model, labels).codec
     console.say(f"Tokens between {_OPEN} and {_CLOSE} carry loss, or are scored.")
-    if config.has_training_data:
-        with under_key("data"):
-            spec = with_usual_columns(config.data, codec)
-            warn_of_unused_keys(spec, codec, "data")
-            audit = Audit(codec, spec)
-            _show("data", training_sequences(spec, codec, audit), codec)
-        if spec.messages:
-            console.say(_how_turns_are_trained(audit.findings.rows[TURN_BY_TURN]))
-        for warning in audit.findings.warnings("data"):
-            log.warning("%s", warning)
+    parts = config.data.parts if config.has_training_data else []
+    sizes = [_show_training(part, codec) for part in parts]
+    if len(parts) > 1:
+        _show_mix(parts, sizes)
     for task in make_tasks(config.evaluators, codec):
         units = task.predictor.units if isinstance(task.predictor, Requests) else []
         _show(
             f"eval.{task.name}", (part for unit in units for part in encoded_parts(unit.request)), codec, task.examples
         )
+
+
+def _show_training(part: MixPart, codec: Codec) -> tuple[int, int]:
+    with under_key(part.key):
+        spec = with_usual_columns(part.spec, codec)
+        warn_of_unused_keys(spec, codec, part.key)
+        audit = Audit(codec, spec)
+        size = _show(part.key, training_sequences(spec, codec, audit), codec)
+    if spec.messages:
+        console.say(_how_turns_are_trained(audit.findings.rows[TURN_BY_TURN]))
+    for warning in audit.findings.warnings(part.key):
+        log.warning("%s", warning)
+    return size
+
+
+def _show_mix(parts: Sequence[MixPart], sizes: Sequence[tuple[int, int]]) -> None:
+    rows, tokens = np.array(sizes, dtype=float).clip(min=1).T
+    shares = np.array([part.weight for part in parts]) / sum(part.weight for part in parts)
+    of_loss, passes = shares * tokens / rows / (shares * tokens / rows).sum(), shares * rows.sum() / rows
+    lines = [
+        [part.spec.source, int(rows[at]), f"{shares[at]:.1%}", f"{of_loss[at]:.1%}", f"{passes[at]:.2f}"]
+        for at, part in enumerate(parts)
+    ]
+    console.table(["data.mix", "rows", "share of rows", "share of tokens with loss", "passes an epoch"], lines)
 
 
 def _how_turns_are_trained(split: int) -> str:
@@ -61,7 +80,8 @@ def _how_turns_are_trained(split: int) -> str:
     )
 
 
-def _show(title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequence[Example] = ()) -> None:
+def _show(title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequence[Example] = ()) -> tuple[int, int]:
+    """Returns the number of sequences, and of their tokens with loss."""
     console.say(f"\n== {title}")
     lengths, with_loss, cut = [], [], 0
     for number, sequence in enumerate(sequences):
@@ -81,6 +101,7 @@ def _show(title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequ
     console.say(f"\n{len(lengths):,} sequences, {cut:,} of them cut to fit.")
     rows = [_statistics(name, values) for name, values in (("input", lengths), ("with loss", with_loss)) if values]
     console.table(["tokens", "min", "median", "95%", "max", "total"], rows)
+    return len(lengths), sum(with_loss) or len(lengths)
 
 
 def _statistics(name: str, values: Sequence[int]) -> list[object]:

@@ -21,6 +21,15 @@ def _direction_of_root(_root_: DictConfig) -> str:
     return direction_of(parse_config({"mode": "eval", "eval": section, "select": _root_["select"]}))
 
 
+def _path_in_presets(_root_: DictConfig) -> Any:
+    if OmegaConf.select(_root_, "data.mix"):
+        raise SettingError(
+            "data.mix",
+            "a preset reads the training data's test split, and a mix has none. Set the evaluator's data.path",
+        )
+    return OmegaConf.select(_root_, "data.path")
+
+
 def _too_long_in_presets(_root_: DictConfig) -> str:
     """A preset's rows are cut where the training rows are refused, as they always were."""
     return "skip" if OmegaConf.select(_root_, "data.too_long") == "skip" else "truncate"
@@ -28,3 +37,4 @@ def _too_long_in_presets(_root_: DictConfig) -> str:
 
 OmegaConf.register_new_resolver("genexp_preset_too_long", _too_long_in_presets, replace=True)
 OmegaConf.register_new_resolver("genexp_direction", _direction_of_root, replace=True)
+OmegaConf.register_new_resolver("genexp_preset_path", _path_in_presets, replace=True)

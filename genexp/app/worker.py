@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from genexp.app import lifecycle
+from genexp.app.later_job import Request
 from genexp.app.watchdog import Watchdog
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, Interrupted, SettingError
 from genexp.runs import failures, resume
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
+from genexp.runs.later import LaterRecord
 from genexp.tracking import console
 
 # Ranks get this long to find each other. After that the watchdog decides, since it knows whether any rank advances.
@@ -28,6 +30,7 @@ _COLLECTIVE_TIMEOUT = datetime.timedelta(days=7)
 def main(message: str) -> None:
     order = json.loads(message)
     run, rank = RunFolder(Path(order["folder"])), int(os.environ["RANK"])
+    request = Request(*order["later"]) if order.get("later") else None
     secrets.known.update(order["secrets"])
     console.attach_rank(run / "logs" / f"rank{rank}.log", rank)
     watchdog = Watchdog(run, rank, order["parent"], order["timeout"])
@@ -38,7 +41,7 @@ def main(message: str) -> None:
             _join_group(config, order["device"], store=order["store"])
         else:
             del os.environ["LOCAL_RANK"]  # or accelerate would set up a process group for one rank
-        _execute(config, order["values"], run, order["device"], watchdog)
+        _execute(config, order["values"], run, order["device"], watchdog, request)
 
     _guarded(work, watchdog)
 
@@ -124,16 +127,27 @@ def _join_group(config: RunConfig, device: str, store: str | None) -> None:
     world.set_timeout(_COLLECTIVE_TIMEOUT)
 
 
-def _execute(config: RunConfig, values: dict[str, Any], run: RunFolder, device: str, watchdog: Watchdog) -> None:
+def _execute(
+    config: RunConfig,
+    values: dict[str, Any],
+    run: RunFolder,
+    device: str,
+    watchdog: Watchdog,
+    request: Request | None = None,
+) -> None:
     import torch
     import torch.distributed as dist
 
+    from genexp.app.later_runner import LaterRunner
     from genexp.app.runner import Runner
 
     if config.launch.threads:
         torch.set_num_threads(config.launch.threads)
     where = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu")
-    Runner(config, lifecycle.saved_values(values), run, where, watchdog).run()
+    if request:
+        LaterRunner(config, lifecycle.saved_values(values), LaterRecord(run.path), where, watchdog).run(request)
+    else:
+        Runner(config, lifecycle.saved_values(values), run, where, watchdog).run()
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
-_MOST_NAMES_LISTED = 12
+_MOST_NAMES_LISTED = 24
 
 
 class GenexpError(Exception):
@@ -42,14 +42,12 @@ def under_key(key: str) -> Iterator[None]:
 
 
 def unknown(kind: str, name: object, valid: Iterable[object]) -> str:
-    """Say that `name` is not valid, with the nearest name that is."""
+    """Say that `name` is not valid, with a valid name that is near, or else with all of a few."""
     names = sorted(str(each) for each in valid)
     message = f"unknown {kind} {name!r}."
     if close := get_close_matches(str(name), names, n=1):
         return f"{message} Did you mean {close[0]!r}?"
-    if len(names) > _MOST_NAMES_LISTED:
-        return f"{message} The nearest is {get_close_matches(str(name), names, n=1, cutoff=0)[0]!r}."
-    return f"{message} Choose from: {', '.join(names)}." if names else message
+    return f"{message} Choose from: {', '.join(names)}." if 0 < len(names) <= _MOST_NAMES_LISTED else message
 
 
 def describe(error: BaseException) -> str:

@@ -35,8 +35,9 @@ class DamagedError(GenexpError):
         return " ".join(map(str, self.args))
 
 
-def write_text(path: Path, text: str | Iterable[str]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+def write_text(path: Path, text: str | Iterable[str], *, contended: bool = False) -> None:
+    """`contended` says that another process may be writing the same file."""
+    partial = path.with_name(f".{path.name}{f'.{os.getpid()}' if contended else ''}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:

@@ -43,9 +43,22 @@ def from_first(value: T) -> T:
 def minimum(value: int) -> int:
     if world_size() == 1:
         return value
-    tensor = torch.tensor([value], device="cpu" if "gloo" in dist.get_backend_config() else "cuda")
+    tensor = torch.tensor([value], device=_device())
     dist.all_reduce(tensor, op=dist.ReduceOp.MIN)
     return int(tensor)
+
+
+def any_of(*flags: bool) -> list[bool]:
+    """For each flag, whether it is set on any rank."""
+    if world_size() == 1:
+        return list(flags)
+    tensor = torch.tensor(flags, dtype=torch.long, device=_device())
+    dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
+    return list(map(bool, tensor.tolist()))
+
+
+def _device() -> str:
+    return "cpu" if "gloo" in dist.get_backend_config() else "cuda"
 
 
 def barrier() -> None:

@@ -31,6 +31,8 @@ class Example:
     choices: tuple[str, ...] = ()
     label: Any = None
     prediction: Any = None
+    questions: tuple[str, ...] = field(default=(), repr=False)
+    """What the row itself asks, with no shots or instruction: as rendered, and as its bare cells."""
     context: Any = field(default=None, repr=False)
     """Whatever the evaluator's `prepare` attached."""
 

@@ -34,6 +34,7 @@ class Field:
         self.shown: list[str] = []
         """The columns that a template prints with no condition or default."""
         self._variables: list[str] = []
+        self._is_expression = False
         self._render: Callable[[dict[str, Any]], Any] | None = None
         if "{{" in source or "{%" in source:
             try:
@@ -52,10 +53,20 @@ class Field:
             return None
         if self._render is None:
             return cells[self.columns[0]]
-        cells = {name: "" if is_nan(value) else value for name, value in cells.items()}
+        return self._rendered(row, {name: "" if is_nan(value) else value for name, value in cells.items()})
+
+    def evaluate(self, row: Row, convert: Callable[[Any], Any]) -> Any:
+        """Also where cells are empty."""
+        return self._rendered(row, {name: convert(cell(row, name)) for name in self.columns})
+
+    def require_one_expression(self) -> None:
+        if not self._is_expression:
+            raise GenexpError(f"`{self.key}` must be one condition, such as level > 2 and topic == 'maths'")
+
+    def _rendered(self, row: Row, cells: dict[str, Any]) -> Any:
         variables = {name: cells[name] for name in self._variables} | {"row": {**row.values, **cells}}
         try:
-            value = self._render(variables)
+            value = self._render and self._render(variables)
             if isinstance(value, jinja2.Undefined):
                 str(value)  # raises, naming what is missing
             return list(value) if hasattr(value, "__next__") else value
@@ -70,6 +81,7 @@ class Field:
         self.shown = [name for name in dict.fromkeys(printed) if name and name in self.columns]
         # A lone expression keeps its type, which is how a template yields a list.
         if expression := _ONE_EXPRESSION.fullmatch(source):
+            self._is_expression = True
             self._render = _SANDBOX.compile_expression(expression[1], undefined_to_none=False)
         else:
             self._render = _SANDBOX.from_string(source).render

@@ -1,11 +1,11 @@
 """What the `datasets` library reads: hub datasets, and folders from `save_to_disk`."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from genexp.core.errors import GenexpError, describe
+from genexp.core.errors import GenexpError, SettingError, describe
 from genexp.data.formats import format_of
 from genexp.data.labels import with_class_names
 from genexp.data.row import Row
@@ -19,10 +19,12 @@ class Split(NamedTuple):
     """None for a dataset that was saved without splits."""
 
 
-def is_dataset(path: str) -> bool:
+def is_dataset(source: Source) -> bool:
+    if (path := source.path) is None:
+        return False
     local = Path(path).expanduser()
-    if local.exists():
-        return (local / "dataset_dict.json").is_file() or (local / "state.json").is_file()
+    if source.data_files or local.exists():
+        return bool(source.data_files) or _is_saved(local)
     looks_like_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII)
     return bool(looks_like_id) and format_of(local) is None and not local.parent.is_dir()
 
@@ -36,9 +38,9 @@ def load_split(source: Source, name: str | None) -> Split:
             raise GenexpError(f"{source.source} holds the splits {list(dataset)}. Set `split`.")
         name = find_split(name, dataset, source.source) if name else str(next(iter(dataset)))
         dataset = dataset[name]
-    elif Path(source.source).expanduser().exists():
+    elif _is_saved(Path(source.source).expanduser()):
         name = None
-    for column, feature in dataset.features.items():
+    for column, feature in (dataset.features or {}).items():
         if isinstance(feature, datasets.Image):
             dataset = dataset.cast_column(column, datasets.Image(decode=False))
     return Split(dataset, name)
@@ -46,24 +48,51 @@ def load_split(source: Source, name: str | None) -> Split:
 
 def dataset_rows(split: Split, source: Source, start: int = 0) -> Iterator[Row]:
     local, dataset = Path(source.source).expanduser(), split.dataset
-    identity = (local.resolve() if local.exists() else source.source, dataset.config_name, split.name)
-    rest = dataset.skip(start) if 0 < start < len(dataset) else () if start else dataset
-    for position, values in enumerate(with_class_names(rest, dataset.features.to_dict()), start):
+    identity = (
+        local.resolve() if local.exists() else source.source,
+        dataset.config_name,
+        str(source.data_files),
+        split.name,
+    )
+    is_past_the_end = isinstance(dataset, Sized) and start >= len(dataset)
+    rest = () if is_past_the_end else dataset.skip(start) if start else dataset
+    for position, values in enumerate(
+        with_class_names(rest, dataset.features.to_dict() if dataset.features else {}), start
+    ):
         yield Row(values, f"{source.source}, row {position + 1}", place=(identity, position), columnar=True)
+
+
+def row_count(split: Split) -> int:
+    if not isinstance(split.dataset, Sized):
+        raise SettingError(
+            "split", "a stream's length is unknown, so slice it by rows from its start, as in train[:1000]"
+        )
+    return len(split.dataset)
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file()
 
 
 def _load(source: Source, name: str | None) -> Any:
     import datasets
 
     local = Path(source.source).expanduser()
+    if _is_saved(local) and (source.revision or source.data_files):
+        raise SettingError(
+            "revision" if source.revision else "data_files", "doesn't apply to a folder from save_to_disk"
+        )
+    files = list(source.data_files) if isinstance(source.data_files, tuple) else source.data_files
+    given = {"revision": source.revision, "data_files": files, "streaming": source.streaming}
+    options = {key: value for key, value in given.items() if value}
+    path = str(local) if local.exists() else source.source
     try:
-        if local.exists():
-            return datasets.load_from_disk(str(local))
+        if _is_saved(local):
+            return datasets.load_from_disk(path)
         try:
-            return datasets.load_dataset(source.source, source.name, split=name)
+            return datasets.load_dataset(path, source.name, split=name, **options)
         except ValueError:  # it may have the split under another name
-            return datasets.load_dataset(source.source, source.name, split=None)
+            return datasets.load_dataset(path, source.name, split=None, **options)
     except Exception as error:
-        raise GenexpError(
-            f"{source.source}: no such file, and loading it as a hub dataset failed. {describe(error)}"
-        ) from None
+        what = "loading `data_files` failed" if files else "no such file, and loading it as a hub dataset failed"
+        raise GenexpError(f"{source.source}: {what}. {describe(error)}") from None

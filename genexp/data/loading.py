@@ -50,7 +50,7 @@ def iter_examples(spec: DataSpec, *, one_per_image: bool = False) -> Iterator[Ex
         yield render.with_prediction(example, predictions.of(rows[0], example)) if predictions else example
         count += 1
     if not count:
-        raise GenexpError(f"{spec.source}: no rows" + (f" in the split {spec.split}" if spec.split else ""))
+        raise _no_rows(spec)
     if predictions and count != spec.limit:
         predictions.check_all_used()
     for (key, column), rows_affected in render.empty_cells.items():
@@ -83,17 +83,32 @@ def few_shot_source(spec: DataSpec) -> DataSpec | None:
     where: dict[str, Any] = {"split": shots.split or spec.split}
     if shots.path:
         where = {"path": shots.path, "rows": None, "name": shots.name, "split": shots.split, "target_path": None}
+        where |= {"where": None} | ({} if shots.path == spec.path else {"revision": None, "data_files": None})
         if format_of(Path(shots.path)) != format_of(Path(spec.source)):  # then the options are for another format
             where |= dataclasses.asdict(FileOptions(encoding=spec.encoding))
     target = shots.target or spec.target
-    return replace(spec, **where, target=target, limit=shots.n, shuffle=shots.shuffle, seed=shots.seed, prediction=None)
+    return replace(
+        spec,
+        **where,
+        target=target,
+        limit=shots.n,
+        shuffle=shots.shuffle,
+        seed=shots.seed,
+        prediction=None,
+        streaming=spec.streaming and not shots.shuffle,
+    )
 
 
 def _first_columns(spec: DataSpec, likely: Sequence[str]) -> list[str]:
     row = next(read_rows(spec, Renderer(spec).columns, likely), None)
     if row is None:
-        raise GenexpError(f"{spec.source}: no rows")
+        raise _no_rows(spec)
     return list(row.values)
+
+
+def _no_rows(spec: DataSpec) -> GenexpError:
+    conditions = [f" in the split {spec.split}" if spec.split else "", f" where {spec.where}" if spec.where else ""]
+    return GenexpError(f"{spec.source}: no rows{''.join(conditions)}")
 
 
 def _merged(examples: Sequence[Example]) -> Example:

@@ -32,6 +32,8 @@ class Predictions:
     def __init__(self, path: str) -> None:
         columns = prediction_columns(path)
         key = _LINE if _is_text(path) else next((name for name in _KEYS if matching_columns(name, columns)), None)
+        if key == "id" and {"index", "prompt", "references"} <= set(columns):
+            key = "index"  # a run's samples keep the rows' ids, which need not be unique
         if key is None:
             raise GenexpError(f"{path}: needs one of the columns {_KEYS} to match predictions to rows")
         self._path, self._key = path, key

@@ -54,6 +54,7 @@ class Renderer:
         self.empty_cells: Counter[tuple[str, str]] = Counter()
         """How often a template had nothing to show for a column, by field and column."""
         self.input_columns = sorted({name for each in inputs for name in each.columns})
+        self._question_columns = self.columns_of("text", "text_pair", "prompt")
         self.columns = self.input_columns + (self._fields["prediction"].columns if "prediction" in self._fields else [])
 
     def columns_of(self, *keys: str) -> list[str]:
@@ -70,6 +71,7 @@ class Renderer:
             _text(values[key], key, origin) if key in values else None for key in ("text", "text_pair", "prompt")
         )
         references = _texts(values["target"], "target", origin) if "target" in values else ()
+        questions = self._questions(row, text, text_pair, prompt)
         if lead := prefix + (spec.instruction or ""):
             if text is not None and prompt is None and not references:
                 text = lead + text
@@ -102,8 +104,15 @@ class Renderer:
             choices=tuple(text for each in self._choices for text in _texts(self._value(each, row), "choices", origin)),
             label=values.get("label"),
             prediction=values.get("prediction"),
-            **fields,
+            **{"questions": questions} | fields,
         )
+
+    def _questions(self, row: Row, *texts: str | None) -> tuple[str, ...]:
+        if not (rendered := "".join(filter(None, texts))):
+            return ()
+        cells = (cell(row, name) for name in self._question_columns)
+        bare = "".join(str(each) for each in cells if not is_blank(each))
+        return (rendered, bare) if bare and bare != rendered else (rendered,)
 
     def _conversation(self, row: Row, values: Mapping[str, Any], lead: str, images: list[Any]) -> dict[str, Any]:
         given = without_padding(values["messages"]) if row.columnar else values["messages"]
@@ -114,6 +123,7 @@ class Renderer:
             usual = chat_rows.usual_cell(row, *chat_rows.IMAGE_COLUMNS[: None if parts else 2])
             images = [] if usual is None else usual if isinstance(usual, list) else [usual]
         fields = self._chat(row, values, messages, parts, images)
+        fields["questions"] = ("".join(message["content"] for message in messages if message["role"] == "user"),)
         chat_rows.first_question(messages)["content"] = lead + chat_rows.first_question(messages)["content"]
         *earlier, last = fields["messages"]
         if last["role"] != "assistant":

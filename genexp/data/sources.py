@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from genexp.core.errors import GenexpError
+from genexp.core.errors import GenexpError, SettingError
 from genexp.data import generated, hub
+from genexp.data.conditions import Condition
 from genexp.data.folders import find_files
 from genexp.data.formats import read_file
 from genexp.data.formats.plain_text import read_parallel
@@ -19,18 +20,20 @@ from genexp.data.splits import Part, by_split_column, parse_split, standard_name
 
 def read_rows(source: Source, wanted: Collection[str] = (), likely: Collection[str] = ()) -> Iterator[Row]:
     """Stream the split's rows. The columns that are `wanted`, or only `likely`, help to find a table's header."""
+    condition = Condition(source.where) if source.where else None
     for part in parse_split(source.split):
-        if source.path and hub.is_dataset(source.path):
-            yield from _dataset_part(source, part)
+        if hub.is_dataset(source):
+            rows = _dataset_part(source, part)
         else:
-            yield from _sliced(functools.partial(_named_rows, source, part.name, wanted, likely), part)
+            rows = _sliced(functools.partial(_named_rows, source, part.name, wanted, likely), part)
+        yield from condition.kept(rows) if condition else rows
 
 
 def local_files(source: Source) -> list[Path]:
     """The files that the rows are read from. A hub dataset, and rows that are given or generated, have none."""
     if source.path is None or source.path.startswith(generated.PREFIX):
         return []
-    if hub.is_dataset(source.path):
+    if hub.is_dataset(source):
         return [path for path in sorted(Path(source.path).expanduser().rglob("*")) if path.is_file()]
     files = [path for part in parse_split(source.split) for path in find_files(source, part.name).files]
     return [*dict.fromkeys(files), *_target_files(source)]
@@ -40,7 +43,12 @@ def content_hash(source: Source) -> str:
     """Changes whenever the source's content does, wherever it lies and whatever its timestamps say."""
     if source.path is None or source.path.startswith(generated.PREFIX):
         parts = [repr(dict(row.values)) for row in read_rows(source)]
-    elif hub.is_dataset(source.path):
+    elif hub.is_dataset(source) and source.streaming:
+        parts = [
+            hashlib.sha256(repr(row.values).encode()).hexdigest()
+            for row in itertools.islice(read_rows(source), source.limit)
+        ]
+    elif hub.is_dataset(source):
         datasets = [hub.load_split(source, part.name).dataset for part in parse_split(source.split)]
         parts = [file_hash(Path(file["filename"])) for dataset in datasets for file in dataset.cache_files]
     else:
@@ -67,7 +75,7 @@ def _dataset_part(source: Source, part: Part) -> Iterator[Row]:
 
     if by_column():
         return _sliced(lambda: by_column() or iter(()), part)
-    start, stop = part.bounds(lambda: len(split.dataset))
+    start, stop = part.bounds(lambda: hub.row_count(split))
     return itertools.islice(hub.dataset_rows(split, source, start), None if stop is None else max(0, stop - start))
 
 
@@ -81,6 +89,8 @@ def _named_rows(source: Source, name: str | None, wanted: Collection[str], likel
     elif source.path.startswith(generated.PREFIX):
         return generated.rows(source.path, name and standard_name(name), source.seed)
     else:
+        if source.revision:
+            raise SettingError("revision", f"is for a hub dataset, and {source.path} is on this machine")
         files, picked = find_files(source, name)
         read = functools.partial(_file_rows, files, source, wanted, likely)
     if name is None or picked:

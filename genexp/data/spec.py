@@ -1,11 +1,13 @@
 """The data spec. Users write one flat mapping; each step of reading takes only the part that it needs."""
 
 import codecs
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import functools
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
 
 from genexp.core.errors import SettingError
-from genexp.core.settings import Settings
+from genexp.core.settings import Settings, build, convert
 
 FormatName = Literal["json", "csv", "parquet", "arrow", "excel", "text"]
 
@@ -50,7 +52,11 @@ class Source(FileOptions):
     target_path: str | tuple[str, ...] | None = None
     prediction_path: str | None = None
     name: str | None = None
+    revision: str | None = None
+    data_files: str | tuple[str, ...] | dict[str, Any] | None = None
+    streaming: bool = False
     split: str | None = None
+    where: str | None = None
     limit: int | None = None
     shuffle: bool = False
     seed: int = 0
@@ -60,6 +66,13 @@ class Source(FileOptions):
         self.require_at_least(1, "limit")
         if self.path is not None and self.rows is not None:
             raise SettingError("rows", "give either path or rows, not both")
+        for name in ("revision", "data_files"):
+            if getattr(self, name) and self.rows is not None:
+                raise SettingError(name, "is for a hub dataset, not for `rows`")
+        if self.streaming and self.shuffle:
+            raise SettingError(
+                "shuffle", "would read the whole stream. Leave it out: training shuffles its rows anyway"
+            )
         if self.target_path and self.path is None:
             raise SettingError("target_path", "needs `path`, the file of sources")
 
@@ -143,7 +156,31 @@ class Prompting(Settings):
 class DataSpec(Prompting, Fields, Source):
     """The same spec serves training and evaluators. docs/data.md describes every key."""
 
+    mix: tuple[dict[str, Any], ...] = ()
+
+    @functools.cached_property
+    def parts(self) -> list["MixPart"]:
+        """The sets that are mixed, or else this one. Keys beside `mix` hold for each set that doesn't set them."""
+        if not self.mix:
+            return [MixPart(self, 1, "data")]
+        shared = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "mix"}
+        parts = []
+        for position, given in enumerate(self.mix):
+            key, own = f"mix[{position}]", dict(given)
+            weight = convert(own.pop("weight", 1), float, f"{key}.weight")
+            if not 0 < weight < math.inf:
+                raise SettingError(f"{key}.weight", f"must be above 0, not {weight}")
+            if "mix" in own or (own.get("path") is None and own.get("rows") is None):
+                raise SettingError(key, "needs a `path` or `rows`, and can't be a mix itself")
+            parts.append(MixPart(build(DataSpec, shared | own, key), weight, f"data.{key}"))
+        return parts
+
     def check(self) -> None:
+        if self.mix:
+            if self.path is not None or self.rows is not None:
+                raise SettingError("mix", "give either `mix`, or `path` or `rows`")
+            self.parts  # noqa: B018  (building them checks them)
+            return
         super().check()
         for name in ("system", "tools", "template_args"):
             if getattr(self, name) and not (self.chat or self.messages):
@@ -151,6 +188,12 @@ class DataSpec(Prompting, Fields, Source):
         if self.target_path:  # parallel files have just these two columns
             object.__setattr__(self, "prompt", self.prompt or "text")
             object.__setattr__(self, "target", self.target or "target")
+
+
+class MixPart(NamedTuple):
+    spec: DataSpec
+    weight: float
+    key: str
 
 
 def label_columns(spec: Fields) -> dict[str, tuple[str, ...]]:

@@ -1,5 +1,6 @@
 """The evaluator interface. An evaluator declares how to shard and reduce, and never calls a collective."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
@@ -17,6 +18,8 @@ from genexp.evaluation.reductions import Reduction
 from genexp.evaluation.shards import balanced
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from genexp.codecs.codec import Codec
 
 Sample = dict[str, Any]
@@ -34,6 +37,13 @@ class Metric:
     """The summed field whose mean this is. Such a metric needs no `compute`, and gets a standard error."""
     interval: bool = True
     """False for a metric that resampling would shift, such as a count of distinct words."""
+
+
+class Estimate(NamedTuple):
+    values: dict[str, float]
+    """The metrics, and the standard errors of those that have one."""
+    resampled: dict[str, "np.ndarray"]
+    """Each metric on every resample of the rows."""
 
 
 class Table(NamedTuple):
@@ -90,6 +100,10 @@ class Scores(Settings):
         """Columns of the samples file that are not scores."""
         return {}
 
+    def scoring_threads(self) -> int:
+        """More than one helps where `score` waits for a server."""
+        return 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Summarises(Scores):
@@ -105,6 +119,14 @@ class Summarises(Scores):
         """The metrics that are not a field's mean. A pure function."""
         return {}
 
+    def for_samples(self, samples: Samples) -> "Summarises":
+        """What summarises these samples, for an evaluator whose metrics show only once there are some."""
+        return self
+
+    def own_estimate(self, samples: Samples) -> Estimate | None:
+        """For an evaluator whose metrics `reduce` and `compute` can't express."""
+        return None
+
     def tables(self, totals: Totals) -> Mapping[str, Table]:
         return {}
 
@@ -115,12 +137,25 @@ class Evaluator(Summarises, Predicts):
 
     data: DataSpec
     every: int | Literal["end"] | None = None
+    group_by: str | None = None
+    keep_columns: tuple[str, ...] = ()
 
     needs: ClassVar[tuple[str, ...]] = ()
     """Data fields that must be set; `a|b` asks for either."""
     model_kinds: ClassVar[tuple[Kind, ...]] = ("causal", "seq2seq", "vision")
     one_example_per_image: ClassVar[bool] = False
     """Whether rows that share an image are one example, with all their references."""
+    scores_depend_on_the_corpus: ClassVar[bool] = False
+    """Whether `prepare` sees to that. A group is then prepared and scored by itself too."""
+    brings_its_examples: ClassVar[bool] = False
+    """Whether they come from `own_examples`, and not from `data`."""
+
+    def own_examples(self, codec: "Codec") -> Sequence[Example]:
+        raise NotImplementedError
+
+    def expected_metric(self, name: str) -> Metric | None:
+        """What a name in `select` stands for, as far as can be told without the data."""
+        return self.metrics.get(name)
 
     def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
         """Columns to try for data fields that the config leaves unset."""
@@ -138,6 +173,8 @@ class Evaluator(Summarises, Predicts):
         super().__post_init__()
         self.require_at_least(1, "batch_size", "every")
         self.require_at_least(0, "bootstrap")
+        if self.data.mix:
+            raise SettingError("data.mix", "is for training. Give each set an evaluator of its own")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +231,12 @@ class GenerationEvaluator(Evaluator):
 def encoded_parts(request: Any) -> list[Encoded]:
     parts = request if isinstance(request, list | tuple) else [request]
     return [each for each in parts if isinstance(each, Encoded)]
+
+
+def grouped_by(evaluator: Evaluator) -> str | None:
+    """A plugin that had a field of this name before genexp did keeps its own meaning of it."""
+    own = (cls for cls in type(evaluator).__mro__ if cls is not Evaluator)
+    return None if any("group_by" in inspect.get_annotations(cls) for cls in own) else evaluator.group_by
 
 
 def expected_calls(example: Example) -> list[dict[str, Any]]:

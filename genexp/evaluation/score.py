@@ -1,6 +1,8 @@
 """Step 2: from one example and its prediction to its row of the samples file. No weights are held meanwhile."""
 
 import json
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from genexp.core import heartbeat
@@ -8,6 +10,15 @@ from genexp.core.errors import GenexpError
 from genexp.data.conversations import Message
 from genexp.data.example import Example
 from genexp.evaluation.base import Sample, Scores
+
+
+def score_all(
+    evaluator: Scores, pairs: Sequence[tuple[Example, Any]], advance: Callable[[float], None]
+) -> Iterator[Sample]:
+    with ThreadPoolExecutor(threads := evaluator.scoring_threads()) as pool:
+        for sample in (pool.map if threads > 1 else map)(lambda pair: score(evaluator, *pair), pairs):
+            advance(1)
+            yield sample
 
 
 def score(evaluator: Scores, example: Example, prediction: Any) -> Sample:
@@ -20,15 +31,16 @@ def score(evaluator: Scores, example: Example, prediction: Any) -> Sample:
     return {**_question(example), **evaluator.show(example, prediction), **fields}
 
 
+def question_text(example: Example) -> str | None:
+    return "\n\n".join(map(_as_text, example.messages)) if example.messages else example.prompt or example.text
+
+
 def _question(example: Example) -> Sample:
-    prompt = example.prompt or example.text
-    if example.messages:
-        prompt = "\n\n".join(map(_as_text, example.messages))
     image: Sample = {"image": str(example.image)} if example.image else {}
     image |= {"more_images": list(map(str, example.more_images))} if example.more_images else {}
     return {
         "index": example.index,
-        "prompt": prompt,
+        "prompt": question_text(example),
         **image,
         "prediction": None,
         "references": list(example.references),

@@ -2,12 +2,13 @@
 
 import logging
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from genexp.core import heartbeat
 from genexp.core.errors import GenexpError, describe
-from genexp.evaluation.base import Samples, Summarises, Totals
+from genexp.evaluation.base import Estimate, Samples, Summarises, Totals
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def metrics_of_rows(evaluator: Summarises, rows: Samples) -> dict[str, float]:
 
 
 def bootstrap(evaluator: Summarises, rows: Samples, resamples: int) -> dict[str, np.ndarray]:
-    """Each metric on resamples of the rows. The draws depend on the row count alone, so two runs' are paired.
+    """Each metric on resamples of the rows.
 
     A metric is left out, with a warning, where resampling fails or plainly doesn't suit it.
     """
@@ -40,9 +41,7 @@ def bootstrap(evaluator: Summarises, rows: Samples, resamples: int) -> dict[str,
     wanted = {name: metric for name, metric in evaluator.metrics.items() if metric.better and metric.interval}
     found: dict[str, list[float]] = {name: [] for name in wanted}
     resamplers = {field: each.resampler([row[field] for row in rows]) for field, each in evaluator.reduce.items()}
-    generator = np.random.default_rng(0)
-    for _ in range(resamples):
-        draws = np.bincount(generator.integers(len(rows), size=len(rows)), minlength=len(rows))
+    for draws in draws_of(len(rows), resamples):
         with np.errstate(invalid="ignore"):
             totals = {field: resample(draws) for field, resample in resamplers.items()} | {"n": len(rows)}
         values = {name: totals[metric.mean_of] / len(rows) for name, metric in wanted.items() if metric.mean_of}
@@ -77,15 +76,23 @@ def interval(values: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def uncertainty(evaluator: Summarises, rows: Samples) -> dict[str, float]:
+def standard_error(values: Sequence[float]) -> float:
+    return float(np.std(values, ddof=1)) / math.sqrt(len(values))
+
+
+def estimate(evaluator: Summarises, rows: Samples) -> Estimate:
+    if own := evaluator.own_estimate(rows):
+        return own
+    values = metrics_of_rows(evaluator, rows)
     if len(rows) < 2:
-        return {}
-    values = {}
+        return Estimate(values, {})
     for name, metric in evaluator.metrics.items():
         if metric.mean_of and metric.better and metric.interval:
-            spread = np.std([row[metric.mean_of] for row in rows], ddof=1)
-            values[f"{name}_stderr"] = float(spread) / math.sqrt(len(rows))
-    if evaluator.bootstrap:
-        for name, resampled in bootstrap(evaluator, rows, evaluator.bootstrap).items():
-            values[f"{name}_ci_low"], values[f"{name}_ci_high"] = interval(resampled)
-    return values
+            values[f"{name}_stderr"] = standard_error([row[metric.mean_of] for row in rows])
+    return Estimate(values, bootstrap(evaluator, rows, evaluator.bootstrap) if evaluator.bootstrap else {})
+
+
+def draws_of(rows: int, resamples: int) -> Iterator[np.ndarray]:
+    """How often each row is drawn. This depends on the row count alone, so two evaluations' draws are paired."""
+    generator = np.random.default_rng(0)
+    return (np.bincount(generator.integers(rows, size=rows), minlength=rows) for _ in range(resamples))

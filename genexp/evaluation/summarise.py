@@ -1,17 +1,72 @@
 """Step 3: from scored rows to metrics, intervals and tables. It needs neither ranks nor a model."""
 
-from typing import NamedTuple
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from genexp.evaluation.base import Samples, Summarises, Table
-from genexp.evaluation.statistics import metrics_of, totals_of, uncertainty
+import numpy as np
+
+from genexp.evaluation.base import Estimate, Metric, Samples, Summarises, Table
+from genexp.evaluation.statistics import estimate, interval, totals_of
 
 
 class Summary(NamedTuple):
     metrics: dict[str, float]
     tables: dict[str, Table]
+    declared: dict[str, Metric]
+    resampled: dict[str, np.ndarray]
 
 
-def summarise(evaluator: Summarises, samples: Samples) -> Summary:
-    totals = totals_of(evaluator, samples)
-    metrics = metrics_of(evaluator, totals) | uncertainty(evaluator, samples) | {"n": len(samples)}
-    return Summary(metrics, dict(evaluator.tables(totals)))
+def summarise(evaluator: Summarises, samples: Samples, grouped: bool = False) -> Summary:
+    """The whole, then each group, their mean, and the rows that training hasn't seen."""
+    evaluator = evaluator.for_samples(samples)
+    groups: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
+    for row in samples if grouped else ():
+        groups[row["group"]].append({**row, **row.get("within_group", {})})
+    unseen = [row for row in samples if not row.get("seen_in_training")]
+    subsets = {f"by/{name}/": groups[name] for name in sorted(groups)}
+    estimates = {prefix: _counted(evaluator, rows) for prefix, rows in {"": samples, **subsets}.items()}
+    if subsets:
+        estimates["macro/"] = _mean_of(evaluator, [estimates[prefix] for prefix in subsets])
+    if has_unseen := 0 < len(unseen) < len(samples):
+        estimates["unseen/"] = _counted(evaluator, unseen)
+
+    metrics, resampled = {}, {}
+    for prefix, (values, draws) in estimates.items():
+        metrics |= {prefix + name: value for name, value in values.items()}
+        for name, each in draws.items():
+            resampled[prefix + name] = each
+            metrics[f"{prefix}{name}_ci_low"], metrics[f"{prefix}{name}_ci_high"] = interval(each)
+    declared = {
+        name: each for name, each in with_subsets(evaluator.metrics, groups, has_unseen).items() if name in metrics
+    }
+    return Summary(metrics, dict(evaluator.tables(totals_of(evaluator, samples))), declared, resampled)
+
+
+def with_subsets(metrics: Mapping[str, Metric], groups: Iterable[str], unseen: bool) -> dict[str, Metric]:
+    prefixes = [f"by/{name}/" for name in sorted(groups)]
+    prefixes = ["macro/"] * bool(prefixes) + ["unseen/"] * unseen + prefixes
+    return {
+        **metrics,
+        **{prefix + name: replace(each, mean_of=None) for prefix in prefixes for name, each in metrics.items()},
+    }
+
+
+def _counted(evaluator: Summarises, rows: Samples) -> Estimate:
+    values, resampled = estimate(evaluator, rows)
+    return Estimate(values | {"n": len(rows)}, resampled)
+
+
+def _mean_of(evaluator: Summarises, groups: list[Estimate]) -> Estimate:
+    """Each group is resampled by itself. One that has a single row counts as certain."""
+    macro = Estimate({}, {})
+    for name in evaluator.metrics:
+        if having := [each for each in groups if name in each.values]:
+            macro.values[name] = math.fsum(each.values[name] for each in having) / len(having)
+        if any(name in each.resampled for each in having):
+            # Groups of one size have the same draws. Shifting those keeps the groups independent.
+            draws = (np.roll(each.resampled.get(name, each.values[name]), at) for at, each in enumerate(having))
+            macro.resampled[name] = np.asarray(sum(draws)) / len(having)
+    return macro

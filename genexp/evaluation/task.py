@@ -1,6 +1,7 @@
 """An evaluator with its data read, checked and tokenised: everything that is done once per run."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,12 +10,16 @@ from genexp.codecs.codec import Codec
 from genexp.core.errors import GenexpError, under_key
 from genexp.data.chat_rows import IMAGE_COLUMNS
 from genexp.data.example import Example
+from genexp.data.fields import Field
 from genexp.data.fingerprints import fingerprint
 from genexp.data.images import check_image
 from genexp.data.loading import iter_examples, with_default_columns
+from genexp.data.row import Row, cell
 from genexp.data.spec import DataSpec
-from genexp.evaluation.base import Evaluator, data_spec
+from genexp.evaluation.base import Evaluator, Metric, Sample, data_spec, grouped_by
+from genexp.evaluation.groups import groups_of
 from genexp.evaluation.predict import Predictor, Requests, Saved
+from genexp.evaluation.summarise import with_subsets
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +32,31 @@ class Task:
     predictor: Predictor
     counts: dict[str, float] = field(default_factory=lambda: {"too_long": 0})
     """The metrics that are known before anything is predicted."""
+    groups: Sequence[str] = ()
+    group_columns: Sequence[str] = ()
+    within_groups: Sequence[Example] = ()
+    """The examples as prepared with their group alone, where that differs."""
+    seen: frozenset[int] = frozenset()
+
+    @property
+    def declared(self) -> dict[str, Metric]:
+        return with_subsets(self.evaluator.metrics, set(self.groups), 0 < len(self.seen) < len(self.examples))
+
+    def having_seen(self, seen: frozenset[int]) -> "Task":
+        return replace(self, seen=seen, counts=self.counts | {"seen_in_training": len(seen)})
+
+    def marks(self, index: int) -> Sample:
+        """What a sample keeps of its row, and what is known about it."""
+        example = self.examples[index]
+        own_id = [name for name in ("id",) if isinstance(example.row.get(name), str | int)]
+        columns = [*own_id, *self.evaluator.keep_columns, *self.group_columns]
+        marks = {name: cell(Row(example.row, example.origin), name) for name in columns}
+        if self.groups:
+            marks |= (
+                {"source_group": marks["group"]} if marks.get("group", self.groups[index]) != self.groups[index] else {}
+            )
+            marks["group"] = self.groups[index]
+        return marks | ({"seen_in_training": True} if index in self.seen else {})
 
     @property
     def fingerprint(self) -> dict[str, str]:
@@ -38,14 +68,30 @@ def make_tasks(evaluators: Mapping[str, Evaluator], codec: Codec | None) -> list
     tasks = []
     for name, evaluator in evaluators.items():
         with under_key(f"eval.{name}"):
-            tasks.append(_for_model(name, evaluator, codec) if codec else _for_saved_predictions(name, evaluator))
+            task = _for_model(name, evaluator, codec) if codec else _for_saved_predictions(name, evaluator)
+            tasks.append(_with_groups(task, codec))
+            for index in range(len(task.examples)) if evaluator.keep_columns else ():
+                tasks[-1].marks(index)  # a missing column is found now
     return tasks
+
+
+def _with_groups(task: Task, codec: Codec | None) -> Task:
+    if not (field := grouped_by(task.evaluator)):
+        return task
+    task = replace(task, groups=groups_of(task.examples, field), group_columns=Field("group_by", field).columns)
+    if not task.evaluator.scores_depend_on_the_corpus:
+        return task
+    members = defaultdict(list)
+    for example, group in zip(task.examples, task.groups, strict=True):
+        members[group].append(example)
+    prepared = (each for group in members.values() for each in task.evaluator.prepare(group, codec))
+    return replace(task, within_groups=sorted(prepared, key=lambda each: each.index))
 
 
 def _for_model(name: str, evaluator: Evaluator, codec: Codec) -> Task:
     if codec.kind not in evaluator.model_kinds:
         raise GenexpError(f"needs a {' or '.join(evaluator.model_kinds)} model, and this one is a {codec.kind} model")
-    spec = data_spec(evaluator, with_model=True)
+    spec = evaluator.data if evaluator.brings_its_examples else data_spec(evaluator, with_model=True)
     if codec.kind == "vision" and spec.messages:
         spec = with_default_columns(spec, {"image": IMAGE_COLUMNS[:2]})
     warn_of_unused_keys(spec, codec, f"eval.{name}")
@@ -67,11 +113,15 @@ def _for_model(name: str, evaluator: Evaluator, codec: Codec) -> Task:
 
 
 def _for_saved_predictions(name: str, evaluator: Evaluator) -> Task:
+    if evaluator.brings_its_examples:
+        raise GenexpError(f"{type(evaluator).__name__} needs a model, so it can't run with mode=score")
     examples = _prepared(evaluator, _read(name, evaluator, data_spec(evaluator, with_model=False), None), None)
     return Task(name, evaluator, examples, Saved(evaluator, examples))
 
 
 def _read(name: str, evaluator: Evaluator, spec: DataSpec, codec: Codec | None) -> Sequence[Example]:
+    if codec and evaluator.brings_its_examples:
+        return evaluator.own_examples(codec)
     examples = list(iter_examples(spec, one_per_image=evaluator.one_example_per_image))
     left_out, findings = evaluator.left_out(examples, codec), Findings()
     for index, reason in left_out.items():

@@ -22,7 +22,7 @@ class Captioning(GenerationEvaluator):
 
     needs = ("image", "target|messages")
     model_kinds = ("vision",)
-    one_example_per_image = True
+    one_example_per_image = scores_depend_on_the_corpus = True
     reduce = dict.fromkeys(("cider", "bleu_counts", "rouge_l", "truncated"), Sum())
     metrics = {
         "cider": Metric(mean_of="cider"),

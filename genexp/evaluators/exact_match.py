@@ -1,19 +1,22 @@
 """Does the generated answer equal a reference?"""
 
+import copy
+import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import regex
 
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import Answer, Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric, expected_calls
+from genexp.evaluation.base import GenerationEvaluator, Metric, Samples, expected_calls
 from genexp.evaluation.reductions import Reduction, Sum
 from genexp.metrics import answers
 from genexp.metrics.answers import Normalization
 from genexp.metrics.calls import same_calls
+from genexp.metrics.maths import Expression, read_expression
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +27,15 @@ class ExactMatch(GenerationEvaluator):
     pass_at: tuple[int, ...] | None = None
 
     needs = (*GenerationEvaluator.needs, "target|messages")
+    _votes: ClassVar[bool] = True
 
     def check(self) -> None:
         try:
             regex.compile(self.extract or "")
         except regex.error as error:
             raise SettingError("extract", f"not a regular expression: {error}") from None
+        if "math" in self._steps and not importlib.util.find_spec("math_verify"):
+            raise SettingError("normalize", "`math` needs math-verify. Install genexp with its `math` extra.")
         samples = self.generate.num_return_sequences
         if self.pass_at and not (self.generate.do_sample and all(1 <= k <= samples for k in self.pass_at)):
             raise SettingError(
@@ -42,7 +48,7 @@ class ExactMatch(GenerationEvaluator):
 
     @property
     def metrics(self) -> Mapping[str, Metric]:
-        names = ("exact_match", "token_f1", *(f"pass@{k}" for k in self._ks))
+        names = ("exact_match", "token_f1", *(f"pass@{k}" for k in self._ks), *["majority"] * self._has_majority)
         return {name: Metric(mean_of=name) for name in names} | {"truncated": Metric(None, mean_of="truncated")}
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
@@ -52,14 +58,41 @@ class ExactMatch(GenerationEvaluator):
             self._extracted(each.text, example) if _may_be_right(each, example) else None for each in prediction.answers
         ]
         given = [self._normalized(each) for each in found if each is not None]
-        samples, correct = len(found), sum(answer in expected for answer in given)
+        samples = len(found)
+
+        def is_right(answer: Expression) -> bool:
+            return any(self._same(answer, each) for each in expected)
+
+        correct = sum(map(is_right, given))
+        voters = [each for each in given if each.text or example.spec.unanswerable]
+        shown = given[0].text if found[0] is not None and "math" in self._steps else found[0]
         return {
-            **({"answer": found[0]} if self.extract else {}),
+            **({"answer": shown} if self.extract or "math" in self._steps else {}),
             "exact_match": correct / samples,
-            "token_f1": sum(max(answers.token_f1(answer, each) for each in expected) for answer in given) / samples,
+            "token_f1": sum(max(answers.token_f1(one.text, each.text) for each in expected) for one in given) / samples,
             **{f"pass@{k}": answers.pass_at_k(samples, correct, k) for k in self._ks},
+            **(
+                {"majority": int(bool(voters) and is_right(answers.most_common(voters, self._same)))}
+                if self._has_majority
+                else {}
+            ),
             "truncated": prediction.truncated,
         }
+
+    def for_samples(self, samples: Samples) -> "ExactMatch":
+        if not self._has_majority or "majority" in samples[0]:
+            return self
+        earlier = copy.copy(self)  # genexp 0.1 took no vote
+        object.__setattr__(earlier, "_votes", False)
+        return earlier
+
+    @property
+    def _has_majority(self) -> bool:
+        return self.generate.do_sample and self._votes
+
+    @property
+    def _steps(self) -> Sequence[Normalization]:
+        return (self.normalize,) if isinstance(self.normalize, str) else self.normalize
 
     @property
     def _ks(self) -> Sequence[int]:
@@ -78,8 +111,12 @@ class ExactMatch(GenerationEvaluator):
                 "It backtracks: avoid a repeat within a repeat, as in (a+)+."
             ) from None
 
-    def _normalized(self, text: str) -> str:
-        return answers.normalize(text, (self.normalize,) if isinstance(self.normalize, str) else self.normalize)
+    def _normalized(self, text: str) -> Expression:
+        text = answers.normalize(text, self._steps)
+        return read_expression(text) if "math" in self._steps else Expression([], text)
+
+    def _same(self, answer: Expression, reference: Expression) -> bool:
+        return answer.equals(reference) if "math" in self._steps else answer.text == reference.text
 
 
 def _may_be_right(answer: Answer, example: Example) -> bool:

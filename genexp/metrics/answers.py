@@ -4,13 +4,14 @@ import math
 import re
 import string
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, TypeVar
 
 import regex
 
-Normalization = Literal["lowercase", "punctuation", "articles", "whitespace", "squad", "numeric"]
+Normalization = Literal["lowercase", "punctuation", "articles", "whitespace", "squad", "numeric", "math"]
+T = TypeVar("T")
 
 EXTRACT_SECONDS = 3
 
@@ -43,6 +44,15 @@ def token_f1(prediction: str, reference: str) -> float:
     return 2 * (Counter(predicted) & Counter(expected)).total() / (len(predicted) + len(expected))
 
 
+def most_common(given: Sequence[T], same: Callable[[T, T], bool]) -> T:
+    """Of answers that are given equally often, the first."""
+    votes: dict[int, int] = {}
+    for position, answer in enumerate(given):
+        first = next((each for each in votes if same(answer, given[each])), position)
+        votes[first] = votes.get(first, 0) + 1
+    return given[max(votes, key=votes.__getitem__)]
+
+
 def pass_at_k(samples: int, correct: int, k: int) -> float:
     """The chance that k of the samples, drawn without replacement, include a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
@@ -66,4 +76,5 @@ _STEPS: dict[str, Callable[[str], str]] = {
     "whitespace": lambda text: " ".join(text.split()),
     "squad": lambda text: normalize(text, ("lowercase", "punctuation", "articles", "whitespace")),
     "numeric": _canonical_number,
+    "math": lambda text: text,  # it is a way of comparing, which has no canonical text
 }

@@ -20,6 +20,7 @@ from genexp.core import files, secrets
 from genexp.core.errors import SettingError, describe, under_key, unknown
 from genexp.core.requests import Kind
 from genexp.core.settings import build
+from genexp.core.user_code import with_whole_path
 from genexp.data.labels import as_number, label_names
 from genexp.models import tiny, vocabulary
 from genexp.models.checkpoint import INFO_NAME, open_checkpoint
@@ -88,6 +89,8 @@ class Blueprint:
     def saved_settings(self) -> dict[str, Any]:
         """What rebuilds this model's structure later, from any working folder."""
         settings = replace(self.settings, kind=self.kind)
+        if settings._target_:
+            settings = replace(settings, _target_=with_whole_path(settings._target_))
         if Path(settings.name).exists():
             settings = replace(settings, name=str(Path(settings.name).resolve()))
         if self.kind == "classifier":

@@ -20,6 +20,7 @@ from genexp.models.adapters import with_adapter
 from genexp.models.blueprint import Blueprint, missing_package
 from genexp.models.deferred import Deferred, saved_dtype
 from genexp.models.options import FsdpSettings
+from genexp.models.own_model import OwnModel
 from genexp.models.saved_weights import load_weights
 from genexp.models.sharding import shard_model
 from genexp.models.vocabulary import grow_embeddings
@@ -90,7 +91,7 @@ def _load_deferred(blueprint: Blueprint, deferred: Deferred) -> PreTrainedModel 
     adapter = json.loads((blueprint.adapter / "adapter_config.json").read_bytes()) if blueprint.adapter else {}
     reads_the_base = adapter.get("use_dora") or isinstance(adapter.get("init_lora_weights"), str)
     is_new = blueprint.new_head or settings.name == tiny.NAME
-    if is_new or reads_the_base or settings.trust_remote_code or _quantised_with(blueprint.config):
+    if is_new or reads_the_base or settings.trust_remote_code or settings._target_ or _quantised_with(blueprint.config):
         return None
     wanted = getattr(torch, settings.dtype)
     if blueprint.adapter or not blueprint.checkpoint:
@@ -112,7 +113,7 @@ def _load_deferred(blueprint: Blueprint, deferred: Deferred) -> PreTrainedModel 
 def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> tuple[PreTrainedModel, bool]:
     """Also whether no weight had to start at random."""
     settings, config, missing = blueprint.settings, copy.deepcopy(blueprint.config), []
-    auto = getattr(transformers, _AUTO_CLASSES[blueprint.kind])
+    auto = OwnModel(settings) if settings._target_ else getattr(transformers, _AUTO_CLASSES[blueprint.kind])
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     options |= {"attn_implementation": settings.attention} if settings.attention else {}
     if _quantised_with(config) in _UNPACKED:

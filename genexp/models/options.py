@@ -44,9 +44,13 @@ class ModelSettings(Settings):
     lora: LoraSettings | bool | None = None
     freeze: tuple[str, ...] = ()
     wrap: tuple[str, ...] = ()
+    _target_: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
 
     def check(self) -> None:
         self.require_at_least(1, "embedding_rows")
+        if self.arguments and not self._target_:
+            raise SettingError("arguments", "needs `_target_`, which takes them")
         if self.regression and (self.labels or self.multi_label):
             raise SettingError("regression", "a regression head has no `labels`")
         try:

@@ -1,34 +1,49 @@
 """Is the difference between two runs real? Paired bootstrap intervals, and the examples that flipped."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from genexp.core.errors import GenexpError
-from genexp.core.files import DamagedError
-from genexp.evaluation import statistics
-from genexp.evaluation.base import Evaluator, Samples
-from genexp.evaluation.registry import build_evaluators
-from genexp.reporting.summary import RunSummary, ranked, summarise, varying_overrides
+from genexp.evaluation.base import Samples
+from genexp.reporting.pairing import Side, paired, row_score
+from genexp.reporting.ranking import SEED_KEYS, rank
+from genexp.reporting.summary import RunSummary, summarise, varying_overrides
 from genexp.runs.folder import RunFolder, runs_in
-from genexp.runs.resume import saved_config
 from genexp.tracking import console
 
 _RESAMPLES = 2000
 _LONGEST_SHOWN = 120
 
 
+class _Chosen(NamedTuple):
+    summary: RunSummary
+    step: int | None = None
+    """If it was named with the run."""
+
+
 def compare_runs(folders: Sequence[Path], step: int | None) -> list[dict[str, Any]]:
-    """Each later run against the first. A sweep folder stands for its second-best run and its best."""
-    if len(folders) == 1:
-        jobs = [job for job in ranked([summarise(run) for run in runs_in(folders[0])])[0] if job.status == "finished"]
-        if len(jobs) < 2:
-            raise GenexpError("give two run folders, or a sweep with two finished jobs")
-        baseline, others = jobs[1], [jobs[0]]
-    else:
-        baseline, *others = (summarise(RunFolder(folder)) for folder in folders)
+    """Each later run against the first. A sweep folder stands for its second-best setting and its best."""
+    baseline, *others = _two_best(folders[0]) if len(folders) == 1 else map(_chosen, folders)
     return [each for other in others for each in _compare(baseline, other, step)]
+
+
+def _chosen(folder: Path) -> _Chosen:
+    path, _, step = str(folder).rpartition("@")
+    if path and step.isdecimal() and not folder.exists():
+        return _Chosen(summarise(RunFolder(Path(path))), int(step))
+    return _Chosen(summarise(RunFolder(folder)))
+
+
+def _two_best(sweep: Path) -> list[_Chosen]:
+    """With the same seed, if both settings have one in common."""
+    settings = [each.finished for each in rank([summarise(run) for run in runs_in(sweep)]).settings if each.finished]
+    settings = [[job] for job in settings[0]] if len(settings) == 1 else settings
+    if len(settings) < 2:
+        raise GenexpError("give two run folders, or a sweep with two finished jobs")
+    best = settings[0][0]
+    alike = (job for job in settings[1] if all(job.overrides.get(key) == best.overrides.get(key) for key in SEED_KEYS))
+    return [_Chosen(next(alike, settings[1][0])), _Chosen(best)]
 
 
 def print_comparison(comparison: dict[str, Any], most_flips: int) -> None:
@@ -59,73 +74,70 @@ def print_comparison(comparison: dict[str, Any], most_flips: int) -> None:
                     console.say(f"    {label}: {_short(flip[key])}")
 
 
-def _compare(a: RunSummary, b: RunSummary, step: int | None) -> list[dict[str, Any]]:
-    shared = [name for name in a.manifest["evaluators"] if a.run.sample_steps(name) and b.run.sample_steps(name)]
+def _compare(a: _Chosen, b: _Chosen, step: int | None) -> list[dict[str, Any]]:
+    def has(chosen: _Chosen, name: str) -> bool:
+        steps = chosen.summary.run.sample_steps(name)
+        return bool(steps) if chosen.step is None else chosen.step in steps
+
+    paths, manifests = [each.summary.run.path for each in (a, b)], [each.summary.manifest for each in (a, b)]
+    shared = [name for name in manifests[0]["evaluators"] if has(a, name) and has(b, name)]
     if not shared:
-        raise GenexpError(f"{a.run.path} and {b.run.path} have no evaluator's samples in common")
-    evaluators = build_evaluators({name: saved_config(a.run)["eval"][name] for name in shared})
+        for run, named, declared in (
+            (each.summary.run, each.step, each.summary.manifest["evaluators"]) for each in (a, b)
+        ):
+            steps = sorted({each for name in declared for each in run.sample_steps(name)})
+            if named is not None and named not in steps:
+                raise GenexpError(f"{run.path} was evaluated at steps {steps}, not {named}")
+        raise GenexpError(f"{paths[0]} and {paths[1]} have no evaluator's samples in common")
     for name in shared:
-        rows_a, rows_b = (each.manifest["fingerprints"][f"eval.{name}.data"]["rows"] for each in (a, b))
-        if rows_a != rows_b:
-            raise GenexpError(
-                f"eval.{name} has other data in {a.run.path} than in {b.run.path}, so they can't be paired"
-            )
-        if a.manifest["evaluators"][name] != b.manifest["evaluators"][name]:
-            raise GenexpError(f"eval.{name} has other metrics in {a.run.path} than in {b.run.path}")
-    return [_compare_evaluator(name, evaluators[name], a, b, step) for name in shared]
+        if len({each["fingerprints"][f"eval.{name}.data"]["rows"] for each in manifests}) > 1:
+            raise GenexpError(f"eval.{name} has other data in {paths[0]} than in {paths[1]}, so they can't be paired")
+        if len({_own_metrics(each["evaluators"][name]) for each in manifests}) > 1:
+            raise GenexpError(f"eval.{name} has other metrics in {paths[0]} than in {paths[1]}")
+    sides = (
+        [
+            Side(each.summary, name, _step_to_compare(each.summary, name, step if each.step is None else each.step))
+            for each in (a, b)
+        ]
+        for name in shared
+    )
+    return [_compare_sides(*each) for each in sides]
 
 
-def _compare_evaluator(
-    name: str, evaluator: Evaluator, a: RunSummary, b: RunSummary, step: int | None
-) -> dict[str, Any]:
-    steps = [_step_to_compare(each, name, step) for each in (a, b)]
-    rows = [_all_samples(each.run, name, at) for each, at in zip((a, b), steps, strict=True)]
-    values_a, values_b = (statistics.metrics_of_rows(evaluator, each) for each in rows)
-    draws_a, draws_b = (statistics.bootstrap(evaluator, each, _RESAMPLES) for each in rows)
-    metrics = {}
-    for metric, declared in evaluator.metrics.items():
-        if declared.better:
-            difference = values_b[metric] - values_a[metric]
-            paired = metric in draws_a and metric in draws_b
-            low, high = statistics.interval(draws_b[metric] - draws_a[metric]) if paired else (None, None)
-            metrics[metric] = {
-                "a": values_a[metric],
-                "b": values_b[metric],
-                "difference": difference,
-                "ci_low": low,
-                "ci_high": high,
-                "verdict": _verdict(difference, low, high, declared.better),
-            }
-    deciding = next((each for each in evaluator.metrics.values() if each.mean_of and each.better), None)
+def _own_metrics(declared: dict[str, Any]) -> frozenset[str]:
+    return frozenset(
+        name for name in declared if name != "majority" and not name.startswith(("by/", "macro/", "unseen/"))
+    )
+
+
+def _compare_sides(a: Side, b: Side) -> dict[str, Any]:
+    rows, evaluator = [a.rows(), b.rows()], a.evaluator(plugins=True)
+    draws_a, draws_b = (
+        {**each.saved_draws(), **(each.fresh_draws(evaluator, _RESAMPLES) if evaluator else {})} for each in (a, b)
+    )
+    metrics = paired(a, b, (draws_a, draws_b))
+    for mark, prefixes in (("seen_in_training", ("unseen/",)), ("group", ("by/", "macro/"))):
+        if any(
+            row_a.get(mark) != row_b.get(mark) for row_a, row_b in zip(*rows, strict=True)
+        ):  # then those are other rows
+            metrics = {name: each for name, each in metrics.items() if not name.startswith(prefixes)}
+    score = row_score(a.summary.manifest["evaluators"][a.name], rows[0][0])
+    both = [a.summary, b.summary]
     return {
-        "evaluator": name,
+        "evaluator": a.name,
         "n": len(rows[0]),
         **{
-            side: {"run": str(each.run.path), "step": at, "differs_by": _own_overrides(each, [a, b])}
-            for side, each, at in zip("ab", (a, b), steps, strict=True)
+            label: {
+                "run": str(side.summary.run.path),
+                "step": side.step,
+                "differs_by": _own_overrides(side.summary, both),
+            }
+            for label, side in zip("ab", (a, b), strict=True)
         },
         "metrics": metrics,
-        "flipped_by": deciding and deciding.mean_of,
-        "flips": _flips(rows[0], rows[1], str(deciding.mean_of), deciding.better == "higher") if deciding else [],
+        "flipped_by": score and score[0],
+        "flips": _flips(rows[0], rows[1], *score) if score else [],
     }
-
-
-def _all_samples(run: RunFolder, name: str, step: int) -> list[dict[str, Any]]:
-    rows = run.samples(name, step)
-    counts = [event[f"eval/{name}/n"] for event in run.events() if f"eval/{name}/n" in event]
-    if counts and len(rows) != counts[-1]:
-        raise DamagedError(run.samples_path(name, step), f"is damaged: it has {len(rows)} of {counts[-1]} rows")
-    return rows
-
-
-def _verdict(difference: float, low: float | None, high: float | None, better: str) -> str:
-    if math.isnan(difference):
-        return "not a number"
-    if low is None or high is None or math.isnan(low + high):
-        return "no interval"
-    if low <= 0 <= high:
-        return "within noise"
-    return "B is better" if (low > 0) == (better == "higher") else "A is better"
 
 
 def _own_overrides(summary: RunSummary, both: list[RunSummary]) -> list[str]:
@@ -142,15 +154,16 @@ def _step_to_compare(summary: RunSummary, name: str, asked: int | None) -> int:
 
 def _flips(rows_a: Samples, rows_b: Samples, field: str, higher: bool) -> list[dict[str, Any]]:
     """The examples whose score changed, the largest change first."""
-    changed = [(a, b) for a, b in zip(rows_a, rows_b, strict=True) if abs(a[field] - b[field]) > 1e-9]
+    scored = ((a, b) for a, b in zip(rows_a, rows_b, strict=True) if None not in (a[field], b[field]))
+    changed = [(a, b) for a, b in scored if abs(a[field] - b[field]) > 1e-9]
     return [
         {
             "index": a["index"],
             "better": "b" if (b[field] > a[field]) == higher else "a",
             "prompt": a["prompt"],
-            "references": a["references"],
-            "a": a["prediction"],
-            "b": b["prediction"],
+            "references": a.get("reference_calls") or a["references"],
+            "a": a.get("predicted_calls") or a["prediction"],
+            "b": b.get("predicted_calls") or b["prediction"],
         }
         for a, b in sorted(changed, key=lambda pair: -abs(pair[0][field] - pair[1][field]))
     ]

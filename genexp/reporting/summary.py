@@ -1,12 +1,12 @@
 """A run in a few figures, whether or not it has finished."""
 
-import math
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from genexp.core.errors import GenexpError
 from genexp.runs.config import EarlyStopping, Objective
-from genexp.runs.folder import RunFolder
+from genexp.runs.folder import Event, RunFolder, metrics_in
+from genexp.runs.later import all_events, whole_manifest
 from genexp.runs.selection import Selection
 
 
@@ -20,6 +20,13 @@ class RunSummary:
     best_step: int | None
     best: dict[str, float]
     """Every metric at the selected step."""
+    events: list[Event]
+    """Also those of `evaluate`."""
+
+    @property
+    def selected(self) -> dict[str, float]:
+        """At the selected step where it was measured there, and otherwise the last."""
+        return self.final | self.best
 
     @property
     def objective(self) -> float | None:
@@ -42,9 +49,9 @@ class RunSummary:
 
 
 def summarise(run: RunFolder) -> RunSummary:
-    manifest, results, events = run.manifest(), run.results(), run.events()
+    manifest, results, events = whole_manifest(run), run.results(), all_events(run)
     status = manifest.get("status", "running")
-    if status == "running" and not _is_locked(run):
+    if status == "running" and not run.is_locked():
         status = "finished" if results else "killed"
     best_step = None
     if results and results["best"]:
@@ -52,39 +59,20 @@ def summarise(run: RunFolder) -> RunSummary:
     elif select := manifest["select"]:
         _, instance, metric = select["metric"].split("/", 2)
         selection = Selection(Objective(instance, metric, select["better"]), EarlyStopping())
-        for event in events:
+        for event in run.events():
             selection.update(event["step"], event)
         best_step = selection.best_step
     step = results["step"] if results else events[-1]["step"] if events else None
-    best = {} if best_step is None else run.latest_metrics(best_step)
-    return RunSummary(run, manifest, status, step, run.latest_metrics(), best_step, best)
+    best = {} if best_step is None else metrics_in(events, best_step)
+    return RunSummary(run, manifest, status, step, metrics_in(events), best_step, best, events)
 
 
-def ranked(summaries: list[RunSummary]) -> tuple[list[RunSummary], str | None]:
-    """Finished runs first, best first, and the metric that decided: `select`, or else the first one declared."""
-    selects = [each.manifest["select"] for each in summaries if each.manifest["select"]]
-    declared = [(key, better) for each in summaries for key, better in each.declared.items()]
-    if not declared:
-        return summaries, None
-    key, better = (selects[0]["metric"], selects[0]["better"]) if selects else declared[0]
-
-    def place(summary: RunSummary) -> tuple[bool, float]:
-        value = (summary.best or summary.final).get(key, math.nan)
-        return summary.status != "finished", math.inf if math.isnan(value) else -value if better == "higher" else value
-
-    return sorted(summaries, key=place), key
+def deciding_metric(summaries: list[RunSummary]) -> tuple[str, str] | None:
+    """With its direction: `select`, or else the first one declared."""
+    selects = ((each["metric"], each["better"]) for summary in summaries if (each := summary.manifest["select"]))
+    return next(itertools.chain(selects, *(each.declared.items() for each in summaries)), None)
 
 
 def varying_overrides(summaries: list[RunSummary]) -> list[str]:
     keys = dict.fromkeys(key for each in summaries for key in each.overrides)
     return [key for key in keys if len({each.overrides.get(key) for each in summaries}) > 1]
-
-
-def _is_locked(run: RunFolder) -> bool:
-    if not (run / ".lock").exists():
-        return False
-    try:
-        with run.lock():
-            return False
-    except GenexpError:
-        return True

@@ -18,7 +18,18 @@ def about_evaluator(name: str, metrics: Mapping[str, float]) -> list[str]:
             f"eval.{name}: {count:,.0f} rows don't fit the model and were cut or left out, and {metrics['n']:,.0f} "
             "are scored. Its scores are not those of the whole data."
         )
+    if metrics.get("unparsed", 0) >= _LARGE_SHARE:
+        concerns.append(
+            f"eval.{name}: {metrics['unparsed']:.0%} of the verdicts can't be read, and the score is without them."
+        )
     return concerns
+
+
+def about_overlap(name: str, metrics: Mapping[str, float]) -> list[str]:
+    if not (seen := metrics.get("seen_in_training")):
+        return []
+    rest = "Its `unseen/` metrics leave them out." if seen < metrics["n"] else "Nothing is held out."
+    return [f"eval.{name}: {seen:,.0f} of its {metrics['n']:,.0f} rows occur in the training data. {rest}"]
 
 
 def about_training_data(counts: Mapping[str, int]) -> list[str]:

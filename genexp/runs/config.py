@@ -1,14 +1,15 @@
 """The typed schema of a run's config. docs/configuration.md describes every key."""
 
 import functools
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from genexp.core.errors import SettingError, unknown
 from genexp.core.settings import Settings, build
 from genexp.data.spec import DataSpec
-from genexp.evaluation.base import Evaluator
+from genexp.evaluation.base import Evaluator, Metric
 from genexp.evaluation.registry import build_evaluators
 from genexp.models.options import FsdpSettings, ModelSettings
 from genexp.runs.trainer_fields import check_trainer
@@ -77,6 +78,7 @@ class RunConfig(Settings):
     launch: LaunchSettings = field(default_factory=LaunchSettings)
     trainer: dict[str, Any] = field(default_factory=dict)
     data: DataSpec = field(default_factory=DataSpec)
+    vars: dict[str, Any] = field(default_factory=dict)
     eval: dict[str, Any] = field(default_factory=dict)
     wandb: WandbSettings = field(default_factory=WandbSettings)
 
@@ -97,6 +99,8 @@ class RunConfig(Settings):
             raise SettingError("data.path", "training needs data. Set it, or start from +experiment=smoke")
         if self.objective is None and self.early_stopping.patience:
             raise SettingError("early_stopping.patience", "needs `select`, the metric to watch")
+        if self.data.mix and self.trainer.get("train_sampling_strategy") not in (None, "random", "sequential"):
+            raise SettingError("trainer.train_sampling_strategy", "would ignore the weights of data.mix")
         if self.resume and self.overwrite:
             raise SettingError("overwrite", "choose either resume or overwrite")
         if self.fsdp.enabled and self.trainer.get("torch_compile"):
@@ -104,7 +108,7 @@ class RunConfig(Settings):
 
     @property
     def has_training_data(self) -> bool:
-        return self.data.path is not None or self.data.rows is not None
+        return self.data.path is not None or self.data.rows is not None or bool(self.data.mix)
 
     @functools.cached_property
     def evaluators(self) -> dict[str, Evaluator]:
@@ -112,17 +116,32 @@ class RunConfig(Settings):
 
     @functools.cached_property
     def objective(self) -> Objective | None:
+        """As far as can be told without the data. `objective_among` has the last word."""
+        if self.select is None:
+            return None
+        named = self.select if self.select.partition("/")[0] in self.evaluators else self.select.removeprefix("eval/")
+        instance, _, name = named.partition("/")
+        evaluator = self.evaluators.get(instance)
+        subset = re.match(r"(macro|unseen)/|by/.+/", name) if evaluator and name not in evaluator.metrics else None
+        metric = evaluator and evaluator.expected_metric(name[subset.end() :] if subset else name)
+        known = {each: dict(evaluator.metrics) for each, evaluator in self.evaluators.items()}
+        return self.objective_among(known | ({instance: {name: metric}} if metric and metric.better else {}))
+
+    def objective_among(self, declared: Mapping[str, Mapping[str, Metric]]) -> Objective | None:
         if self.select is None:
             return None
         valid = {
             f"{instance}/{name}": Objective(instance, name, metric.better)
-            for instance, evaluator in self.evaluators.items()
-            for name, metric in evaluator.metrics.items()
+            for instance, metrics in declared.items()
+            for name, metric in metrics.items()
             if metric.better
         }
         objective = valid.get(self.select.removeprefix("eval/"), valid.get(self.select))
         if objective is None:
-            raise SettingError("select", unknown("metric", self.select, valid))
+            advice = " There are `unseen` metrics only if some rows, but not all, are training rows." * (
+                "unseen/" in self.select
+            )
+            raise SettingError("select", unknown("metric", self.select, valid) + advice)
         if self.mode == "train" and self.evaluators[objective.instance].every == "end":
             raise SettingError(
                 "select", f"eval.{objective.instance} runs only at the end, so it can't pick a checkpoint"
@@ -131,4 +150,12 @@ class RunConfig(Settings):
 
 
 def parse_config(values: Mapping[str, Any]) -> RunConfig:
+    model = values.get("model")
+    if isinstance(model, Mapping) and model.get("_target_"):  # its arguments stand beside it
+        own = {each.name for each in fields(ModelSettings)}
+        arguments = {name: value for name, value in model.items() if name not in own}
+        model = {name: model[name] for name in model.keys() & own} | {
+            "arguments": model.get("arguments", {}) | arguments
+        }
+        values = {**values, "model": model}
     return build(RunConfig, values)

@@ -3,11 +3,12 @@
 import fcntl
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
@@ -16,7 +17,8 @@ from genexp.core.errors import GenexpError
 
 Event = dict[str, Any]
 
-SET_ASIDE = "set_aside"
+SET_ASIDE, LATER = "set_aside", "evaluated_later"
+_LOCK_TRIES = 10
 
 # Between these two lines, a config that has lost its end can be told from one that is merely short.
 _CONFIG_START, _CONFIG_END = "# The resolved config of a genexp run.\n", "# End of the config.\n"
@@ -25,12 +27,13 @@ _CONFIG_START, _CONFIG_END = "# The resolved config of a genexp run.\n", "# End 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    manifest_name: ClassVar[str] = "run.json"
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
 
     def exists(self) -> bool:
-        return (self / "run.json").is_file()
+        return (self / self.manifest_name).is_file()
 
     def is_genexps(self) -> bool:
         """Other programs write a run.json too."""
@@ -46,11 +49,22 @@ class RunFolder:
         except OSError as error:
             raise GenexpError(f"can't use {self.path} as a run folder: {error}") from None
         with stream:
-            try:
-                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise GenexpError(f"{self.path} is in use by a running job") from None
+            for _ in range(_LOCK_TRIES):  # `is_locked` holds it for an instant
+                with suppress(BlockingIOError):
+                    fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.02)
+            else:
+                raise GenexpError(f"{self.path} is in use by a running job")
             yield stream.fileno()
+
+    def is_locked(self) -> bool:
+        try:
+            with (self / ".lock").open() as stream:
+                fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def config(self) -> dict[str, Any]:
         path = self / "config.yaml"
@@ -71,10 +85,10 @@ class RunFolder:
     def manifest(self) -> dict[str, Any]:
         if not self.exists():
             raise GenexpError(f"{self.path} is not a run folder: it has no run.json")
-        return files.read_versioned(self / "run.json")
+        return files.read_versioned(self / self.manifest_name)
 
     def write_manifest(self, **values: Any) -> None:
-        files.write_json(self / "run.json", {"format_version": files.FORMAT_VERSION, **values})
+        files.write_json(self / self.manifest_name, {"format_version": files.FORMAT_VERSION, **values})
 
     def update_manifest(self, **values: Any) -> None:
         self.write_manifest(**self.manifest() | values)
@@ -96,9 +110,13 @@ class RunFolder:
             raise files.write_error(path, error) from error
 
     def latest_metrics(self, step: int | None = None) -> dict[str, float]:
-        """Each evaluation metric's last value, or its value at `step`."""
-        events = (event for event in self.events() if step in (None, event.get("selected_step", event["step"])))
-        return {key: value for event in events for key, value in event.items() if key.startswith("eval/")}
+        return metrics_in(self.events(), step)
+
+    def step_files(self, instance: str, step: int) -> list[Path]:
+        return [each(instance, step) for each in (self.samples_path, self.tables_path, self.resamples_path)]
+
+    def resamples_path(self, instance: str, step: int) -> Path:
+        return self.path / "resamples" / instance / f"step-{step}.json"
 
     def samples_path(self, instance: str, step: int) -> Path:
         return self.path / "samples" / instance / f"step-{step}.jsonl"
@@ -121,6 +139,17 @@ class RunFolder:
     def wandb_folders(self) -> list[Path]:
         """One for each time that the run was started."""
         return sorted((self / "wandb").glob(f"*run-*-{self.manifest()['wandb_id']}"))
+
+
+def metrics_in(events: Iterable[Event], step: int | None = None) -> dict[str, float]:
+    """Each evaluation metric's last value, or its value at `step`."""
+    wanted = (event for event in events if step in (None, event.get("selected_step", event["step"])))
+    return {key: value for event in wanted for key, value in event.items() if key.startswith("eval/")}
+
+
+def evaluated_in(events: Iterable[Event]) -> set[tuple[str, int]]:
+    """Each evaluator's name with each of its steps."""
+    return {(key.split("/")[1], event["step"]) for event in events for key in event if key.startswith("eval/")}
 
 
 def read_events(path: Path, strict: bool = True) -> list[Event]:

@@ -15,7 +15,8 @@ from genexp.data.spec import DataSpec, Source
 from genexp.models.checkpoint import own_files
 from genexp.runs import checkpoints
 from genexp.runs.config import RunConfig
-from genexp.runs.folder import SET_ASIDE, RunFolder
+from genexp.runs.folder import LATER, SET_ASIDE, RunFolder
+from genexp.runs.later import LaterRecord, whole_manifest
 
 _EXPORTS = ("model", "merged")
 _WORK = ("metrics.jsonl", "results.json", "samples", "tables", "checkpoints", SET_ASIDE, *_EXPORTS)
@@ -50,7 +51,11 @@ def clear(run: RunFolder, config: RunConfig) -> None:
     """Delete an earlier run's files, apart from run.json, which keeps the folder a run's."""
     if not run.exists():
         return
-    doomed = [*_work_in(run.path, run), *_records(run)]
+    doomed, later = [*_work_in(run.path, run), *_records(run)], LaterRecord.of(run)
+    if later.is_locked():
+        raise GenexpError(f"{run.path} is in use by `evaluate`")
+    if later.exists():
+        doomed += [*_records(later), later / later.manifest_name]
     resolved = {path.resolve() for path in doomed}
     for name, paths in _inputs(config):
         if resolved.intersection(map(Path.resolve, paths)):
@@ -59,9 +64,13 @@ def clear(run: RunFolder, config: RunConfig) -> None:
 
 
 def _work_in(root: Path, run: RunFolder) -> Iterator[Path]:
-    manifest = run.manifest()
-    yield from (path for path in (root / "results.json", root / "metrics.jsonl") if path.is_file())
-    for kind in ("samples", "tables"):
+    manifest = whole_manifest(run)
+    yield from (
+        path
+        for path in (root / "results.json", root / "metrics.jsonl", root / LATER / "metrics.jsonl")
+        if path.is_file()
+    )
+    for kind in ("samples", "tables", "resamples"):
         for instance in manifest.get("evaluators", ()):
             yield from (path for path in (root / kind / instance).glob("*") if _STEP_FILE.fullmatch(path.name))
     for folder in checkpoints.folders_in(root):
@@ -94,7 +103,7 @@ def _inputs(config: RunConfig) -> Iterator[tuple[str, Iterable[Path]]]:
         adapter = Path(config.model.name).expanduser() / "adapter_config.json"
         models.append(json.loads(adapter.read_bytes())["base_model_name_or_path"] or "")
     yield from ((name, files.saved_files(Path(name).expanduser())) for name in models if name)
-    for spec in (config.data, *(each.data for each in config.evaluators.values())):
+    for spec in (*(part.spec for part in config.data.parts), *(each.data for each in config.evaluators.values())):
         yield from _data_inputs(spec)
 
 

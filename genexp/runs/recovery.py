@@ -1,6 +1,7 @@
 """Where a run continues from. Everything is checked before anything is touched, and nothing is deleted."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from genexp.core import files
 from genexp.core.errors import GenexpError
 from genexp.models.checkpoint import Checkpoint, open_checkpoint
 from genexp.runs import checkpoints
-from genexp.runs.folder import SET_ASIDE, Event, RunFolder, read_events, write_events
+from genexp.runs.folder import SET_ASIDE, Event, RunFolder, evaluated_in, read_events, write_events
+from genexp.runs.later import LaterRecord, whole_manifest
 
 log = logging.getLogger(__name__)
 
@@ -44,26 +46,33 @@ def find_restart(run: RunFolder) -> Restart:
 
 def rewind(run: RunFolder, restart: Restart) -> None:
     """Set aside all that followed the checkpoint, because the resumed run does it again."""
+    added = LaterRecord.of(run)
+    with added.writing() if added.exists() else nullcontext():
+        _rewind(run, restart, added)
+    checkpoints.remove_unfinished(run.path)
+
+
+def _rewind(run: RunFolder, restart: Restart, added: LaterRecord) -> None:
     step = restart.checkpoint.step if restart.checkpoint else -1
-    evaluated = {
-        (key.split("/")[1], event["step"]) for event in restart.events for key in event if key.startswith("eval/")
-    }
+    still_true = [event for event in read_events(added / "metrics.jsonl", strict=False) if event["step"] <= step]
+    evaluated = evaluated_in([*restart.events, *still_true])
     later = [run / "results.json"]
-    for instance in run.manifest()["evaluators"]:
+    for instance in whole_manifest(run)["evaluators"]:
         for each in run.sample_steps(instance):
             if (instance, each) not in evaluated:
-                later += [run.samples_path(instance, each), run.tables_path(instance, each)]
+                later += run.step_files(instance, each)
     later += [folder for folder in checkpoints.folders_in(run.path) if checkpoints.step_of(folder) > step]
-    record = run / "metrics.jsonl"
-    if _differs(record, restart.events):
-        later.append(record)
+    records = {run / "metrics.jsonl": restart.events} | (
+        {added / "metrics.jsonl": still_true} if added.exists() else {}
+    )
+    later += [path for path, events in records.items() if _differs(path, events)]
     if later := [path for path in later if path.exists()]:
-        target = _set_aside(run, later)
+        target = set_aside(run, later)
         for problem in restart.damage:
             log.warning("%s. Going on from step %d. What came later is in %s.", problem, step, target)
-    if not record.exists():
-        write_events(record, restart.events)
-    checkpoints.remove_unfinished(run.path)
+    for path, events in records.items():
+        if not path.exists():
+            write_events(path, events)
 
 
 def _events_before(checkpoint: Checkpoint, run: RunFolder, damage: list[str]) -> list[Event]:
@@ -84,7 +93,7 @@ def _differs(record: Path, events: list[Event]) -> bool:
     return len(lines) != len(events) or repr(read_events(record, strict=False)) != repr(events)
 
 
-def _set_aside(run: RunFolder, paths: list[Path]) -> Path:
+def set_aside(run: RunFolder, paths: list[Path]) -> Path:
     numbers = [int(each.name) for each in (run / SET_ASIDE).glob("*") if each.name.isdecimal()]
     target = run / SET_ASIDE / str(max(numbers, default=0) + 1)
     for path in paths:

@@ -10,19 +10,21 @@ from typing import Any
 from genexp.core.errors import GenexpError
 from genexp.core.files import DamagedError
 from genexp.core.secrets import REDACTED, redact
+from genexp.core.user_code import with_whole_path
 from genexp.models.checkpoint import open_checkpoint
 from genexp.runs.checkpoints import checkpoint_path
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
 
-_PATH_KEYS = ("path", "target_path", "prediction_path", "image_root")
+_PATH_KEYS = ("path", "target_path", "prediction_path", "image_root", "include_path")
+_CODE_KEYS = ("._target_", ".function", ".loss", ".optimizer", ".callbacks")
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.num_train_epochs", "early_stopping.patience", "early_stopping.min_delta")
 # These don't change what is learned or how it is scored. Data is judged by its content, not by where it lies.
 _FREE = re.compile(
-    r"""resume | overwrite | (launch|wandb|fsdp|early_stopping)\..*
+    r"""resume | overwrite | (launch|wandb|fsdp|early_stopping|vars)\..*
     | model\.(wrap|attention|lora\.merge|export_dtype|fast_training)
-    | (eval\.[^.]+\.)?data\.(fewshot\.)?(path|target_path|prediction_path|image_root)
-    | eval\.[^.]+\.(batch_size|every|bootstrap|_target_)
+    | (eval\.[^.]+\.)?data\.(mix\.\d+\.)?(fewshot\.)?(path|target_path|prediction_path|image_root)
+    | eval\.[^.]+\.(batch_size|every|bootstrap|_target_|keep_columns|include_path|concurrency|timeout|retries)
     | trainer\.( max_steps | num_train_epochs | per_device_train_batch_size | gradient_accumulation_steps
                | (logging|save|eval|ddp|hub|log)_.* | report_to | run_name | disable_tqdm
                | dataloader_(?!drop_last).* | (activation|gradient)_checkpointing.* )""",
@@ -33,13 +35,16 @@ _FREE = re.compile(
 def saved_config(run: RunFolder) -> dict[str, Any]:
     """The run's config, with relative paths still pointing where they did if the working folder has changed."""
     started_in = Path(run.manifest()["working_folder"])
+    return run.config() if started_in == Path.cwd() else relocated(run.config(), started_in)
 
+
+def relocated(values: dict[str, Any], started_in: Path) -> dict[str, Any]:
     def relocate(value: Any, key: str) -> Any:
         if isinstance(value, dict):
             return {name: relocate(each, f"{key}.{name}") for name, each in value.items()}
         if isinstance(value, list):
             return [relocate(each, key) for each in value]
-        if not isinstance(value, str) or started_in == Path.cwd():
+        if not isinstance(value, str):
             return value
         is_path = (
             key == ".model.name"
@@ -48,22 +53,28 @@ def saved_config(run: RunFolder) -> dict[str, Any]:
         )
         there = started_in / value
         # A plugin's file is followed by its class, and a data path may be a glob.
-        file = Path(str(there).rpartition(":")[0]) if key.endswith("._target_") and ".py:" in value else None
+        file = Path(str(there).rpartition(":")[0]) if key.endswith(_CODE_KEYS) and ".py:" in value else None
         found = file.exists() if file else is_path and (there.exists() or glob.glob(str(there), recursive=True))
         return str(there) if found else value
 
-    return dict(relocate(run.config(), ""))
+    return dict(relocate(values, ""))
 
 
 def check_compatible(run: RunFolder, config: RunConfig) -> None:
-    before, after = _then_and_now(run, config)
-    changed = [
-        f"{key} ({before.get(key)!r} -> {after.get(key)!r})"
+    if changed := changes(parse_config(saved_config(run)), config):
+        raise GenexpError(
+            f"can't resume {run.path} with a changed config: {', '.join(changed.values())}. Start a new run."
+        )
+
+
+def changes(then: RunConfig, now: RunConfig) -> dict[str, str]:
+    """Each key whose change matters, with that change in words."""
+    before, after = _flat(then), _flat(now)
+    return {
+        key: f"{key} ({before.get(key)!r} -> {after.get(key)!r})"
         for key in sorted(before.keys() | after.keys())
         if before.get(key) != after.get(key) and not _FREE.fullmatch(key) and REDACTED not in str(before.get(key))
-    ]
-    if changed:
-        raise GenexpError(f"can't resume {run.path} with a changed config: {', '.join(changed)}. Start a new run.")
+    }
 
 
 def is_done(run: RunFolder, config: RunConfig) -> bool:
@@ -88,7 +99,7 @@ def check_can_go_further(run: RunFolder, config: RunConfig) -> None:
 
 
 def check_secrets_given(values: Mapping[str, Any]) -> None:
-    for key, value in _leaves(values):
+    for key, value in leaves(values):
         if isinstance(value, str) and REDACTED in value and key != "trainer.hub_token":
             raise GenexpError(f"{key} is a secret, so it was not saved. Give it again on the command line.")
 
@@ -111,14 +122,24 @@ def _flat(config: RunConfig) -> dict[str, Any]:
         name: {"type": type(evaluator).__name__, **dataclasses.asdict(evaluator)}
         for name, evaluator in config.evaluators.items()
     }
+    values["data"]["mix"] = dict(enumerate(values["data"]["mix"]))
     if Path(config.model.name).exists():
         values["model"]["name"] = str(Path(config.model.name).resolve())
-    return dict(_leaves(redact(values)))
+    return {key: _with_whole_paths(value) for key, value in leaves(redact(values))}
 
 
-def _leaves(values: Mapping[str, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
+def _with_whole_paths(value: Any) -> Any:
+    """The user's code is the same code from any working folder."""
+    if isinstance(value, list | tuple):
+        return [_with_whole_paths(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _with_whole_paths(each) for key, each in value.items()}
+    return with_whole_path(value) if isinstance(value, str) else value
+
+
+def leaves(values: Mapping[str, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from _leaves(value, f"{parent}{key}.")
+            yield from leaves(value, f"{parent}{key}.")
         else:
             yield f"{parent}{key}", value

@@ -11,14 +11,14 @@ class Selection:
     """Every rank sees the same metrics, so every rank decides alike."""
 
     def __init__(self, objective: Objective | None, stopping: EarlyStopping) -> None:
-        self._objective, self._stopping = objective, stopping
+        self.objective, self._stopping = objective, stopping
         self.best_step: int | None = None
         self.best_value: float | None = None
         self.waited = 0
 
     def update(self, step: int, metrics: Mapping[str, float]) -> bool:
         """Whether this step is the new best. A tie goes to the earlier step, unless that is the untrained model."""
-        objective, value = self._objective, self.value_in(metrics)
+        objective, value = self.objective, self.value_in(metrics)
         if objective is None or value is None:
             return False
         if self.best_value is None:
@@ -32,7 +32,7 @@ class Selection:
 
     def value_in(self, metrics: Mapping[str, float]) -> float | None:
         """`metrics` go by their logged names."""
-        return metrics.get(self._objective.key) if self._objective else None
+        return metrics.get(self.objective.key) if self.objective else None
 
     @property
     def exhausted(self) -> bool:

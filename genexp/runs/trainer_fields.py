@@ -29,6 +29,7 @@ _MANAGED = {
     "push_to_hub": "`hf upload` on the run's model folder",
     "auto_find_batch_size": "gradient_accumulation_steps",
 }
+USER_CODE_KEYS = ("_target_", "callbacks", "optimizer", "loss")
 _PLAIN_TYPES: dict[str, Any] = {"int": int, "float": float, "bool": bool, "str": str, "None": None}
 
 
@@ -50,8 +51,10 @@ def as_installed(name: str) -> str:
 def check_trainer(values: Mapping[str, Any]) -> None:
     for given, value in values.items():
         key, name = f"trainer.{given}", as_installed(given)
+        if name in USER_CODE_KEYS or (name not in trainer_fields() and values.get("_target_")):
+            continue  # the ranks check these, against the user's own signatures
         if name not in trainer_fields():
-            raise SettingError(key, unknown("key", name, trainer_fields()))
+            raise SettingError(key, unknown("key", name, [*trainer_fields(), *USER_CODE_KEYS]))
         if name in _MANAGED and value not in (None, False):
             raise SettingError(key, f"genexp manages this. Use {_MANAGED[name]}.")
         options = trainer_fields()[name].split(" | ")

@@ -62,8 +62,8 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str |
 
 
 def progress_bar(name: str, total: int, hidden: bool = False, **options: Any) -> Any:
-    """Drawn only on a terminal. In a log file, the lines for each event show the progress."""
-    shape = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total} [{elapsed}<{remaining}]"
+    """Drawn only on a terminal."""
+    shape = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_fmt}]"
     hidden = hidden or not _speaks or not _errors().isatty()
     return tqdm(
         desc=name,

@@ -1,6 +1,7 @@
 """One wandb run that mirrors metrics.jsonl. Nothing that goes wrong here ends the job, or holds it up."""
 
 import atexit
+import functools
 import logging
 import os
 import queue
@@ -13,7 +14,7 @@ from unittest import mock
 
 from genexp.core.errors import describe
 from genexp.core.settings import build
-from genexp.evaluation.base import Table
+from genexp.evaluation.base import Metric, Table
 from genexp.evaluation.engine import Result
 from genexp.runs.config import RunConfig, WandbSettings
 from genexp.runs.folder import Event, RunFolder
@@ -58,6 +59,7 @@ class WandbMirror:
         self._not_online: str | None = None
         """Why the run is offline, if it was meant not to be."""
         self._samples: dict[str, SamplesTable] = {}
+        self._defined: set[str] = set()
         self._work: queue.SimpleQueue[tuple[str, Callable[[], object]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="genexp-wandb", daemon=True)
 
@@ -77,6 +79,11 @@ class WandbMirror:
 
     def log(self, event: Event, results: Mapping[str, Result]) -> None:
         if run := self._run:
+            for name in results.keys() - self._defined:
+                self._defined.add(name)
+                self._work.put(
+                    ("couldn't define a metric", functools.partial(self._define, run, name, results[name].declared))
+                )
             shown = {name: (each.samples[: self._config.wandb.samples], each.tables) for name, each in results.items()}
             # The step is a field. Passing it as `step=` would drop rows after a resume.
             self._work.put(("couldn't log an event", lambda: run.log(event | self._media(event["step"], shown))))
@@ -154,14 +161,13 @@ class WandbMirror:
         )
         self._run.define_metric("step", hidden=True)
         self._run.define_metric("*", step_metric="step")
-        for instance, evaluator in self._config.evaluators.items():
-            self._samples[instance] = SamplesTable(
-                [each.mean_of for each in evaluator.metrics.values() if each.mean_of]
-            )
-            for name, metric in evaluator.metrics.items():
-                if metric.better:
-                    summary = "last,max" if metric.better == "higher" else "last,min"
-                    self._run.define_metric(f"eval/{instance}/{name}", step_metric="step", summary=summary)
+
+    def _define(self, run: Any, instance: str, declared: Mapping[str, Metric]) -> None:
+        self._samples[instance] = SamplesTable([each.mean_of for each in declared.values() if each.mean_of])
+        for name, metric in declared.items():
+            if metric.better and "*" not in name:
+                summary = "last,max" if metric.better == "higher" else "last,min"
+                run.define_metric(f"eval/{instance}/{name}", step_metric="step", summary=summary)
 
     def _media(self, step: int, shown: Mapping[str, tuple[list[dict[str, Any]], dict[str, Table]]]) -> dict[str, Any]:
         media: dict[str, Any] = {}

@@ -30,7 +30,11 @@ class SamplesTable:
             columns = ["step", "index", *["image"] * with_images, "prompt", "prediction", "references", *self._scores]
             self._table = wandb.Table(columns=columns, log_mode="INCREMENTAL")
         for row in rows[:_MOST_TABLE_ROWS]:
-            texts = [row["prompt"] or "", str(row["prediction"]), "\n".join(row["references"])]
+            texts = [
+                row["prompt"] or "",
+                f"{row['prediction']}{row.get('predicted_calls', '')}",
+                "\n".join(row["references"]),
+            ]
             image = [_image(row)] if with_images else []
             self._table.add_data(step, row["index"], *image, *texts, *(row[score] for score in self._scores))
         return self._table

@@ -9,9 +9,9 @@ from transformers import TrainingArguments
 from genexp.core import ranks
 from genexp.core.errors import SettingError
 from genexp.models.checkpoint import Checkpoint
-from genexp.runs.config import RunConfig
+from genexp.runs.config import Objective, RunConfig
 from genexp.runs.folder import RunFolder
-from genexp.runs.trainer_fields import as_installed
+from genexp.runs.trainer_fields import as_installed, trainer_fields
 from genexp.training.precision import half_precision
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def training_arguments(
     config: RunConfig, run: RunFolder, device: torch.device, checkpoint: Checkpoint | None
 ) -> TrainingArguments:
     given = {as_installed(name): value for name, value in config.trainer.items() if value is not None}
-    given.pop("hub_token", None)
+    given = {name: value for name, value in given.items() if name in trainer_fields() and name != "hub_token"}
     values: dict[str, Any] = {
         "seed": config.seed,
         "eval_on_start": True,
@@ -51,10 +51,6 @@ def training_arguments(
             values[name] = "no"
     if objective := config.objective:
         values["metric_for_best_model"] = f"{objective.instance}/{objective.metric}"
-        values["greater_is_better"] = objective.better == "higher"
-        if values.get("lr_scheduler_type") in METRIC_SCHEDULES:
-            mode = "max" if objective.better == "higher" else "min"
-            values["lr_scheduler_kwargs"] = {"mode": mode, **values.get("lr_scheduler_kwargs", {})}
     elif values["save_strategy"] == "best" or values.get("lr_scheduler_type") in METRIC_SCHEDULES:
         raise SettingError("select", "this save strategy or learning-rate schedule needs a metric to watch")
     try:
@@ -64,6 +60,16 @@ def training_arguments(
     if checkpoint:
         _keep_global_batch(arguments, checkpoint)
     return arguments
+
+
+def watch(arguments: TrainingArguments, objective: Objective | None) -> None:
+    """Once the data has shown which way the metric goes."""
+    if objective:
+        arguments.metric_for_best_model = f"{objective.instance}/{objective.metric}"
+        arguments.greater_is_better = objective.better == "higher"
+        if arguments.lr_scheduler_type in METRIC_SCHEDULES:
+            mode = "max" if objective.better == "higher" else "min"
+            arguments.lr_scheduler_kwargs = {"mode": mode, **(arguments.lr_scheduler_kwargs or {})}
 
 
 def global_batch(arguments: TrainingArguments) -> int:

@@ -57,6 +57,7 @@ class Conductor(TrainerCallback):
             self._restore(self._resumed, state)
         over = state.global_step >= state.max_steps or self._context.selection.exhausted
         self._schedule.add_due(everything=over or (self._eval_on_start and not self._resumed))
+        self._context.recorder.expect(self._schedule.remaining(args, state))
         self._context.recorder.step(state.global_step, state.max_steps)
         if self._schedule.due:
             self._evaluate_and_save()
@@ -68,7 +69,13 @@ class Conductor(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         _add_epochs_end(args, state, control)
         self._context.recorder.step(state.global_step, state.max_steps)
+        # The user's callbacks run on every rank, and may ask for something on only one.
+        asked = ranks.any_of(
+            control.should_training_stop, control.should_evaluate, control.should_save, control.should_log
+        )
+        control.should_training_stop, control.should_evaluate, control.should_save, control.should_log = asked
         self._schedule.on_step_end(args, state, control)
+        self._schedule.add_due(everything=control.should_training_stop)
         self._scheduled_save, self._awaits_log = control.should_save, control.should_log
         control.should_evaluate = control.should_save = False
         if not self._awaits_log:
@@ -108,6 +115,7 @@ class Conductor(TrainerCallback):
         return GenexpError(problem + kept)
 
     def _restore(self, checkpoint: Checkpoint, state: TrainerState) -> None:
+        saving.restore_callbacks(self._trainer)
         before = TrainerState.load_from_json(str(checkpoint.path / "trainer_state.json")).max_steps
         if before != state.max_steps:
             log.warning("The learning-rate schedule now spans %d steps, not %d.", state.max_steps, before)
@@ -140,6 +148,7 @@ class Conductor(TrainerCallback):
         metrics = logged_metrics(results, prefix="eval_")
         trainer.log(dict(metrics))
         trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
+        (trainer.control.should_training_stop,) = ranks.any_of(trainer.control.should_training_stop)
         interrupted = self._stop_requested()
         if improved or interrupted or self._scheduled_save:
             self._save()

@@ -18,13 +18,13 @@ from filelock import FileLock
 from genexp.codecs.audit import CUT, SKIPPED, Audit, warn_of_unused_keys
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import files, ranks
-from genexp.core.errors import GenexpError
+from genexp.core.errors import GenexpError, under_key
 from genexp.core.requests import Encoded
 from genexp.core.version import __version__
 from genexp.data.cache import cache_folder
 from genexp.data.loading import few_shot_source
 from genexp.data.sources import content_hash, file_hash
-from genexp.data.spec import DataSpec
+from genexp.data.spec import DataSpec, MixPart
 from genexp.training.sequences import streamed, training_sequences, with_usual_columns
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,9 @@ class TrainingData:
     rows: datasets.Dataset
     fingerprint: str
     counts: dict[str, int]
+    key_files: list[Path]
+    parts: list[tuple[int, float]]
+    """The rows and the weight of each set that is mixed. They lie one after another in `rows`."""
 
 
 @dataclass(frozen=True)
@@ -55,20 +58,43 @@ class Collator:
 
 
 def prepare_dataset(spec: DataSpec, codec: Codec) -> TrainingData:
-    spec = with_usual_columns(spec, codec)
+    sets = []
+    for part in spec.parts:
+        with under_key(part.key):
+            sets.append(_prepare_one(part, codec))
+    if len(sets) == 1:
+        return sets[0]
+    counts = {name: sum(each.counts.get(name, 0) for each in sets) for one in sets for name in one.counts}
+    return TrainingData(
+        datasets.concatenate_datasets([each.rows for each in sets]),
+        "+".join(each.fingerprint for each in sets),
+        counts,
+        [path for each in sets for path in each.key_files],
+        [part for each in sets for part in each.parts],
+    )
+
+
+def _prepare_one(part: MixPart, codec: Codec) -> TrainingData:
+    spec = with_usual_columns(part.spec, codec)
     fingerprint = ranks.from_first(_fingerprint(spec) if ranks.rank() == 0 else "")
     path = cache_folder("training") / f"{_cache_key(spec, codec, fingerprint)}.arrow"
     # The first rank to get here does the work. The others wait on a lock, which unlike a collective can't time out.
     with FileLock(path.with_suffix(".lock")):
-        if not (path.exists() and path.with_suffix(".json").exists()) or _lost_its_images(path):
-            _write(spec, codec, path)
+        if not all(path.with_suffix(each).exists() for each in (".arrow", ".json", ".keys")) or _lost_its_images(path):
+            _write(spec, codec, path, part.key)
     notes = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
     for warning in notes["warnings"]:
         log.warning("%s", warning)
     rows = datasets.Dataset.from_file(str(path))
     if spec.shuffle and not spec.limit:
         rows = rows.shuffle(spec.seed, keep_in_memory=True)
-    return TrainingData(rows, fingerprint, {"train_rows": len(rows), **notes["counts"]})
+    return TrainingData(
+        rows,
+        fingerprint,
+        {"train_rows": len(rows), **notes["counts"]},
+        [path.with_suffix(".keys")],
+        [(len(rows), part.weight)],
+    )
 
 
 def _fingerprint(spec: DataSpec) -> str:
@@ -113,15 +139,20 @@ class _Warnings(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-def _write(spec: DataSpec, codec: Codec, path: Path) -> None:
+def _write(spec: DataSpec, codec: Codec, path: Path, key: str) -> None:
     log.info("Tokenising %s into %s", spec.source, path)
     partial, warnings = path.with_suffix(".partial"), _Warnings()
+    path.with_suffix(".json").unlink(missing_ok=True)  # it is written last, and so says that all is whole
     audit, written = Audit(codec, spec), 0
     logging.getLogger("genexp").addHandler(warnings)
     try:
-        warn_of_unused_keys(spec, codec, "data")
-        sequences = training_sequences(spec, codec, audit)
-        with pa.OSFile(str(partial), "wb") as sink, pa.ipc.new_stream(sink, _SCHEMA) as writer:
+        warn_of_unused_keys(spec, codec, key)
+        with (
+            path.with_suffix(".keys").open("wb") as keys,
+            pa.OSFile(str(partial), "wb") as sink,
+            pa.ipc.new_stream(sink, _SCHEMA) as writer,
+        ):
+            sequences = training_sequences(spec, codec, audit, keys)
             while batch := list(itertools.islice(sequences, _ROWS_PER_WRITE)):
                 writer.write_batch(pa.RecordBatch.from_pylist([_to_row(each) for each in batch], _SCHEMA))
                 written += len(batch)
@@ -136,9 +167,7 @@ def _write(spec: DataSpec, codec: Codec, path: Path) -> None:
     found = audit.findings
     counts = {"train_too_long": found.rows[CUT] + found.rows[SKIPPED]}
     counts |= {"train_unknown_tokens": found.unknown_tokens} if found.unknown_tokens else {}
-    files.write_json(
-        path.with_suffix(".json"), {"counts": counts, "warnings": warnings.messages + found.warnings("data")}
-    )
+    files.write_json(path.with_suffix(".json"), {"counts": counts, "warnings": warnings.messages + found.warnings(key)})
 
 
 def _to_row(sequence: Encoded) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 """genexp's evaluators in any Trainer, with no Hydra."""
 
 import functools
+import os
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
@@ -12,15 +15,14 @@ from genexp.codecs.kinds import codec_for
 from genexp.core.errors import GenexpError, SettingError, unknown
 from genexp.core.requests import EvalWeights
 from genexp.core.settings import convert
+from genexp.core.wrappers import replaced
 from genexp.evaluation.api import Evaluators
 from genexp.evaluation.engine import Result, logged_metrics, run_task
 from genexp.evaluation.registry import build_evaluators
 from genexp.evaluation.task import Task, make_tasks
 from genexp.training.cpu_fsdp import enable_fsdp_on_cpu
 from genexp.training.schedule import Schedule
-
-# Trainer insists on an evaluation dataset, and evaluators bring their own.
-_NO_DATASET: Any = ()
+from genexp.training.script_run import ScriptRun
 
 if TYPE_CHECKING:
     _Base = transformers.Trainer
@@ -43,10 +45,9 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
         evaluators: Evaluators,
         eval_weights: EvalWeights = "auto",
         reproducible: bool = False,
+        run_folder: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        if len(args) < 5 and kwargs.get("eval_dataset") is None:  # the fifth argument is the dataset
-            kwargs["eval_dataset"] = _NO_DATASET
         super().__init__(*args, **kwargs)
         if evaluators and self.processing_class is None:
             raise GenexpError("evaluators need the tokenizer. Pass it as `processing_class`.")
@@ -62,15 +63,25 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
         self._unreported: dict[str, float] = {}
         self.add_callback(self._schedule)
         self._take_direction_from_evaluator()
+        self._script_run = ScriptRun(Path(run_folder), self, self._tasks, evaluators) if run_folder else None
+        if self._script_run:
+            self.add_callback(self._script_run)
+
+    def _validate_args(self) -> None:
+        """Trainer insists on an evaluation dataset, and evaluators bring their own."""
+        with replaced(self, eval_dataset=() if self.eval_dataset is None else self.eval_dataset):
+            super()._validate_args()
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         enable_fsdp_on_cpu(self)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().train(*args, **kwargs)
-        if results := self._run_tasks(self._schedule.at_the_end()):  # on the weights that training left in the model
-            self.log(logged_metrics(results, prefix="eval_"))
+        resuming = bool(args[0] if args else kwargs.get("resume_from_checkpoint"))
+        with self._script_run.held(resuming) if self._script_run else nullcontext():
+            output = super().train(*args, **kwargs)
+            if results := self._run_tasks(self._schedule.at_the_end()):  # on the weights that training left
+                self.log(logged_metrics(results, prefix="eval_"))
         return output
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -80,7 +91,7 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
             return usual()
         tasks = self._schedule.take_due() if self.is_in_train else self._tasks
         metrics = logged_metrics(self._run_tasks(tasks), prefix=f"{kwargs.get('metric_key_prefix', 'eval')}_")
-        if self.eval_dataset is not _NO_DATASET and (self._schedule.regular or not self.is_in_train):
+        if self.eval_dataset is not None and (self._schedule.regular or not self.is_in_train):
             self._unreported = metrics
             return usual()
         self.control.should_evaluate = False
@@ -107,8 +118,12 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
             fsdp2_prepare_model(self.accelerator, self.model)  # Trainer shards only when it trains; twice is once
         if self._backend:
             self._backend.model = self.model  # Trainer may have replaced it
-        with self.accelerator.autocast():
-            return {task.name: run_task(task, self._backend) for task in tasks}
+        with self._script_run.held() if self._script_run else nullcontext():
+            with self.accelerator.autocast():
+                results = {task.name: run_task(task, self._backend) for task in tasks}
+            if self._script_run:
+                self._script_run.evaluation(results)
+        return results
 
     def _take_direction_from_evaluator(self) -> None:
         watched = (self.args.metric_for_best_model or "").removeprefix("eval_")
@@ -117,7 +132,7 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
         directions = {
             f"{task.name}/{name}": metric.better
             for task in self._tasks
-            for name, metric in task.evaluator.metrics.items()
+            for name, metric in task.declared.items()
             if metric.better and task.evaluator.every != "end"
         }
         if watched not in directions:

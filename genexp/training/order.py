@@ -1,6 +1,6 @@
 """The order of training rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,13 @@ class EpochOrder(Sampler[int], TrainerCallback):
     ranks, and so would the loss.
     """
 
-    def __init__(self, rows: int, global_batch: int, seed: int | None, drop_last: bool) -> None:
-        """With no seed, rows keep their order."""
-        self._rows, self._seed = rows, seed
+    def __init__(
+        self, parts: Sequence[tuple[int, float]], global_batch: int, seed: int | None, drop_last: bool
+    ) -> None:
+        """`parts` are the size and weight of each set. With no seed, a set's rows keep their order."""
+        self._sizes, self._seed = [size for size, _ in parts], seed
+        self._shares = np.array([weight for _, weight in parts]) / sum(weight for _, weight in parts)
+        rows = sum(self._sizes)
         self._length = (rows // global_batch if drop_last else -(-rows // global_batch)) * global_batch
         self._steps = self._length // global_batch
         self.epoch = -1
@@ -29,8 +33,25 @@ class EpochOrder(Sampler[int], TrainerCallback):
         return self._length
 
     def __iter__(self) -> Iterator[int]:
-        if self._seed is None:
-            order = np.arange(self._rows)
-        else:
-            order = np.random.default_rng([self._seed, self.epoch]).permutation(self._rows)
-        return map(int, np.resize(order, self._length))
+        if len(self._sizes) > 1:
+            return map(int, self._mixed(max(0, self.epoch) * self._length))
+        return map(int, np.resize(self._one_pass(self._sizes[0], self.epoch), self._length))
+
+    def _one_pass(self, size: int, *which: int) -> np.ndarray:
+        return np.arange(size) if self._seed is None else np.random.default_rng([self._seed, *which]).permutation(size)
+
+    def _mixed(self, start: int) -> np.ndarray:
+        """A stretch of one endless stream, in which each set comes at even intervals.
+
+        So any batch has about the right shares, and a set repeats no row before it has given all of them.
+        """
+        margin, times, rows = len(self._sizes), [], []
+        firsts = np.maximum(0, np.floor((start - margin) * self._shares)).astype(int)
+        for number, (size, share, first) in enumerate(zip(self._sizes, self._shares, firsts, strict=True)):
+            draws = np.arange(first, int((start + self._length + margin) * share) + 1)
+            passes = range(first // size, draws[-1] // size + 1)
+            order = np.concatenate([self._one_pass(size, number, each) for each in passes])
+            rows.append(sum(self._sizes[:number]) + order[draws - passes[0] * size])
+            times.append((draws + 0.5) / share)
+        stream = np.concatenate(rows)[np.argsort(np.concatenate(times), kind="stable")]
+        return stream[start - firsts.sum() :][: self._length]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import Trainer
+from transformers.trainer_callback import ExportableState
 
 from genexp.core import files, heartbeat, ranks
 from genexp.core.wrappers import base_of
@@ -26,6 +27,8 @@ def write_checkpoint(trainer: Trainer, blueprint: Blueprint, run: RunFolder, pat
         if ranks.rank() == 0:
             torch.save(trainer.lr_scheduler.state_dict(), partial / "scheduler.pt")
             trainer._save_scaler(str(partial))
+            states = {key: each.state() for key, each in _stateful(trainer).items()}
+            trainer.state.stateful_callbacks = trainer.state.stateful_callbacks | states
             trainer.state.save_to_json(str(partial / "trainer_state.json"))
             blueprint.config.save_pretrained(partial)
             blueprint.processor.save_pretrained(partial)
@@ -46,3 +49,14 @@ def load_optimizer_and_scheduler(trainer: Trainer, path: Path) -> None:
     with heartbeat.timed(False):
         saved_weights.load_optimizer(trainer.model, trainer.optimizer, path)
         trainer.lr_scheduler.load_state_dict(torch.load(path / "scheduler.pt", weights_only=True))
+
+
+def restore_callbacks(trainer: Trainer) -> None:
+    for key, callback in _stateful(trainer).items():
+        for name, value in trainer.state.stateful_callbacks.get(key, {}).get("attributes", {}).items():
+            setattr(callback, name, value)
+
+
+def _stateful(trainer: Trainer) -> dict[str, ExportableState]:
+    found = (each for each in trainer.callback_handler.callbacks if isinstance(each, ExportableState))
+    return {f"{type(each).__name__} {number}": each for number, each in enumerate(found)}

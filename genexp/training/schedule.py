@@ -1,5 +1,6 @@
 """Which evaluators are due at a step."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,14 @@ class Schedule(TrainerCallback):
 
     def at_the_end(self) -> list[Task]:
         return [task for task in self.tasks if task.evaluator.every == "end"]
+
+    def remaining(self, args: TrainingArguments, state: TrainerState) -> dict[str, int]:
+        """About how often each evaluator runs after this step."""
+        by_strategy = {"steps": state.eval_steps, "epoch": state.max_steps / max(1, state.num_train_epochs)}
+        regular = by_strategy.get(getattr(args.eval_strategy, "value", args.eval_strategy)) or state.max_steps
+        intervals = {task.name: task.evaluator.every or regular for task in self.tasks}
+        left = state.max_steps - state.global_step
+        return {name: 1 if isinstance(each, str) else math.ceil(left / each) for name, each in intervals.items()}
 
     def add_due(self, *, step: int | None = None, regular: bool = False, everything: bool = False) -> None:
         for task in self.tasks:

@@ -1,7 +1,9 @@
 """From training examples to the sequences that carry loss."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import IO
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from genexp.data.example import Example
 from genexp.data.images import check_image
 from genexp.data.labels import LEFT_UNLABELLED, UNLABELLED, as_number, class_names, label_names, minus_one_is_a_class
 from genexp.data.loading import iter_examples, with_default_columns
+from genexp.data.overlap import training_keys
 from genexp.data.spec import CAPTION_COLUMNS, DataSpec, label_columns
 from genexp.models.blueprint import DataLabels
 from genexp.runs.config import RunConfig
@@ -29,7 +32,10 @@ def streamed(spec: DataSpec) -> Iterator[Example]:
     return iter_examples(replace(spec, shuffle=spec.shuffle and bool(spec.limit)))
 
 
-def training_sequences(spec: DataSpec, codec: Codec, audit: Audit | None = None) -> Iterator[Encoded]:
+def training_sequences(
+    spec: DataSpec, codec: Codec, audit: Audit | None = None, keys: IO[bytes] | None = None
+) -> Iterator[Encoded]:
+    """`keys` gets what is needed to find an evaluation's rows among these."""
     spec = with_usual_columns(spec, codec)
     audit = audit or Audit(codec, spec)
     if isinstance(codec, ClassifierCodec):
@@ -37,21 +43,22 @@ def training_sequences(spec: DataSpec, codec: Codec, audit: Audit | None = None)
             raise GenexpError("a classifier trains on `text` and `label`")
     elif not (spec.target or spec.messages):
         if spec.text and not spec.prompt and isinstance(codec, CausalCodec) and not spec.image:
-            return _blocks(_encoded(spec, codec, audit), _block_size(spec, codec), spec.packing)
+            return _blocks(_encoded(spec, codec, audit, keys), _block_size(spec, codec), spec.packing)
         plain_text = ", or `text`" if isinstance(codec, CausalCodec) else ""
         raise GenexpError(f"a {codec.kind} model trains on `prompt` and `target`, or `messages`{plain_text}")
-    return _encoded(spec, codec, audit)
+    return _encoded(spec, codec, audit, keys)
 
 
 def labels_in(config: RunConfig) -> DataLabels | None:
     """The classes in labelled training data: numbers by value, from 0, and names in alphabetical order."""
     classifies = any(each.model_kinds == ("classifier",) for each in config.evaluators.values())
-    spec = _with_label_columns(config.data) if classifies or config.model.kind == "classifier" else config.data
-    if not spec.label or spec.target or spec.messages:
+    specs = [part.spec for part in config.data.parts]
+    specs = list(map(_with_label_columns, specs)) if classifies or config.model.kind == "classifier" else specs
+    if any(not spec.label or spec.target or spec.messages for spec in specs):
         return None
     names: set[str] = set()
     several = False
-    for example in streamed(spec):
+    for example in itertools.chain.from_iterable(map(streamed, specs)):
         several |= isinstance(example.label, list)
         if declared := class_names(example.label):
             return DataLabels(list(declared), several, numbered=True)
@@ -83,16 +90,20 @@ def _with_label_columns(spec: DataSpec) -> DataSpec:
     return with_default_columns(spec, label_columns(spec))
 
 
-def _encoded(spec: DataSpec, codec: Codec, audit: Audit) -> Iterator[Encoded]:
-    def encode(examples: list[Example]) -> tuple[list[Encoded], Findings]:
+def _encoded(spec: DataSpec, codec: Codec, audit: Audit, keys: IO[bytes] | None) -> Iterator[Encoded]:
+    def encode(examples: list[Example]) -> tuple[list[Encoded], Findings, bytes]:
         own = audit.afresh()
-        return [each for example in examples for each in _sequences_of(example, codec, own)], own.findings
+        encoded = [_sequences_of(example, codec, own) for example in examples]
+        asked = b"".join(map(training_keys, itertools.compress(examples, encoded))) if keys else b""
+        return list(itertools.chain.from_iterable(encoded)), own.findings, asked
 
     examples = streamed(spec)
     if spec.rows is not None:  # or each batch would take all the rows along to its process
         light = replace(spec, rows=None)
         examples = (replace(each, spec=light) for each in examples)
-    for sequences, findings in in_batches(encode, examples):
+    for sequences, findings, asked in in_batches(encode, examples):
+        if keys:
+            keys.write(asked)
         audit.findings.update(findings)
         yield from sequences
 

@@ -1,6 +1,7 @@
 """The Trainer of a genexp run: its batches and its loss. The conductor does the rest."""
 
 import functools
+import inspect
 import logging
 import math
 import os
@@ -9,7 +10,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 import transformers
 from torch.utils.data import DataLoader
@@ -27,9 +27,10 @@ from genexp.models.gathering import is_sharded
 from genexp.training import saving
 from genexp.training.arguments import global_batch
 from genexp.training.conductor import Conductor, NothingLeft, RunContext
-from genexp.training.dataset import Collator
+from genexp.training.dataset import Collator, TrainingData
 from genexp.training.order import EpochOrder
 from genexp.training.shortcuts import Shortcut, why_no_shortcut
+from genexp.training.user_parts import UserParts
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +40,12 @@ class RunTrainer(transformers.Trainer):
         self,
         model: PreTrainedModel,
         args: TrainingArguments,
-        rows: datasets.Dataset,
+        data: TrainingData,
         context: RunContext,
         resumed: Checkpoint | None,
+        user: UserParts,
     ) -> None:
+        self._user, rows = user, data.rows
         self._context, self._resumed, self._codec = context, resumed, context.blueprint.codec
         if is_sharded(model):
             model._is_accelerate_prepared = True  # or accelerate would wrap the sharded model in DDP
@@ -51,20 +54,24 @@ class RunTrainer(transformers.Trainer):
         self._use_cache = getattr(model.config, "use_cache", True)
         settings = context.blueprint.settings
         obstacle = why_no_shortcut(model, args) if settings.fast_training else "model.fast_training is off"
+        obstacle = "the user's own code may need it" if user.trainer or user.loss or settings._target_ else obstacle
         self._shortcut = None if obstacle else Shortcut(model, args, own_attention=bool(settings.attention))
         log.info("Training runs %s.", f"the model's own forward pass ({obstacle})" if obstacle else "with shortcuts")
         # Trainer insists on an evaluation dataset, and evaluators bring their own.
-        super().__init__(model, args, Collator(self._codec), rows, eval_dataset=())
+        given = {"model": model, "args": args, "data_collator": Collator(self._codec), "train_dataset": rows}
+        super().__init__(**given, eval_dataset=(), **user.arguments)
+        # Given to Trainer itself, the tokenizer would rewrite the model's special tokens.
+        self.callback_handler.processing_class = context.blueprint.processor
         self.model_accepts_loss_kwargs = True  # then it counts the global batch's labels, for `compute_loss`
         shuffled = args.train_sampling_strategy == "random"
         seed = (args.seed if args.data_seed is None else args.data_seed) if shuffled else None
-        self._order = EpochOrder(len(rows), global_batch(args), seed, args.dataloader_drop_last)
+        self._order = EpochOrder(data.parts, global_batch(args), seed, args.dataloader_drop_last)
         if not len(self._order):
             raise SettingError("trainer.dataloader_drop_last", f"drops all {len(rows)} rows, which fill no batch")
         for callback in (PrinterCallback, ProgressCallback):
             self.remove_callback(callback)
         self.conductor = Conductor(self, context, resumed)
-        for own in (self._order, self.conductor):
+        for own in (*user.callbacks, self._order, self.conductor):
             self.add_callback(own)
 
     def run(self) -> None:
@@ -77,7 +84,8 @@ class RunTrainer(transformers.Trainer):
 
     def get_train_dataloader(self) -> DataLoader[Inputs]:
         args = self.args
-        if args.train_sampling_strategy in ("random", "sequential"):
+        has_own_order = self._user.overrides("get_train_dataloader", "_get_train_sampler")
+        if args.train_sampling_strategy in ("random", "sequential") and not has_own_order:
             names = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
             options = {
                 name: vars(args)[key] for name in (*names, "in_order") if (key := f"dataloader_{name}") in vars(args)
@@ -89,7 +97,7 @@ class RunTrainer(transformers.Trainer):
         else:
             loader = super().get_train_dataloader()
         seed = functools.partial(seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index)
-        loader.base_dataloader.worker_init_fn = functools.partial(_start_loader_worker, seed)
+        getattr(loader, "base_dataloader", loader).worker_init_fn = functools.partial(_start_loader_worker, seed)
         return loader
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -109,7 +117,11 @@ class RunTrainer(transformers.Trainer):
         labelled = (labels != IGNORED_LABEL).sum()
         if self._shortcut:
             loss = self._shortcut.summed_loss(model, inputs, self.accelerator.autocast()) / labelled
-        elif self.label_smoother is None:
+        elif own := self._user.loss:
+            if "num_items_in_batch" in inspect.signature(getattr(own, "forward", own)).parameters:
+                own = functools.partial(own, num_items_in_batch=labelled)  # it divides a sum by that
+            loss = own(model(**inputs), labels)
+        elif self.label_smoother is None or self._user.overrides("compute_loss"):
             loss = super().compute_loss(model, inputs)
         else:  # Trainer decides by the class's name whether to shift the labels, and FSDP renames the class
             logits = model(**inputs).logits
@@ -142,6 +154,14 @@ class RunTrainer(transformers.Trainer):
     def _diverged(self, what: str, value: float) -> GenexpError:
         step = self.state.global_step + 1
         return self.conductor.fault(f"the {what} is {value} at step {step}. Try a lower learning rate.")
+
+
+def trainer_class(user: UserParts) -> type[RunTrainer]:
+    """genexp's methods come first, and reach the user's through `super`."""
+    if user.trainer in (None, transformers.Trainer):
+        return RunTrainer
+    bases: tuple[Any, ...] = (RunTrainer, user.trainer)
+    return type(bases[1].__name__, bases, {})
 
 
 def _start_loader_worker(seed: Callable[[int], None], number: int) -> None:

@@ -2,51 +2,46 @@
 
 import csv
 import json
-import shutil
+import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from genexp.app import commands
 from genexp.core.errors import GenexpError
 from genexp.reporting.report import write_run_report
+from genexp.runs.folder import RunFolder
+from tests.support.browser import column
 from tests.support.jobs import EVALUATORS, run, scoring_run
 from tests.support.vision import captioned_images, save_vision_model
 
 HOSTILE = '</script><script>window.owned = 1</script><img src="http://127.0.0.1:9/x" onerror="window.owned = 1">'
-_NO_NETWORK = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=program, args=[*_NO_NETWORK, "--host-resolver-rules=MAP * ~NOTFOUND"]
-        )
+def plot(page, metric):
+    return page.locator(f'[data-metric="{metric}"] .js-plotly-plot')
 
 
-@pytest.fixture
-def open_report(browser):
-    """Whatever a test does, the page must raise no error, run no foreign script and request nothing."""
-    page, problems = browser.new_page(), []
-    page.on("pageerror", problems.append)
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+def over_steps(folder, evaluator, rows_at, **options):
+    """A run whose evaluator scored these rows at steps 0, 10 and so on."""
 
-    def open_(folder):
-        page.goto((folder / "report.html").as_uri())
-        return page
+    def scored(where, rows, **more):
+        return run(where, {"mode": "score", "eval": {"qa": evaluator | {"data": {"rows": rows}}}}, **more)
 
-    yield open_
-    assert page.evaluate("window.owned") is None
-    assert not problems
-    page.close()
+    done = scored(folder, rows_at[0], **options)
+    for number, rows in enumerate(rows_at[1:], 1):
+        other = scored(folder.parent.parent / "parts" / f"{folder.parent.name}-{folder.name}-{number}", rows)
+        for source, target in zip(other.step_files("qa", 0), done.step_files("qa", 10 * number), strict=True):
+            if source.exists():
+                source.rename(target)
+        done.append_event(other.events()[0] | {"step": 10 * number})
+    (done / "results.json").write_text(json.dumps(done.results() | {"step": 10 * number}))
+    write_run_report(done)
+    return done
 
 
-def column(page, table, number):
-    return page.locator(f"#{table} tbody tr td:nth-child({number})").all_text_contents()
+def answered(*predictions):
+    return [{"prediction": each, "references": ["y"], "topic": "ab"[at % 2]} for at, each in enumerate(predictions)]
 
 
 def test_filtering_to_wrong_answers_shows_them_as_text(tmp_path, open_report):
@@ -62,8 +57,9 @@ def test_filtering_to_wrong_answers_shows_them_as_text(tmp_path, open_report):
 def test_curves_and_one_example_across_steps(tmp_path, open_report):
     done = run(tmp_path, EVALUATORS, {"trainer": {"eval_steps": 2}, "select": "heldout/perplexity"})
     page = open_report(done)
-    page.wait_for_selector(".js-plotly-plot")
-    low, high, line, ring = page.evaluate("document.querySelector('.js-plotly-plot').data.map((trace) => trace.y)")
+    low, high, line, ring = plot(page, "eval/heldout/perplexity").evaluate(
+        "(plot) => plot.data.map((trace) => trace.y)"
+    )
     events = [event for event in done.events() if "eval/heldout/n" in event]
     expected = [[event[f"eval/heldout/perplexity{part}"] for event in events] for part in ("_ci_low", "_ci_high", "")]
     assert ([low, high, line], ring) == (expected, [done.results()["best"]["value"]])
@@ -83,7 +79,12 @@ def test_images_and_the_confusion_matrix(tmp_path, open_report):
     expect(page.locator("#example img")).to_have_js_property("naturalWidth", 50)
     classes = {"type": "classification", "data": {"rows": [{"label": HOSTILE, "prediction": "b"}] * 2}}
     page = open_report(run(tmp_path / "b", {"mode": "score", "eval": {"c": classes}}))
-    expect(page.locator(".chart.tall .xtick text").first).to_have_text(HOSTILE)
+    expect(page.locator(".chart.tall .xtick text").first).to_contain_text("</script>")
+    assert column(page, "confused", 1) == [HOSTILE]
+    (tmp_path / "0.png").unlink()
+    page = open_report(write_run_report(RunFolder(tmp_path / "a")).parent)
+    expect(page.locator("#example")).to_contain_text("picture missing or unreadable")
+    expect(page.locator("#subset")).to_contain_text("1 pictures are not shown")
 
 
 def test_a_sweep_sorts_and_its_csv_holds_no_formula(tmp_path, open_report, capsys):
@@ -125,5 +126,122 @@ def test_a_large_run_shows_a_subset_and_says_so(tmp_path, open_report):
         )
         done.samples_path("qa", step).write_text("".join(json.dumps(each) + "\n" for each in rows))
         done.append_event(event | {"step": step})
-    assert write_run_report(done).stat().st_size < 10e6
-    expect(open_report(done).locator("#subset")).to_contain_text("2,000 of 10,000 examples")
+    assert write_run_report(done).stat().st_size < 12e6
+    expect(open_report(done).locator("#subset")).to_contain_text("5,000 of 10,000 examples")
+
+
+def test_it_opens_on_the_change_and_filters_to_what_broke_by_group(tmp_path, open_report):
+    steps = [answered(*"nnnnnnyy" * 5), answered(*"yyyyyynn" * 5), answered(*"yyyyyyyn" * 5)]
+    page = open_report(over_steps(tmp_path / "in/run", {"type": "exact_match", "group_by": "topic"}, steps))
+    expect(page.locator("#changes tbody tr").first).to_contain_text(
+        re.compile(r"0.250 at 0.*0.875 at 20.*\+0.625 \+0.\d+ to \+0.\d+better")
+    )
+    page.select_option("#filter", "broken")
+    assert column(page, "samples", 1) == ["7", "15", "23", "31", "39"]
+    page.select_option("#step", "10")
+    page.select_option("#group", "a")
+    assert column(page, "samples", 1) == ["6", "14", "22", "30", "38"]
+    assert [cell.split()[0] for cell in column(page, "groups", 3)] == ["0.750", "0.750"]
+    page.select_option("#step", "20")
+    page.select_option("#filter", "fixed")
+    page.select_option("#since", "10")
+    page.reload()
+    assert column(page, "samples", 1) == ["6", "14", "22", "30", "38"]
+
+
+def test_a_sweep_keeps_the_readers_place(tmp_path, open_report):
+    for number, last in enumerate(("yyyn" * 15, "nyyn" * 15, "yynn" * 15)):
+        overrides = [f"lr={number // 2}", f"seed={number}", f"note={'long' * 40}{number // 2}"]
+        over_steps(
+            tmp_path / f"sweep/{number}",
+            {"type": "exact_match"},
+            [answered(*"n" * 60), answered(*last)],
+            overrides=overrides,
+            sweep="s",
+        )
+    (killed := RunFolder(tmp_path / "sweep/2")).update_manifest(status="running")
+    for name in ("results.json", "report.html"):
+        (killed / name).unlink()
+    commands.run(["report", str(tmp_path / "sweep")])
+    page = open_report(tmp_path / "sweep")
+    assert column(page, "settings", 5) == ["0.625 ± 0.177", " "]
+
+    page.select_option("#filter", "wrong")
+    page.locator("#samples tbody tr").nth(1).click()
+    page.select_option("#job", "1")
+    page.get_by_role("link", name="#2").click()
+    expect(page.locator("h1 .pill")).to_have_text("killed")
+    page.go_back()
+    assert [page.input_value(f"#{each}") for each in ("job", "step", "filter")] == ["1", "10", "wrong"]
+    assert column(page, "samples", 1)[:4] == ["0", "3", "4", "7"]
+    expect(page.locator("#example h3")).to_contain_text("Example 7")
+
+    page.locator("#samples tbody tr").first.focus()
+    for key in ("Enter", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#example h3")).to_contain_text("Example 3")
+    page.select_option("#filter", "all")
+    page.locator("#samples tbody tr").last.scroll_into_view_if_needed()
+    page.click("#next")
+    assert page.locator(".browser .scroll").evaluate("(list) => list.scrollTop") == 0
+    page.set_viewport_size({"width": 640, "height": 700})
+    page.locator("#samples tbody tr").nth(2).click()
+    expect(page.locator("#example h3")).to_be_in_viewport()
+    page.click("#close")
+
+    curve = plot(page, "eval/qa/exact_match")
+    curve.scroll_into_view_if_needed()
+    curve.evaluate("(plot) => Plotly.Fx.hover(plot, {xval: 10})")
+    expect(curve.locator(".hoverlayer")).to_contain_text(re.compile(r"0.750 \(0.\d+ to 0.\d+\) #0"))
+    page.get_by_label("Show the curves of job 0").uncheck()
+    curve.scroll_into_view_if_needed()
+    assert not any(
+        "#0" in "".join(each or ()) for each in curve.evaluate("(plot) => plot.data.map((trace) => trace.text)")
+    )
+
+
+def test_a_graded_score_is_judged_by_its_own_steps_mean(tmp_path, open_report):
+    def overlapping(*counts):
+        return [{"prediction": " ".join("abcd"[:count]), "references": ["a b c d"]} for count in counts]
+
+    page = open_report(
+        over_steps(tmp_path / "in/run", {"type": "text_overlap"}, [overlapping(0, 0, 0), overlapping(2, 4, 3)])
+    )
+    page.select_option("#filter", "wrong")
+    assert column(page, "samples", 1) == ["0"]
+
+
+def test_many_classes_become_pairs_that_lead_to_their_samples_at_the_chosen_step(tmp_path, open_report):
+    def shifted(by):
+        return [{"label": at % 77, "prediction": (at % 77 + by * (at % 77 in (2, 10))) % 77} for at in range(160)]
+
+    page = open_report(over_steps(tmp_path / "in/run", {"type": "classification"}, [shifted(1), shifted(5)]))
+    assert column(page, "qa-per_class", 1)[:12] == list(map(str, range(12)))
+    assert (column(page, "confused", 1), column(page, "confused", 2)) == (["2", "10"], ["7", "15"])
+    page.select_option("#step", "0")
+    assert column(page, "confused", 2) == ["3", "11"]
+    page.locator("#confused tbody button").first.click()
+    assert column(page, "samples", 1) == ["2", "79", "156"]
+
+
+def test_nothing_is_dropped_without_a_word(tmp_path, open_report):
+    long = [
+        {"prediction": f"start {'x' * 3000} {word} {'x' * 3000} end", "references": ["y"], "truncated": 1}
+        for word in ("one", "two")
+    ]
+    done = over_steps(tmp_path / "in/run", {"type": "exact_match"}, [long[:1] * 2, long])
+    with (done / "metrics.jsonl").open("a") as stream:
+        for step in range(12_000):
+            print(
+                json.dumps({"step": step, "train/loss": {4001: 99.0, 7003: float("nan")}.get(step, 1.0)}), file=stream
+            )
+    page = open_report(write_run_report(done).parent)
+    assert 99 in plot(page, "train/loss").evaluate("(plot) => plot.data[0].y")
+    expect(page.locator('[data-metric="train/loss"]')).to_contain_text(
+        re.compile("not a finite number at step 7,003.* of 12,000 points")
+    )
+    expect(page.locator("#warnings")).to_contain_text("100% of the answers were cut off")
+    assert re.fullmatch("start x+…x+ end", column(page, "samples", 3)[0])
+    page.select_option("#filter", "changed")
+    page.fill("#search", "two")
+    assert column(page, "samples", 1) == ["1"]

@@ -17,25 +17,29 @@ function plotWhenVisible(className, traces, layout) {
   return node;
 }
 
-function curveTraces(run, key, colour, withBand) {
+const colourOf = (run) => COLOURS[DATA.runs.indexOf(run) % COLOURS.length];
+const isNumber = (value) => typeof value === "number";
+
+function curveTraces(run, key, withBand) {
   const curve = run.curves[key];
-  if (!curve?.step.length) return [];
+  const colour = colourOf(run);
   const traces = [];
-  if (withBand && curve.low.every((value) => typeof value === "number")) {
+  if (withBand && curve.low.some(isNumber)) {
     const edge = { x: curve.step, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
     traces.push({ ...edge, y: curve.low }, { ...edge, y: curve.high, fill: "tonexty", fillcolor: `${colour}22` });
   }
+  // The value comes first and the job by its number, so that no long name pushes it out of sight.
+  const told = curve.value.map((value, at) => [format(value), range(curve.low[at], curve.high[at])]);
   const line = {
     x: curve.step,
-    y: curve.value,
-    name: DATA.isSweep ? plainLabel(runLabel(run)) : "",
+    y: curve.value.map((value) => (isNumber(value) ? value : null)),
+    text: told.map(([value, interval]) => `<b>${value}</b>${interval && ` (${interval})`}${DATA.isSweep ? ` #${plainLabel(run.id)}` : ""}`),
     mode: curve.step.length > 40 ? "lines" : "lines+markers",
     line: { color: colour, width: 2 },
     marker: { size: 5 },
-    hovertemplate: "step %{x}: %{y:.4~g}",
-    hoverlabel: { namelength: -1 },
+    hovertemplate: "%{text}<extra></extra>",
   };
-  if (curve.step.length === 1 && typeof curve.low[0] === "number") {
+  if (curve.step.length === 1 && isNumber(curve.low[0])) {
     const [value, low, high] = [curve.value[0], curve.low[0], curve.high[0]];
     line.error_y = { array: [high - value], arrayminus: [value - low], symmetric: false, color: colour };
   }
@@ -43,40 +47,60 @@ function curveTraces(run, key, colour, withBand) {
   const selected = curve.step.indexOf(run.bestStep);
   if (selected >= 0 && key !== "train/loss") {
     const marker = { size: 12, color: "#fff", line: { color: colour, width: 2.5 } };
-    traces.push({ x: [run.bestStep], y: [curve.value[selected]], name: "selected", mode: "markers", marker, hoverinfo: "skip" });
+    traces.push({ x: [run.bestStep], y: [curve.value[selected]], mode: "markers", marker, hoverinfo: "skip" });
   }
   return traces;
 }
 
-function curveChart(runs, key, better) {
-  const traces = runs.flatMap((run, place) => curveTraces(run, key, COLOURS[place], place < 2));
-  if (!traces.length) return null;
-  const values = runs.flatMap((run) => run.curves[key]?.value ?? []).filter((value) => typeof value === "number");
-  const spansDecades = Math.min(...values) > 0 && Math.max(...values) > 10 * Math.min(...values) && better === "lower";
-  const step = DATA.isSweep ? null : runs[0].bestStep;
+function curveNotes(run, curve) {
+  const whose = DATA.isSweep ? `#${run.id}: ` : "";
+  const broken = curve.step.filter((_, at) => !isNumber(curve.value[at]));
+  const more = broken.length > 1 ? ` and ${broken.length - 1} more` : "";
+  return [
+    broken.length > 0 && note(`${whose}not a finite number at step ${format(broken[0])}${more}, marked in red.`),
+    curve.total > curve.step.length && note(`${whose}${format(curve.step.length)} of ${format(curve.total)} points: the highest and lowest of each stretch.`),
+  ];
+}
+
+function curveChart(allRuns, key, better) {
+  const runs = allRuns.filter((run) => run.curves[key]?.step.length);
+  if (!runs.length) return null;
+  const traces = runs.flatMap((run, place) => curveTraces(run, key, place < 2));
+  const values = runs.flatMap((run) => run.curves[key].value).filter(isNumber).sort((a, b) => a - b);
+  const spansDecades = values[0] > 0 && values.at(-1) > 10 * values[0] && better === "lower";
+  const upright = (step, line) => ({ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below", line });
+  const broken = runs.flatMap(({ curves }) => curves[key].step.filter((_, at) => !isNumber(curves[key].value[at])).slice(0, 50));
+  const selected = DATA.isSweep || runs[0].bestStep === null ? [] : [runs[0].bestStep];
   const axis = { gridcolor: "#eef2f6", zeroline: false, automargin: true };
   const layout = {
     margin: { l: 40, r: 10, t: 6, b: 36 },
+    hovermode: "x unified",
     xaxis: { ...axis, title: { text: "step", standoff: 4 } },
     yaxis: { ...axis, type: spansDecades ? "log" : "linear", dtick: spansDecades ? "D2" : undefined, tickformat: "~g" },
-    shapes: step === null ? [] : [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: "#94a3b8", width: 1, dash: "dot" } }],
+    shapes: [
+      ...selected.map((step) => upright(step, { color: "#94a3b8", width: 1, dash: "dot" })),
+      ...broken.map((step) => upright(step, { color: "#dc2626", width: 1.5 })),
+    ],
   };
   const caption = el("figcaption", {}, shortName(key), el("span", {}, `${better} is better`));
-  return el("figure", { className: "panel" }, caption, plotWhenVisible("chart", traces, layout));
+  const figure = el("figure", { className: "panel" }, caption, plotWhenVisible("chart", traces, layout), runs.map((run) => curveNotes(run, run.curves[key])));
+  figure.dataset.metric = key;
+  return figure;
 }
 
-function confusionChart(table) {
-  const names = [...new Set(table.rows.flatMap((row) => row.slice(0, 2)))].sort();
+function confusionChart(cells, names) {
   const counts = names.map(() => names.map(() => 0));
-  for (const [label, prediction, count] of table.rows) counts[names.indexOf(label)][names.indexOf(prediction)] = count;
+  for (const [label, prediction, count] of cells) counts[names.indexOf(label)][names.indexOf(prediction)] = count;
   const labels = names.map(plainLabel);
   const trace = {
     type: "heatmap", x: labels, y: labels, z: counts, showscale: false, xgap: 1, ygap: 1,
     colorscale: [[0, "#f8fafc"], [1, COLOURS[0]]],
-    texttemplate: names.length <= 15 ? "%{z}" : "",
+    texttemplate: "%{z}",
     hovertemplate: "%{y}, predicted as %{x}: %{z}<extra></extra>",
   };
-  const axis = (text) => ({ title: { text }, type: "category", automargin: true, showgrid: false });
+  // A long name is shortened on the axis, or it would leave the cells no room.
+  const ticks = { tickvals: labels, ticktext: names.map((name) => plainLabel(bothEnds(name, 18))) };
+  const axis = (text) => ({ title: { text }, type: "category", automargin: true, showgrid: false, ...ticks });
   const layout = { margin: { t: 6, r: 10 }, xaxis: axis("prediction"), yaxis: { ...axis("label"), autorange: "reversed" } };
   return el("figure", { className: "panel" }, plotWhenVisible("chart tall", [trace], layout));
 }

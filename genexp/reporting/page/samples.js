@@ -1,111 +1,187 @@
 "use strict";
 
 const PAGE_SIZE = 25;
+const LONGEST_CELL = 160;
+const parsedSamples = new Map();
 
-function sampleBrowser(sources) {
-  const option = (value, text) => el("option", { value }, text);
-  const source = el("select", { id: "source" }, sources.map((each, position) => option(position, each.label)));
-  const step = el("select", { id: "step" });
-  const filter = el("select", { id: "filter" });
-  const search = el("input", { id: "search", type: "search", placeholder: "Search prompts and answers" });
-  const [count, subset] = [el("span", { id: "count", className: "note" }), el("p", { id: "subset", className: "note" })];
+function samplesOf({ place, evaluator }) {
+  const node = samplesNode(place, evaluator);
+  if (node && !parsedSamples.has(node)) parsedSamples.set(node, unpacked(JSON.parse(node.textContent)));
+  return parsedSamples.get(node);
+}
+
+// A prompt repeats the start of the one before it, and an answer that hasn't changed has only its score.
+function unpacked(samples) {
+  samples.examples.forEach((example, at) => {
+    const [shared, own] = example.prompt;
+    example.prompt = (at ? samples.examples[at - 1].prompt.slice(0, shared) : "") + own;
+  });
+  samples.answers.forEach((answers, step) => answers.forEach(([score, text, details], at) => {
+    answers[at] = text === undefined ? { ...samples.answers[step - 1][at], score } : { score, text, details: details ?? {} };
+  }));
+  samples.isRightOrWrong = samples.score === "exact_match" || samples.answers.every((answers) => answers.every(({ score }) => [0, 1, null].includes(score)));
+  samples.groups = [...new Set(samples.examples.map((example) => example.group).filter(Boolean))].sort(naturally);
+  return samples;
+}
+
+const answersAt = (samples, step) => samples.answers[samples.steps.indexOf(step)] ?? [];
+const isWorse = (samples, score, than) => score !== null && than !== null && (samples.higherIsBetter ? score < than : score > than);
+
+// A graded score, such as CIDEr, has no "wrong", so its mean at that step stands in.
+function isWrong(samples, score, step) {
+  return isWorse(samples, score, samples.isRightOrWrong ? Number(samples.higherIsBetter) : samples.means[samples.steps.indexOf(step)]);
+}
+
+function filtersOf(samples, { step }) {
+  const [wrong, right, fixed, broken] = samples.isRightOrWrong
+    ? ["wrong answers", "right answers", "fixed since", "broken since"]
+    : ["worse than the mean", "no worse than the mean", "got better since", "got worse since"];
+  const byScore = {
+    wrong: [wrong, (now) => isWrong(samples, now.score, step)],
+    right: [right, (now) => now.score !== null && !isWrong(samples, now.score, step)],
+    fixed: [fixed, (now, then) => isWorse(samples, then.score, now.score)],
+    broken: [broken, (now, then) => isWorse(samples, now.score, then.score)],
+  };
+  return {
+    all: ["all examples", () => true],
+    ...(samples.score ? byScore : {}),
+    changed: ["changed since", (now, then) => now.text !== then.text || (now.details !== then.details && now.text.includes("characters left out"))],
+    ...(samples.examples.some((example) => example.seen) ? { seen: ["in the training data", (now, then, example) => example.seen] } : {}),
+  };
+}
+
+function matching(samples, state) {
+  const [now, then] = [answersAt(samples, state.step), answersAt(samples, state.since)];
+  const filters = filtersOf(samples, state);
+  const [, passes] = Object.hasOwn(filters, state.filter) ? filters[state.filter] : filters.all;
+  const [wanted, group] = [state.search.toLowerCase(), samples.groups.includes(state.group) && state.group];
+  return [...now.keys()].filter((at) => {
+    const [example, answer] = [samples.examples[at], now[at]];
+    if ((group && example.group !== group) || !passes(answer, then[at] ?? answer, example)) return false;
+    if (state.confused && !(example.references[0] === state.confused[0] && answer.text === state.confused[1])) return false;
+    return !wanted || [example.id ?? "", example.prompt, answer.text, ...example.references, ...Object.values(answer.details)].some((text) => text.toLowerCase().includes(wanted));
+  });
+}
+
+function scorePill(samples, score, step) {
+  if (score === null) return null;
+  const wrong = isWrong(samples, score, step);
+  const text = samples.isRightOrWrong && (score === 0 || score === 1) ? (wrong ? "wrong" : "right") : format(score);
+  return el("span", { className: `pill ${wrong ? "failed" : "finished"}` }, text);
+}
+
+const answerText = (text) => (text.trim() ? text.replace(/^ /, "") : el("i", { className: "note" }, "(empty)"));
+
+function pictures(example, className) {
+  return (example.pictures ?? []).map((each) => (isNumber(each)
+    ? el("img", { className, src: DATA.pictures[each], alt: `example ${example.index}` })
+    : el("i", { className: "note lacking" }, `(picture ${className === "small" ? each.split(":")[0] : each})`)));
+}
+
+function listRow(samples, at, { step }, isFollowed) {
+  const [example, answer] = [samples.examples[at], answersAt(samples, step)[at]];
+  const short = (text) => bothEnds(text.replace(/\n+/g, " ↵ "), LONGEST_CELL);
+  const cell = (...content) => el("td", { className: "text" }, ...content);
+  const row = el(
+    "tr", { className: isFollowed ? "followed" : "", tabIndex: 0, onclick: () => choose({ example: example.index }, true) },
+    el("td", {}, example.index),
+    cell(example.pictures ? pictures(example, "small") : short(example.prompt)),
+    cell(answerText(short(answer.text))),
+    cell(short(example.references[0] ?? "")),
+    el("td", {}, scorePill(samples, answer.score, step)),
+  );
+  row.dataset.index = example.index;
+  row.addEventListener("keydown", (event) => {
+    if (event.key === "Enter") row.click();
+  });
+  return row;
+}
+
+function exampleDetail(samples, at, state) {
+  const example = samples.examples[at];
+  if (!example) return note("Pick an example to follow it across steps.");
+  const text = (content) => el("div", { className: "text" }, content);
+  const history = samples.steps.map((step) => {
+    const answer = answersAt(samples, step)[at];
+    const details = Object.entries(answer.details).map(([label, content]) => el("details", { open: step === state.step }, el("summary", {}, label), text(content)));
+    return el("tr", { className: step === state.step ? "followed" : "" }, el("td", {}, step), el("td", {}, text(answerText(answer.text)), details), el("td", {}, scorePill(samples, answer.score, step)));
+  });
+  const facts = [example.id && `id ${example.id}`, example.group, example.seen && "in the training data"].filter(Boolean);
+  return el(
+    "div", {},
+    el("h3", {}, `Example ${example.index}`, el("button", { id: "close", className: "link", onclick: () => choose({ example: null }, true) }, "Close")),
+    note(facts.join(" · ")), pictures(example, "large"),
+    example.prompt ? [el("h4", {}, "Prompt"), el("div", { className: "text prompt" }, example.prompt)] : null,
+    example.references.length > 0 && [el("h4", {}, "References"), example.references.map(text)],
+    el("h4", {}, "Answer at each step"), el("table", { id: "history" }, el("tbody", {}, history)),
+  );
+}
+
+// The controls outlive every redraw, so that the keyboard's focus stays where it is.
+function control(id, label, optionsFor, valueFor, alsoResets = {}) {
+  const select = el("select", { id, ariaLabel: label, autocomplete: "off", onchange: () => choose({ [id]: select.value, page: null, ...alsoResets }) });
+  views.push((state) => {
+    const options = optionsFor(state, samplesOf(state));
+    select.replaceChildren(...options.map(([value, text]) => el("option", { value }, text)));
+    select.selectedIndex = Math.max(0, options.findIndex(([value]) => value === valueFor(state)));
+    select.hidden = options.length < 2;
+  });
+  return select;
+}
+
+function controls() {
+  const steps = ({ steps: all, run }) => all.map((step) => [step, `step ${step}${step === run.bestStep ? " (selected)" : ""}`]);
+  const search = el("input", { id: "search", type: "search", ariaLabel: "Search", autocomplete: "off", placeholder: "Search prompts and answers" });
+  search.oninput = () => choose({ search: search.value || null, page: null }, true);
+  const confused = el("button", { id: "pair", onclick: () => choose({ label: null, predicted: null, page: null }) });
+  views.push((state) => {
+    if (search.value !== state.search) search.value = state.search;
+    confused.hidden = !state.confused;
+    confused.textContent = state.confused ? `${state.confused.join(" taken for ")} ✕` : "";
+  });
+  return [
+    control("job", "Job", () => DATA.runs.map((run) => [run.id, runLabel(run)]), ({ run }) => run.id),
+    control("evaluator", "Evaluator", ({ names }) => names.map((name) => [name, name]), ({ evaluator }) => evaluator, { example: null, group: null, label: null }),
+    control("step", "Step", steps, ({ step }) => step),
+    control("filter", "Filter", (state, samples) => Object.entries(samples ? filtersOf(samples, state) : {}).map(([name, [text]]) => [name, text]), ({ filter }) => filter),
+    control("since", "Since step", (state) => (["fixed", "broken", "changed"].includes(state.filter) ? steps(state) : []), ({ since }) => since),
+    control("group", "Group", (_, samples) => [["", "all groups"], ...(samples?.groups ?? []).map((group) => [group, group])], ({ group }) => group),
+    confused, search,
+  ];
+}
+
+function sampleBrowser() {
+  const [count, notices] = [el("span", { id: "count", className: "note" }), el("p", { id: "subset", className: "note" })];
   const [list, detail] = [el("tbody"), el("div", { id: "example", className: "panel" })];
   const [previous, next] = [el("button", { id: "previous" }, "Previous"), el("button", { id: "next" }, "Next")];
-  let samples, isWrong, rightOrWrong, page, followed;
+  const head = el("thead", {}, el("tr", {}, ["#", "prompt", "answer", "reference", "score"].map((name) => el("th", {}, name))));
+  const scroller = el("div", { className: "panel scroll" }, el("table", { id: "samples" }, head, list));
+  const browser = el("div", { className: "browser" }, scroller, detail);
+  let listed;
 
-  function chooseSource() {
-    const { run, data } = sources[source.value];
-    samples = data;
-    step.replaceChildren(...samples.steps.map((each, position) => option(position, `step ${each}${each === run.bestStep ? " (selected)" : ""}`)));
-    step.value = samples.steps.includes(run.bestStep) ? samples.steps.indexOf(run.bestStep) : samples.steps.length - 1;
-    // A graded score, such as CIDEr, has no "wrong", so the filter uses its mean.
-    const scores = samples.answers.flat().map(([, score]) => score);
-    rightOrWrong = samples.score === "exact_match" || scores.every((score) => score === 0 || score === 1);
-    const bar = rightOrWrong ? Number(samples.higherIsBetter) : scores.reduce((sum, score) => sum + score, 0) / scores.length;
-    isWrong = (score) => (samples.higherIsBetter ? score < bar : score > bar);
-    const byScore = [option("wrong", rightOrWrong ? "wrong answers" : "worse than the mean"), option("right", rightOrWrong ? "right answers" : "better than the mean")];
-    filter.replaceChildren(option("all", "all examples"), ...(samples.score ? byScore : []), option("changed", "changed since the step before"));
-    subset.textContent = samples.examples.length < samples.total
-      ? `Showing a subset: ${format(samples.examples.length)} of ${format(samples.total)} examples, evenly spaced. The samples folder has them all.`
-      : "";
-    refilter();
-  }
-
-  function refilter() {
-    page = 0;
-    followed = null;
-    draw();
-  }
-
-  function scorePill(score) {
-    if (score === null) return null;
-    const text = rightOrWrong && (score === 0 || score === 1) ? (isWrong(score) ? "wrong" : "right") : format(score);
-    return el("span", { className: `pill ${isWrong(score) ? "failed" : "finished"}` }, text);
-  }
-
-  const answerText = (text) => (text.trim() ? text.replace(/^ /, "") : el("i", { className: "note" }, "(empty)"));
-  const picture = (example, className) => example.image && el("img", { className, src: DATA.images[example.image], alt: `example ${example.index}` });
-
-  function matches(position) {
-    const [text, score] = samples.answers[step.value][position];
-    const example = samples.examples[position];
-    const before = samples.answers[step.value - 1]?.[position][0] ?? text;
-    const kept = { all: true, wrong: isWrong(score), right: !isWrong(score), changed: before !== text }[filter.value];
-    return kept && [example.prompt, text, ...example.references].some((each) => each.toLowerCase().includes(search.value.toLowerCase()));
-  }
-
-  function draw() {
-    const found = [...samples.examples.keys()].filter(matches);
+  views.push((state) => {
+    const samples = samplesOf(state);
+    const absent = state.place >= DATA.runsWithSamples ? `Only the ${DATA.runsWithSamples} best jobs' samples are here. This job's own report has its own.` : "This evaluator writes no answers.";
+    notices.textContent = samples ? samples.notices.join(" ") : absent;
+    for (const each of [browser, count, previous, next]) each.hidden = !samples;
+    if (!samples) return;
+    const found = matching(samples, state);
+    const page = Math.max(0, Math.min(state.page, Math.ceil(found.length / PAGE_SIZE) - 1));
     const shown = found.slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE);
-    followed ??= shown[0];
+    const chosen = samples.examples.findIndex((example) => example.index === state.example);
+    const followed = chosen < 0 ? shown[0] : chosen;
     count.textContent = found.length ? `${format(page * PAGE_SIZE + 1)} to ${format(page * PAGE_SIZE + shown.length)} of ${format(found.length)}` : "No example matches";
-    previous.disabled = page === 0;
-    next.disabled = (page + 1) * PAGE_SIZE >= found.length;
-    list.replaceChildren(...shown.map(listRow));
-    drawDetail();
-  }
+    Object.assign(previous, { disabled: page === 0, onclick: () => choose({ page: page - 1 }) });
+    Object.assign(next, { disabled: (page + 1) * PAGE_SIZE >= found.length, onclick: () => choose({ page: page + 1 }) });
 
-  function listRow(position) {
-    const example = samples.examples[position];
-    const [text, score] = samples.answers[step.value][position];
-    const prompt = example.prompt.length > 100 ? `…${example.prompt.slice(-100)}` : example.prompt;
-    const follow = () => { followed = position; draw(); };
-    const cell = (...content) => el("td", {}, el("div", { className: "text clamp" }, ...content));
-    return el(
-      "tr",
-      { className: position === followed ? "followed" : "", tabIndex: 0, onclick: follow, onkeydown: (event) => event.key === "Enter" && follow() },
-      el("td", {}, example.index), cell(picture(example, "small") || prompt), cell(answerText(text)), cell(example.references[0] ?? ""), el("td", {}, scorePill(score)),
-    );
-  }
-
-  function drawDetail() {
-    const example = samples.examples[followed];
-    if (!example) return detail.replaceChildren(note("Pick an example to follow it across steps."));
-    const history = samples.steps.map((each, position) => {
-      const [text, score] = samples.answers[position][followed];
-      return el("tr", { className: position === Number(step.value) ? "followed" : "" }, el("td", {}, each), el("td", { className: "text" }, answerText(text)), el("td", {}, scorePill(score)));
-    });
-    const block = (title, ...content) => [el("h4", {}, title), ...content];
-    detail.replaceChildren(el(
-      "div", {},
-      el("h3", {}, `Example ${example.index}`), picture(example, "large"),
-      example.prompt ? block("Prompt", el("div", { className: "text" }, example.prompt)) : null,
-      block("References", ...example.references.map((each) => el("div", { className: "text" }, each))),
-      block("Answer at each step", el("table", { id: "history" }, el("tbody", {}, history))),
-    ));
-  }
-
-  source.onchange = chooseSource;
-  step.onchange = () => { page = 0; draw(); };
-  filter.onchange = search.oninput = refilter;
-  previous.onclick = () => { page -= 1; draw(); };
-  next.onclick = () => { page += 1; draw(); };
-  for (const [control, label] of [[source, "Evaluator"], [step, "Step"], [filter, "Filter"], [search, "Search"]]) control.ariaLabel = label;
-  chooseSource();
-  const header = el("thead", {}, el("tr", {}, ["#", "prompt", "answer", "reference", "score"].map((name) => el("th", {}, name))));
-  return [
-    el("div", { className: "controls" }, source, step, filter, search, count, previous, next),
-    subset,
-    el("div", { className: "browser" }, el("div", { className: "panel scroll" }, el("table", { id: "samples" }, header, list)), detail),
-  ];
+    const [focused, scrolled] = [list.contains(document.activeElement) && document.activeElement.dataset.index, scroller.scrollTop];
+    list.replaceChildren(...shown.map((at) => listRow(samples, at, state, at === followed)));
+    scroller.scrollTop = listed === shown.join() ? scrolled : 0;
+    listed = shown.join();
+    [...list.children].find((row) => row.dataset.index === focused)?.focus({ preventScroll: true });
+    detail.replaceChildren(exampleDetail(samples, followed, state));
+    detail.classList.toggle("chosen", chosen >= 0);
+    detail.querySelector(".prompt")?.scrollTo(0, 1e9);
+  });
+  return section("Samples", el("div", { id: "controls", className: "controls" }, controls(), count, previous, next), notices, browser);
 }

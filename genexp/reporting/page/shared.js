@@ -6,7 +6,7 @@ const COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2
 // Children are appended as nodes or text and never parsed, so a model's output can't become markup.
 function el(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children.flat().filter((child) => child !== null && child !== undefined && child !== false));
+  node.append(...children.flat(Infinity).filter((child) => child !== null && child !== undefined && child !== false));
   return node;
 }
 
@@ -17,17 +17,24 @@ function format(value) {
   return size >= 1e5 || size < 1e-3 ? value.toExponential(2) : value.toFixed(size >= 100 ? 1 : size >= 10 ? 2 : 3);
 }
 
+function bothEnds(text, most) {
+  const signs = [...text.slice(0, 2 * most + 2)];
+  return signs.length <= most ? text : `${signs.slice(0, most / 2).join("")}…${[...text.slice(-most)].slice(-most / 2).join("")}`;
+}
+
 const shortName = (key) => key.replace(/^eval\//, "");
 const note = (...text) => el("p", { className: "note" }, ...text);
 const section = (title, ...children) => el("section", {}, el("h2", {}, title), ...children);
 const statusPill = (status) => el("span", { className: `pill ${status}` }, status);
-const selectedMetrics = (run) => (run.bestStep === null ? run.final : { ...run.final, ...run.best });
 const runLabel = (run) => [`#${run.id}`, ...DATA.varying.map((key) => `${key.split(".").pop()}=${run.overrides[key] ?? "-"}`)].join(" ");
 
-function intervalText(metrics, key) {
-  const low = metrics[`${key}_ci_low`];
-  return low === undefined ? "" : `${format(low)} to ${format(metrics[`${key}_ci_high`])}`;
-}
+const range = (low, high, show = format) => (low === undefined || low === null ? "" : `${show(low)} to ${show(high)}`);
+const intervalText = (metrics, key) => range(metrics[`${key}_ci_low`], metrics[`${key}_ci_high`]);
+const withInterval = (value, interval) => ({ value, node: el("span", {}, format(value), " ", el("small", {}, interval)) });
+const linkButton = (text, onclick) => el("button", { className: "link", onclick }, text);
+
+// Numbers by value, also inside names, so that class 10 comes after class 2.
+const naturally = (a, b) => (Number.isNaN(a - b) ? String(a).localeCompare(String(b), "en", { numeric: true }) : a - b);
 
 // A cell is a value, or {value, node} to sort by one thing and show another.
 function sortableTable(id, columns, rows) {
@@ -45,7 +52,7 @@ function sortableTable(id, columns, rows) {
       draw([...rows].sort((left, right) => {
         const [a, b] = [valueOf(left[column]), valueOf(right[column])];
         if (isBlank(a) || isBlank(b)) return isBlank(a) - isBlank(b);
-        return sign * (Number.isNaN(a - b) ? String(a).localeCompare(String(b)) : a - b);
+        return sign * naturally(a, b);
       }));
     };
     return header;

@@ -1,0 +1,4 @@
+hellaswag:
+  type: lm_eval
+  tasks: [hellaswag]
+  num_fewshot: 0

@@ -1,0 +1,4 @@
+mmlu:
+  type: lm_eval
+  tasks: [mmlu]
+  num_fewshot: 5

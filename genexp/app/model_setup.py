@@ -1,0 +1,42 @@
+"""A run's model, for training it and for scoring its checkpoints alike."""
+
+from dataclasses import replace
+
+import torch
+import transformers
+
+from genexp.backends.local import LocalBackend
+from genexp.core import ranks
+from genexp.models.blueprint import Blueprint, DataLabels, open_model
+from genexp.models.building import load_model
+from genexp.models.checkpoint import Checkpoint
+from genexp.models.options import ModelSettings
+from genexp.runs.config import RunConfig
+from genexp.runs.folder import RunFolder
+from genexp.tracking import console
+from genexp.training import precision
+
+
+def blueprint_of(
+    settings: ModelSettings, run: RunFolder, checkpoint: Checkpoint | None = None, labels: DataLabels | None = None
+) -> Blueprint:
+    """With the shapes that the checkpoint was saved with, and the run's date."""
+    saved = checkpoint.info["model"] if checkpoint else {}
+    if saved.get("kind") == "classifier":  # the head's rows are in the saved order
+        head = {name: saved.get(name) for name in ("kind", "labels", "multi_label", "regression")}
+        settings = replace(settings, **head)
+    blueprint = open_model(settings, labels)
+    settings = replace(blueprint.settings, chat_date=blueprint.settings.chat_date or run.manifest().get("date"))
+    if saved and "added_tokens" not in saved:  # genexp 0.1 never grew the embeddings
+        settings = replace(settings, added_tokens=())
+    return replace(blueprint, settings=settings)
+
+
+def load_backend(config: RunConfig, blueprint: Blueprint, device: torch.device, training: bool = False) -> LocalBackend:
+    how = config.fsdp.strategy if config.fsdp.enabled else "unsharded"
+    console.say(f"Loading {config.model.name} on {ranks.world_size()} x {device.type}, {how}.")
+    precision.advise(config, device)
+    transformers.set_seed(config.seed)  # new heads and adapters start equal on every rank
+    half = precision.half_precision(config, device)
+    model = load_model(blueprint, device, config.fsdp, half, training=training)
+    return LocalBackend(model, blueprint.codec, config.fsdp.eval_weights, config.seed, half, config.reproducible)

@@ -1,0 +1,58 @@
+"""A table as CSV, Markdown or LaTeX. Whatever a cell holds stays text."""
+
+import csv
+import io
+import re
+
+from genexp.evaluation.base import Table
+from genexp.tracking import console
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_IN_LATEX = (
+    {sign: rf"\{sign}" for sign in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "±": r"$\pm$"}
+)
+
+
+def as_csv(table: Table) -> str:
+    text = io.StringIO()
+    # Quoted, or a spreadsheet that splits on semicolons could find a formula inside a cell.
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        map(as_spreadsheet_text, row) for row in (table.columns, *table.rows)
+    )
+    return text.getvalue()
+
+
+def as_spreadsheet_text(value: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula. A leading apostrophe keeps it text."""
+    if not isinstance(value, str) or _NUMBER.fullmatch(value):
+        return value
+    text = console.printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith("\t") else text
+
+
+def as_markdown(table: Table) -> str:
+    head, *rows = (f"| {' | '.join(map(markdown_text, row))} |\n" for row in (table.columns, *table.rows))
+    return "".join([head, "|" + " --- |" * len(table.columns) + "\n", *rows])
+
+
+def markdown_text(value: object) -> str:
+    """An underscore inside a word is no markup, and metrics' names are full of them."""
+    return re.sub(r"[\\`*|<>\[\]&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(value))
+
+
+def as_latex(table: Table, text_columns: int) -> str:
+    """It needs the booktabs package."""
+    head, *rows = (" & ".join(map(_latex_text, row)) + " \\\\\n" for row in (table.columns, *table.rows))
+    alignment = "l" * text_columns + "r" * (len(table.columns) - text_columns)
+    body = f"\\toprule\n{head}\\midrule\n{''.join(rows)}\\bottomrule\n"
+    return f"\\begin{{tabular}}{{{alignment}}}\n{body}\\end{{tabular}}\n"
+
+
+def _latex_text(value: object) -> str:
+    return "".join(_IN_LATEX.get(each, each) for each in _one_line(value))
+
+
+def _one_line(value: object) -> str:
+    return " ".join(console.printable(console.number(value)).split())
