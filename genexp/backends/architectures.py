@@ -74,6 +74,8 @@ def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
 def why_not_tiled(model: PreTrainedModel) -> str | None:
     """None where the output head is its weight and bias alone, and so can be applied a part at a time."""
     head = base_of(model).get_output_embeddings()
+    if head is None:
+        return "the model predicts no tokens"
     plain = type(head).forward is torch.nn.Linear.forward and not (head._forward_hooks or head._forward_pre_hooks)
     return None if plain and "forward" not in vars(head) else "the output head is adapted or customised"
 

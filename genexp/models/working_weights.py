@@ -3,6 +3,7 @@
 The trained weights are never written to. They are set aside, and put back.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -47,17 +48,20 @@ class WorkingWeights:
             yield
 
     def _prepare(self, modules: Sequence[Any], undo: ExitStack) -> None:
-        def swap(parameter: nn.Parameter, value: torch.Tensor) -> None:
-            undo.callback(setattr, parameter, "data", parameter.data)
-            parameter.data = value
+        def swap(module: nn.Module, name: str, value: nn.Parameter) -> None:
+            # Changing a parameter's own `data` to another type would drop the hooks that DDP averages gradients by.
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
 
-        for parameter in (each for module in modules for each in module.parameters(recurse=False)):
-            if self.dtype and parameter.is_floating_point() and parameter.dtype != self.dtype:
-                swap(parameter, parameter.data.to(self.dtype))
+        cast = functools.cache(lambda parameter: nn.Parameter(parameter.data.to(self.dtype), requires_grad=False))
+        for module in modules if self.dtype else ():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if parameter.is_floating_point() and parameter.dtype != self.dtype:
+                    swap(module, name, cast(parameter))
         for layer in (each for each in modules if each in self._merged):
             weight = layer.base_layer.weight
             if weight.untyped_storage().data_ptr() in self._trained:
-                swap(weight, _merged(layer))
+                swap(layer.base_layer, "weight", nn.Parameter(_merged(layer), requires_grad=False))
             else:
                 weight.data.copy_(_merged(layer))
             undo.enter_context(replaced(layer, forward=layer.base_layer.forward))

@@ -71,14 +71,15 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
             written[at] = now
     if every > 1:
         notices.append(
-            f"Showing a subset: {len(examples):,} of {len(rows):,} examples, evenly spaced. The samples folder has them all."
+            f"Showing a subset: {len(examples):,} of {len(rows):,} examples, evenly spaced. "
+            "The samples folder has them all."
         )
     if longest:
         notices.append(f"Texts over {longest:,} characters keep only their two ends here, and search sees only those.")
     shown = _examples(examples, longest, pictures)
     if lacking := sum(isinstance(each, str) for example in shown for each in example.get("pictures", ())):
         notices.append(
-            f"{lacking:,} pictures are not shown: their files have moved, or they come after the first {_MOST_PICTURES}."
+            f"{lacking:,} pictures are not shown: their files have moved, or they follow the first {_MOST_PICTURES}."
         )
     return {
         "steps": steps,

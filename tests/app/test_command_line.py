@@ -58,7 +58,8 @@ def test_smoke_trains_on_two_sharded_ranks_and_only_one_speaks(smoke):
     assert output.count("step 40: dates") == output.count("wandb sync") == 1
     assert all(re.search(rf"{name}: +\d+%", output) for name in ("train", "dates", "heldout"))
     assert re.search(r"heldout/perplexity .* to ", output)
-    assert not re.search("warn|info", output, re.IGNORECASE)
+    (warning,) = re.findall("(?:warn|info).*", output, re.IGNORECASE)
+    assert "eval.dates: 100% of the answers were cut off" in warning  # a random model never stops
 
 
 def test_secrets_reach_no_file_and_no_console(smoke):

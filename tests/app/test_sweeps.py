@@ -41,11 +41,13 @@ def test_each_job_of_a_sweep_equals_its_standalone_run(tmp_path):
 
     rows, by_score = summary(tmp_path / "sweep"), sorted(jobs, key=lambda job: job.results()["best"]["value"])
     assert [row["job"] for row in rows] == [job.path.name for job in by_score]
+    assert [row["rank"] for row in rows] == ["1", "1", "2", "2"]  # seeds are no rivals
     assert float(rows[0]["best/heldout/perplexity"]) == by_score[0].results()["best"]["value"]
     assert output.count("finished") == 4
     assert (tmp_path / "sweep/report.html").is_file()
     compared = json.loads(command("compare", "sweep", "--json", cwd=tmp_path))[0]
-    assert (compared["a"]["run"], compared["b"]["run"]) == (f"sweep/{rows[1]['job']}", f"sweep/{rows[0]['job']}")
+    (same_seed,) = (row for row in rows[2:] if row["seed"] == rows[0]["seed"])
+    assert (compared["a"]["run"], compared["b"]["run"]) == (f"sweep/{same_seed['job']}", f"sweep/{rows[0]['job']}")
 
 
 def test_failing_jobs_spare_the_others(tmp_path):

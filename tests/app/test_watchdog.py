@@ -47,9 +47,9 @@ def test_ranks_that_all_wait_for_each_other_end_even_while_loading(tmp_path):
     def deadlock():
         import torch.distributed as dist
 
-        from genexp.app.runner import Runner
+        from genexp.app import runner
 
-        Runner._load = lambda *_, **__: dist.recv(torch.zeros(1), 1 - ranks.rank())
+        runner.load_backend = lambda *_, **__: dist.recv(torch.zeros(1), 1 - ranks.rank())
 
     with pytest.raises(GenexpError, match="waited for another rank"):
         run(tmp_path, SOON, ranks=2, before=deadlock, timeout=60)

@@ -10,7 +10,7 @@ import genexp
 from genexp.evaluation.registry import BUILT_IN, build_evaluators
 from genexp.models.tiny import tiny_config, tiny_tokenizer
 from tests.support.docs import code_blocks
-from tests.support.jobs import HELD_OUT, SHARDED, run
+from tests.support.jobs import HELD_OUT, SHARDED, composed, run
 from tests.support.models import causal_model, generation_of, lively, texts
 from tests.support.ranks import on_ranks
 from tests.support.vision import VISION_MODELS, captioned_images
@@ -54,7 +54,7 @@ def test_a_plugin_by_entry_point(tmp_path, documented, monkeypatch):
     assert type(built) is sys.modules.pop("variety").Variety
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - {"judge", "lm_eval"}))  # their own tests use several ranks
 def test_every_built_in_passes_the_check(tmp_path, name):
     model, tokenizer = causal_model(), tiny_tokenizer()
     config = generation_of(PROMPTS, max_new_tokens=6) | {"type": name}
@@ -64,7 +64,15 @@ def test_every_built_in_passes_the_check(tmp_path, name):
         config["data"] = {"rows": captioned_images(tmp_path, 5)}
     elif name == "classification":
         model = transformers.GPT2ForSequenceClassification(tiny_config(pad_token_id=256))
-    if name in ("classification", "perplexity", "multiple_choice"):
+    elif name == "regression":
+        model = transformers.GPT2ForSequenceClassification(tiny_config(pad_token_id=256, num_labels=1))
+    elif name == "function":
+        config["function"] = lambda prediction, references, row: len(set(prediction))
+    elif name == "tool_calls":
+        tokenizer.chat_template = composed("+experiment=tool_calling").model.chat_template
+        model = causal_model(n_positions=2048)
+        config["data"] = {"path": "generated:tools", "limit": 5, "messages": "messages", "tools": "tools"}
+    if name in ("classification", "regression", "perplexity", "multiple_choice"):
         config = {"type": name, "data": {"rows": rows, "prompt" if name == "multiple_choice" else "text": "text"}}
     assert genexp.check_evaluator(config, lively(model), tokenizer)["n"] == 5
 

@@ -27,7 +27,7 @@ class Mirror:
     """A whole back end with no model: it answers each prompt with its reverse."""
 
     paths = ["a mirror"]
-    serving = False
+    serving = reproducible = False
 
     @contextmanager
     def serve(self, name, batch_size, advance):
@@ -74,7 +74,7 @@ def test_score_needs_only_an_example_and_its_prediction():
 def test_summarise_needs_only_scored_rows():
     truth, chosen = "aabbc", "abbbb"
     rows = [{"accuracy": a == b, "pairs": [[a, b]], "decisions": 0} for a, b in zip(truth, chosen, strict=True)]
-    metrics, tables = summarise(Classification(data={}), rows)
+    metrics, tables, *_ = summarise(Classification(data={}), rows)
     assert (metrics["n"], metrics["f1_macro"]) == (5, pytest.approx(f1_score([*truth], [*chosen], average="macro")))
     assert ["b", "b", 2] in tables["confusion_matrix"].rows
 

@@ -98,17 +98,19 @@ def test_a_resumed_run_keeps_its_id(tmp_path):
     assert ids == [done.manifest()["wandb_id"]] * 2
 
 
-@pytest.mark.parametrize("host", [None, "api.wandb.ai", urlparse(wandb.Settings().base_url).netloc])
-def test_auto_is_online_only_with_credentials(tmp_path, host):
+@pytest.mark.parametrize("logged_in", [False, True])
+def test_auto_is_online_only_with_credentials(tmp_path, logged_in):
+    """The key lies under whichever host wandb itself would use."""
+
     def modes():
         os.environ["NETRC"] = str(tmp_path / "netrc")
         asked_offline = resolve_mode("auto")
         del os.environ["WANDB_MODE"]
         return asked_offline, resolve_mode("auto")
 
-    if host:
-        (tmp_path / "netrc").write_text(f"machine {host}\n  login user\n  password {'0' * 40}\n")
-    assert on_ranks(1, modes) == [("offline", "online" if host else "offline")]
+    host = urlparse(os.environ["WANDB_BASE_URL"]).netloc if logged_in else "elsewhere.invalid"
+    (tmp_path / "netrc").write_text(f"machine {host}\n  login user\n  password {'0' * 40}\n")
+    assert on_ranks(1, modes) == [("offline", "online" if logged_in else "offline")]
 
 
 @pytest.mark.parametrize("cause", ["has no credentials", "couldn't connect"])
