@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test reference quick lint bench soak slurm
+.PHONY: run test reference quick lint bench gpu-check soak slurm
 
 run: .venv/.base
 	$(BIN)/python -m genexp +experiment=gpt2_fsdp $(ARGS)
@@ -24,6 +25,10 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, since a GPU node may have no network.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check --device $(DEVICE) $(ARGS)
 
 soak: .venv/.base
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -1,20 +1,16 @@
 """`make bench`: prints a Markdown table row per measurement, and fails if any answers disagree."""
 
-import os
-
-# Set before torch loads, for genexp and its peers alike.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-os.environ.update(WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
-
 import argparse
 import functools
+import os
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import contenders, training
+from benchmarks import chat_training, contenders, large_model, tokenising, training
 from benchmarks.contenders import Job
 from benchmarks.measuring import (
     CORES,
@@ -26,11 +22,23 @@ from benchmarks.measuring import (
     measure,
     median,
 )
-from benchmarks.workloads import LARGE, SHARE_OF_ROWS, SMALL, Workload, workloads
+from benchmarks.workloads import LARGE, SMALL, Workload, workloads
 from genexp.data.sources import read_rows
 from genexp.data.spec import DataSpec
 
-_OWN = ("ten_times", "twentieth", "training", "sharded_weights")
+_OWN = (
+    "penalty",
+    "lora",
+    "reproducible",
+    "trl",
+    "tokenising",
+    "overlap",
+    "large_model",
+    "ten_times",
+    "twentieth",
+    "training",
+    "sharded_weights",
+)
 _PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Ratio|Target|Peak GB|Of the limit|Equal"
 _OWN_COLUMNS = "Work|A|B|A s|B s|Ratio|A GB|B GB|Ratio"
 
@@ -38,7 +46,7 @@ _OWN_COLUMNS = "Work|A|B|A s|B s|Ratio|A GB|B GB|Ratio"
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="workloads, as the first column names them")
-    parser.add_argument("--model", default="", help="only models whose name holds this text")
+    parser.add_argument("--model", help="another language model for the comparisons with peers")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the rows; a GPU needs 20 or so")
     options = parser.parse_args()
@@ -46,7 +54,9 @@ def main() -> None:
         print("Skipped: set GENEXP_REFERENCE_DATA to the folder of public data that docs/performance.md describes.")
         return
     data = Path(os.environ["GENEXP_REFERENCE_DATA"])
-    known = workloads(data, options.scale)
+    scratch = tempfile.TemporaryDirectory()
+    os.environ["GENEXP_CACHE"] = scratch.name
+    known = workloads(data, options.scale, Path(scratch.name))
     chosen = options.only or [*known, *_OWN]
     if unknown := set(chosen) - {*known, *_OWN}:
         parser.error(f"unknown workloads {sorted(unknown)}. Choose from: {', '.join([*known, *_OWN])}")
@@ -55,10 +65,9 @@ def main() -> None:
     print(f"{DEVICE}, {CORES} cores, {FSDP_RANKS} ranks under FSDP. Best matrix product: {limit / 1e9:.0f} GFLOP/s.")
     _header(_PEER_COLUMNS)
     agreed = [
-        _against_peer(name, workloads(data, options.scale * SHARE_OF_ROWS[model])[name], model, options.repeats, limit)
-        for name, workload in known.items()
-        for model in workload.models
-        if name in chosen and options.model in model
+        _against_peer(name, known[name], options.model or known[name].model, options.repeats, limit)
+        for name in chosen
+        if name in known
     ]
     _header(_OWN_COLUMNS)
     for name, name_a, name_b, a, b in _against_itself(chosen, known, data, options.repeats):
@@ -71,20 +80,20 @@ def main() -> None:
 
 def _against_peer(name: str, workload: Workload, model: str, repeats: int, limit: float) -> bool:
     job = Job(model, workload.evaluator, workload.sharded)
-    data = workload.evaluator["data"]
-    rows = data.get("limit") or len(data["rows"])
 
     def run(contender: contenders.Peer, *args: object) -> Measurement:
         return measure(functools.partial(contender, job, *args), job.sharded)
 
     size, trial = workload.first_batch_size, functools.partial(run, workload.peer)
+    own = run(contenders.genexp)
+    rows = len(own.answers.samples)
     most = rows // (FSDP_RANKS if job.sharded else 1)
     size, first = best_batch_size(trial, size, most) if workload.target else (size, trial(size))
     # Interleaved, so that a slow spell of the machine falls on both alike.
     count = repeats if workload.target else 1
-    rounds = [(trial(size) if number else first, run(contenders.genexp)) for number in range(count)]
+    rounds = [(first, own), *((trial(size), run(contenders.genexp)) for _ in range(count - 1))]
     peer, ours = map(median, zip(*rounds, strict=True))
-    equal = workload.agreement(ours.answers.samples, peer.answers)
+    equal = workload.agreement and workload.agreement(ours.answers.samples, peer.answers)
     work = [name, model.rpartition("/")[2], rows, f"{workload.peer.__name__} ({size})"]
     times = [f"{each.seconds:.1f}" for each in (peer, ours)]
     peaks = " / ".join(f"{each.peak_bytes / 1e9:.2f}" for each in (peer, ours))
@@ -95,14 +104,34 @@ def _against_peer(name: str, workload: Workload, model: str, repeats: int, limit
         workload.target or "",
         peaks,
         f"{ours.answers.flops / ours.seconds / limit:.0%}",
-        f"{equal:.0%}",
+        "" if equal is None else f"{equal:.0%}",
     )
-    return equal == 1
+    return equal in (None, 1)
 
 
 def _against_itself(
     chosen: list[str], known: dict[str, Workload], data: Path, repeats: int
 ) -> Iterator[tuple[str, str, str, Measurement, Measurement]]:
+    plain = Job(LARGE, known["fewshot"].evaluator)
+    penalised = plain.evaluator | {"generate": plain.evaluator["generate"] | {"repetition_penalty": 1.05}}
+    variants = {
+        "penalty": plain._replace(evaluator=penalised),
+        "lora": plain._replace(lora=True),
+        "reproducible": plain._replace(reproducible=True),
+    }
+    if variants := {name: job for name, job in variants.items() if name in chosen}:
+        jobs = [plain, *variants.values()]
+        rounds = [[measure(functools.partial(contenders.genexp, job)) for job in jobs] for _ in range(repeats)]
+        without, *others = map(median, zip(*rounds, strict=True))
+        yield from ((name, "without", "with", without, each) for name, each in zip(variants, others, strict=True))
+    if "trl" in chosen:
+        yield from chat_training.against_trl(data)
+    if "tokenising" in chosen:
+        yield "tokenising", "datasets.map", "genexp", *tokenising.against_map(data, repeats)
+    if "overlap" in chosen:
+        yield "overlap", "preparing the data", "finding the overlap", *tokenising.cost_of_overlap(data)
+    if "large_model" in chosen:
+        yield from large_model.loading_and_export()
     if "ten_times" in chosen:
         for name in ("lines", "zeroshot"):
             once, ten_times = (_repeated(known[name].evaluator, times) for times in (1, 10))

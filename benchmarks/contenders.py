@@ -2,8 +2,10 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import peft
 import torch
 import transformers
 from PIL import Image
@@ -27,6 +29,9 @@ class Job(NamedTuple):
     model: str
     evaluator: dict[str, Any]
     sharded: bool = False
+    dtype: str = "float32"
+    lora: bool = False
+    reproducible: bool = False
 
 
 class Outcome(NamedTuple):
@@ -38,20 +43,18 @@ class Outcome(NamedTuple):
 
 def genexp(job: Job, weights: Any = "auto") -> Pass:
     model, processor, task = _load(job)
-    few = job.evaluator | {"data": job.evaluator["data"] | {"limit": 2}}
-    if "generate" in few:
-        few["generate"] = few["generate"] | {"max_new_tokens": 2}
-    backend, flops = LocalBackend(model, codec_for(model, processor), weights), [0]
-    run_task(_task(few, model, processor), backend)
+    backend = LocalBackend(model, codec_for(model, processor), weights, reproducible=job.reproducible)
+    flops, generates = [0], hasattr(task.evaluator, "generate") or "gsm8k" in job.evaluator.get("tasks", ())
+    _warm_up(task, backend)
 
     def count(layer: Any, inputs: Any) -> None:
         flops[0] += 2 * layer.weight.numel() * inputs[0].shape[:-1].numel()
 
     head = model.get_output_embeddings()
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear | transformers.Conv1D) and (layer is not head or "generate" in few):
+    for layer in model.modules() if DEVICE == "cpu" and not job.lora else ():  # a hook would keep LoRA unmerged
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D) and (layer is not head or generates):
             layer.register_forward_pre_hook(count)
-    if "generate" not in few:  # a hook on the head would turn tiled scoring off
+    if not generates:  # a hook on the head would turn tiled scoring off
         labels = [part.labels for unit in task.predictor.units for part in encoded_parts(unit.request)]
         flops[0] += (
             2 * head.weight.numel() * sum(int((each != IGNORED_LABEL).sum()) for each in labels) * (ranks.rank() == 0)
@@ -62,6 +65,48 @@ def genexp(job: Job, weights: Any = "auto") -> Pass:
         return Outcome(result.samples, sum(ranks.all_gather(flops[0])), result.path)
 
     return work
+
+
+def _warm_up(task: Task, backend: LocalBackend) -> None:
+    evaluator, requests = task.evaluator, [unit.request for unit in task.predictor.units[:2]]
+    if hasattr(evaluator, "generate"):
+        evaluator = replace(evaluator, generate=replace(evaluator.generate, max_new_tokens=2))
+    with backend.serve("warm-up", "auto", lambda _: None) as model:
+        evaluator.predict(model, requests)
+
+
+def generate(job: Job, batch_size: int) -> Pass:
+    """A plain loop over left-padded batches, sorted by length."""
+    model, tokenizer, task = _load(job)
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    options = task.evaluator.generate
+    sampling = {"do_sample": options.do_sample, "num_return_sequences": options.num_return_sequences}
+    sampling |= {"top_k": options.top_k} if options.do_sample else {}
+
+    def run(examples: Sequence[Example], new_tokens: int) -> list[str]:
+        texts = {}
+        for batch in _in_batches(sorted(examples, key=lambda each: len(each.prompt)), batch_size):
+            inputs = tokenizer([each.prompt for each in batch], padding=True, return_tensors="pt").to(DEVICE)
+            output = model.generate(**inputs, max_new_tokens=new_tokens, **sampling)
+            written = tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+            texts |= zip((each.index for each in batch), written[:: options.num_return_sequences], strict=True)
+        return [texts[index] for index in sorted(texts)]
+
+    run([replace(task.examples[0], prompt="A short one")], 2)
+    return lambda: run(task.examples, options.max_new_tokens)
+
+
+def vllm(job: Job, _: int) -> Pass:
+    import vllm
+
+    engine, rows = vllm.LLM(job.model, dtype=job.dtype), job.evaluator["data"]["rows"]
+
+    def run(prompts: list[str], new_tokens: int) -> list[str]:
+        options = vllm.SamplingParams(temperature=0, max_tokens=new_tokens)
+        return [each.outputs[0].text for each in engine.generate(prompts, options, use_tqdm=False)]
+
+    run(["t1 t2"], 2)
+    return lambda: run([row["prompt"] for row in rows], job.evaluator["generate"]["max_new_tokens"])
 
 
 def synced_generate(job: Job, batch_size: int) -> Pass:
@@ -116,6 +161,10 @@ def lm_eval(job: Job, batch_size: int) -> Pass:
         def ask(method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
             return getattr(peer, method)([Instance(method, {}, each, 0) for each in arguments], disable_tqdm=True)
 
+        if job.evaluator["type"] == "lm_eval":
+            instances = [one for each in examples[: 1 if warm_up else None] for one in each.context.instances]
+            answers = ask(instances[0].request_type, [each.args for each in instances])
+            return [each if isinstance(each, str) else each[0] for each in answers]
         if job.evaluator["type"] == "perplexity":
             return ask("loglikelihood_rolling", [(each.text[: 200 if warm_up else None],) for each in examples])
         if job.evaluator["type"] == "multiple_choice":
@@ -182,14 +231,12 @@ def _load(job: Job) -> tuple[Any, Any, Task]:
         model = transformers.AutoModelForImageTextToText.from_pretrained(job.model, dtype="float32")
         processor = transformers.AutoProcessor.from_pretrained(job.model, do_image_splitting=False)
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype="float32")
+        model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype)
         processor = transformers.AutoTokenizer.from_pretrained(job.model)
+    if job.lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
     model = sharded(model.to(DEVICE)) if job.sharded else model.to(DEVICE)
-    return model, processor, _task(job.evaluator, model, processor)
-
-
-def _task(evaluator: dict[str, Any], model: Any, processor: Any) -> Task:
-    return make_tasks(build_evaluators({"timed": evaluator}), codec_for(model, processor))[0]
+    return model, processor, make_tasks(build_evaluators({"timed": job.evaluator}), codec_for(model, processor))[0]
 
 
 def _in_batches(examples: Sequence[Example], size: int) -> list[Sequence[Example]]:

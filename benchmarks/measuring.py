@@ -34,10 +34,10 @@ class Measurement(NamedTuple):
     answers: Any
 
 
-def measure(prepare: Callable[[], Pass], sharded: bool = False) -> Measurement:
+def measure(prepare: Callable[[], Pass], sharded: bool = False, timeout: float = 3600) -> Measurement:
     """`prepare` loads and warms up, untimed."""
     size = FSDP_RANKS if sharded else 1
-    each = on_ranks(size, _timed, prepare, grouped=sharded, **rank_options(size), device=DEVICE)
+    each = on_ranks(size, _timed, prepare, grouped=sharded, **rank_options(size) | {"timeout": timeout}, device=DEVICE)
     return Measurement(max(one.seconds for one in each), max(one.peak_bytes for one in each), each[0].answers)
 
 

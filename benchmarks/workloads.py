@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import contenders
+from tests.support.harness import public_tasks
 
 Samples = list[dict[str, Any]]
 
 SMALL, LARGE, VISION = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolVLM-256M-Instruct"
-# The slower model gets half the rows.
-SHARE_OF_ROWS = {SMALL: 1, LARGE: 0.5, VISION: 1}
 
 
 class Workload(NamedTuple):
@@ -19,15 +18,15 @@ class Workload(NamedTuple):
     peer: contenders.Peer
     first_batch_size: int
     """Where the search for the peer's best batch size starts."""
-    agreement: Callable[[Samples, Any], float]
-    """The share of genexp's answers that equal the peer's."""
+    agreement: Callable[[Samples, Any], float] | None
+    """The share of genexp's answers that equal the peer's. Samples are drawn in another way, and so can't."""
     target: float | None
     """With none, the comparison is only for information: one round, at the first batch size."""
     sharded: bool = False
-    models: tuple[str, ...] = (SMALL, LARGE)
+    model: str = LARGE
 
 
-def workloads(data: Path, scale: float) -> dict[str, Workload]:
+def workloads(data: Path, scale: float, scratch: Path) -> dict[str, Workload]:
     def rows(file: str, count: int, **fields: Any) -> dict[str, Any]:
         # An even count, because ranks that call `generate` in step need equal numbers of batches.
         return {"path": str(data / file), "limit": 2 * math.ceil(count * scale / 2), **fields}
@@ -36,43 +35,52 @@ def workloads(data: Path, scale: float) -> dict[str, Workload]:
     shots = {"n": 3, "path": str(data / "gsm8k/train_1000.jsonl")}
     gsm8k = {
         "type": "exact_match",
-        "data": rows("gsm8k/test.jsonl", 32, prompt=question, target="answer", fewshot=shots),
+        "data": rows("gsm8k/test.jsonl", 16, prompt=question, target="answer", fewshot=shots),
         "generate": {"max_new_tokens": 32, "stop": ["\n\n", "Question:"]},
     }
     nq_open = {
         "type": "exact_match",
-        "data": rows("nq_open/dev.jsonl", 96, prompt=question, target="answer"),
+        "data": rows("nq_open/dev.jsonl", 48, prompt=question, target="answer"),
         "generate": {"max_new_tokens": 16, "stop": ["\n", "."]},
     }
-    lines = {"type": "perplexity", "data": rows("wikitext2_raw/wiki.test.raw", 32)}
+    lines = {"type": "perplexity", "data": rows("wikitext2_raw/wiki.test.raw", 16)}
     text = (data / "wikitext2_raw/wiki.valid.raw").read_text(encoding="utf-8")
-    documents = [{"text": text[start : start + 9000]} for start in range(0, 9000 * math.ceil(2 * scale), 9000)]
+    documents = [{"text": text[start : start + 9000]} for start in range(0, 9000 * math.ceil(scale), 9000)]
     long_documents = {"type": "perplexity", "data": {"rows": documents}, "window": 1024}
     choices = {"prompt": "Question: {{goal}}\nAnswer:", "choices": ["sol1", "sol2"]}
-    piqa = {"type": "multiple_choice", "data": rows("piqa/valid.jsonl", 48, **choices)}
+    piqa = {"type": "multiple_choice", "data": rows("piqa/valid.jsonl", 24, **choices)}
     captions = {
         "type": "captioning",
         "data": rows("coco_images/captions_val.json", 4, chat=True, instruction="Describe the image in a few words."),
         "generate": {"max_new_tokens": 20},
     }
-    few_unstopped = gsm8k | {
-        "data": gsm8k["data"] | {"limit": math.ceil(16 * scale)},
-        "generate": {"max_new_tokens": 16},
-    }
+
+    def of_gsm8k(count: int, **generate: Any) -> dict[str, Any]:
+        return gsm8k | {"data": gsm8k["data"] | {"limit": 2 * math.ceil(count * scale / 2)}, "generate": generate}
+
+    def hosted(task: str, count: int) -> dict[str, Any]:
+        tasks = {"tasks": [task], "include_path": str(public_tasks(scratch, data, new_tokens=32))}
+        return {"type": "lm_eval", **tasks, "num_fewshot": 5, "limit": math.ceil(count * scale)}
+
+    samples = of_gsm8k(4, max_new_tokens=32, do_sample=True, top_k=50, num_return_sequences=8)
+    on_ranks = of_gsm8k(64, **gsm8k["generate"])
     return {
-        "fewshot_fsdp": Workload(gsm8k, contenders.synced_generate, 16, _same_texts, 4, sharded=True),
-        "fewshot": Workload(gsm8k, contenders.lm_eval, 32, _same_texts, 2),
-        "continuous": Workload(few_unstopped, contenders.generate_batch, 1024, _same_texts, None, models=(LARGE,)),
-        "zeroshot": Workload(nq_open, contenders.lm_eval, 96, _same_texts, 1.3),
+        "mmlu": Workload(hosted("mmlu", 16), contenders.lm_eval, 1, _same_hosted_likelihoods, 4),
+        "hosted_gsm8k": Workload(hosted("gsm8k", 6), contenders.lm_eval, 6, same_texts, 1),
+        "samples": Workload(samples, contenders.generate, 2, None, 5),
+        "fewshot_fsdp": Workload(on_ranks, contenders.synced_generate, 32, same_texts, 4, sharded=True, model=SMALL),
+        "fewshot": Workload(gsm8k, contenders.lm_eval, 16, same_texts, 2),
+        "continuous": Workload(of_gsm8k(8, max_new_tokens=16), contenders.generate_batch, 1024, same_texts, None),
+        "zeroshot": Workload(nq_open, contenders.lm_eval, 48, same_texts, 1.3),
         "lines": Workload(lines, contenders.trainer_evaluate, 1, _same_mean_of_batches, 2.5),
         "lines_default": Workload(lines, contenders.trainer_evaluate, 8, _same_mean_of_batches, None),
         "documents": Workload(long_documents, contenders.lm_eval, 1, _same_nll, 1.3),
         "choices": Workload(piqa, contenders.lm_eval, 8, _same_likelihoods, 1.5),
-        "captions": Workload(captions, contenders.caption_loop, 4, _same_texts, 1, models=(VISION,)),
+        "captions": Workload(captions, contenders.caption_loop, 4, same_texts, 1, model=VISION),
     }
 
 
-def _same_texts(samples: Samples, texts: list[str]) -> float:
+def same_texts(samples: Samples, texts: list[str]) -> float:
     return sum(row["prediction"] == text for row, text in zip(samples, texts, strict=True)) / len(texts)
 
 
@@ -86,6 +94,10 @@ def _same_nll(samples: Samples, likelihoods: list[float]) -> float:
 
 def _same_likelihoods(samples: Samples, likelihoods: list[float]) -> float:
     return _close([each for row in samples for each in row["loglikelihoods"]], likelihoods)
+
+
+def _same_hosted_likelihoods(samples: Samples, likelihoods: list[float]) -> float:
+    return _close([each for row in samples for each, _ in row["responses"]["none"]], likelihoods)
 
 
 def _same_mean_of_batches(samples: Samples, answer: tuple[float, int]) -> float:

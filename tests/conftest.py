@@ -1,13 +1,16 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 pytest_plugins = ["tests.support.browser"]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # the CUDA tests need only pytest
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.load_profile("seeded")
 
 # Set before any library loads, and inherited by every process that a test starts.
 os.environ.update(
@@ -38,7 +41,7 @@ def reference_data():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
+    if item.get_closest_marker("cuda") and os.environ.get("GENEXP_TEST_DEVICE") != "cpu":
         import torch
 
         if not torch.cuda.is_available():

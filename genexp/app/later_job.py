@@ -13,7 +13,7 @@ from genexp.runs.later import LaterRecord
 from genexp.runs.manifest import new_wandb_id
 from genexp.tracking import console
 
-_AS_EVALUATION = {"mode": "eval", "select": None, "early_stopping": {}, "resume": None}
+_AS_EVALUATION: dict[str, Any] = {"mode": "eval", "select": None, "early_stopping": {}, "resume": None}
 
 
 class Request(NamedTuple):

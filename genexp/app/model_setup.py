@@ -1,6 +1,7 @@
 """A run's model, for training it and for scoring its checkpoints alike."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import transformers
@@ -11,6 +12,7 @@ from genexp.models.blueprint import Blueprint, DataLabels, open_model
 from genexp.models.building import load_model
 from genexp.models.checkpoint import Checkpoint
 from genexp.models.options import ModelSettings
+from genexp.models.own_model import OwnModel
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
 from genexp.tracking import console
@@ -21,9 +23,11 @@ def blueprint_of(
     settings: ModelSettings, run: RunFolder, checkpoint: Checkpoint | None = None, labels: DataLabels | None = None
 ) -> Blueprint:
     """With the shapes that the checkpoint was saved with, and the run's date."""
+    if settings._target_:
+        OwnModel(settings)  # a wrong name is refused before the data is read
     saved = checkpoint.info["model"] if checkpoint else {}
     if saved.get("kind") == "classifier":  # the head's rows are in the saved order
-        head = {name: saved.get(name) for name in ("kind", "labels", "multi_label", "regression")}
+        head: dict[str, Any] = {name: saved.get(name) for name in ("kind", "labels", "multi_label", "regression")}
         settings = replace(settings, **head)
     blueprint = open_model(settings, labels)
     settings = replace(blueprint.settings, chat_date=blueprint.settings.chat_date or run.manifest().get("date"))

@@ -94,7 +94,7 @@ class ModelHandle:
     def loglikelihood(self, groups: Sequence[Group]) -> list[list[Likelihood]]:
         """The likelihood of each sequence's labelled tokens. A group's common start is computed once."""
         obstacle = self._why_not_packed([each for group in groups for each in group])
-        obstacle = obstacle or architectures.why_not_tiled(self.module)
+        obstacle = obstacle or architectures.why_not_tiled(self.module) or ""
         self.paths.append(f"model.forward ({obstacle})" if obstacle else "packed scoring")
 
         def fast(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:

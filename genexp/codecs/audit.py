@@ -80,7 +80,7 @@ class Audit:
             remarks |= dict.fromkeys(each.notes)
             if each.cut:
                 remarks[SKIPPED if example.spec.too_long == "skip" else CUT] = None
-            target = [] if self._codec.continues_prompt or self._codec.kind == "classifier" else each.labels
+            target = None if self._codec.continues_prompt or self._codec.kind == "classifier" else each.labels
             tokens = np.concatenate([each.ids, [] if target is None else target]).astype(np.int64)
             self._check_vocabulary(tokens, example)
             if unknown := int(np.count_nonzero(tokens == self._unknown)):

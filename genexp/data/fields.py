@@ -66,7 +66,7 @@ class Field:
     def _rendered(self, row: Row, cells: dict[str, Any]) -> Any:
         variables = {name: cells[name] for name in self._variables} | {"row": {**row.values, **cells}}
         try:
-            value = self._render and self._render(variables)
+            value: Any = self._render and self._render(variables)
             if isinstance(value, jinja2.Undefined):
                 str(value)  # raises, naming what is missing
             return list(value) if hasattr(value, "__next__") else value

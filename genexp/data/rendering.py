@@ -90,6 +90,7 @@ class Renderer:
             if len(fields["references"]) == 1 and "</think>" in fields["references"][0]:
                 answer = {"role": "assistant", "content": fields["references"][0]}
                 fields |= {"answer": answer, "references": (split_reasoning(answer["content"])[1],)}
+        fields.setdefault("questions", questions)
         images = [image_path(each, row, spec.image_root) for each in fields.pop("images")]
         return Example(
             index=index,
@@ -104,7 +105,7 @@ class Renderer:
             choices=tuple(text for each in self._choices for text in _texts(self._value(each, row), "choices", origin)),
             label=values.get("label"),
             prediction=values.get("prediction"),
-            **{"questions": questions} | fields,
+            **fields,
         )
 
     def _questions(self, row: Row, *texts: str | None) -> tuple[str, ...]:

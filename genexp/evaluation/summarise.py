@@ -33,7 +33,7 @@ def summarise(evaluator: Summarises, samples: Samples, grouped: bool = False) ->
     if has_unseen := 0 < len(unseen) < len(samples):
         estimates["unseen/"] = _counted(evaluator, unseen)
 
-    metrics, resampled = {}, {}
+    metrics, resampled = dict[str, float](), {}
     for prefix, (values, draws) in estimates.items():
         metrics |= {prefix + name: value for name, value in values.items()}
         for name, each in draws.items():

@@ -145,7 +145,7 @@ def _save_in_parts(model: PreTrainedModel, folder: Path, parts: Iterable[dict[st
     """A file for each layer, so that no more than that is ever in memory."""
     model.save_pretrained(folder, state_dict={})  # for the configs, and any code of the model's own
     (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
-    homes, size = {}, 0
+    homes, size = dict[str, str](), 0
     for number, part in enumerate(parts, 1):
         saved = revert_weight_conversion(model, part)
         name = f"model-{number:05d}-of-{count:05d}.safetensors"

@@ -50,5 +50,5 @@ def grow_embeddings(model: PreTrainedModel, rows: int) -> None:
     if rows > before:
         with torch.random.fork_rng(devices=[]):
             model.resize_token_embeddings(rows, mean_resizing=False)
-        for layer in embedding_layers(model).values():
-            layer.weight[before:] = layer.weight[:before].mean(dim=0, dtype=torch.float32)
+        for weight in (layer.get_parameter("weight") for layer in embedding_layers(model).values()):
+            weight[before:] = weight[:before].mean(dim=0, dtype=torch.float32)

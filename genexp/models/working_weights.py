@@ -25,7 +25,8 @@ class WorkingWeights:
         resting = [each.to_local() if isinstance(each, DTensor) else each for each in model.parameters()]
         self._trained = {each.untyped_storage().data_ptr() for each in resting}
         uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
-        layers = [each for each in model.modules() if _is_plain_lora(each) and uses[each.base_layer.weight] == 1]
+        layers: list[Any] = list(filter(_is_plain_lora, model.modules()))
+        layers = [each for each in layers if uses[each.base_layer.weight] == 1]
         # A merged weight needs new memory only if it is neither gathered nor cast.
         weights = (each.base_layer.weight for each in layers)
         copied = sum(each.nbytes for each in weights if not isinstance(each, DTensor) and dtype in (None, each.dtype))

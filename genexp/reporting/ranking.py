@@ -60,9 +60,9 @@ class Ranking:
         (best, first), (runner_up, second) = scored[:2]
         if first.deviation is None or second.deviation is None:
             return f"No winner is called: {best.label} leads, but one seed shows no spread. Sweep over `seed` too."
-        lead, spread = abs(first.mean - second.mean), first.deviation + second.deviation
-        margin = f"it leads {runner_up.label} by {lead:.4g}, and the seeds' spread is {spread:.4g}."
-        return f"{best.label} wins: {margin}" if lead > spread else f"No winner: {best.label} is first, but {margin}"
+        lead, noise = abs(first.mean - second.mean), first.deviation + second.deviation
+        margin = f"it leads {runner_up.label} by {lead:.4g}, and the seeds' spread is {noise:.4g}."
+        return f"{best.label} wins: {margin}" if lead > noise else f"No winner: {best.label} is first, but {margin}"
 
 
 def rank(summaries: list[RunSummary]) -> Ranking:

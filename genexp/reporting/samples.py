@@ -51,7 +51,7 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
         return None
     field, higher = row_score(summary.manifest["evaluators"][name], rows[0]) or (None, True)
     every, longest = _limits(rows, len(steps), share)
-    examples, answers, means, notices = rows[::every], [], [], []
+    examples, answers, means, notices = rows[::every], list[list[Any]](), [], []
     written: list[Any] = [None] * len(examples)
     for step in list(steps):
         if len(at_step := run.samples(name, step)) != len(rows):

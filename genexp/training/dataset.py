@@ -181,7 +181,8 @@ def _to_row(sequence: Encoded) -> dict[str, Any]:
 def _from_row(row: dict[str, Any]) -> Encoded:
     values = {name: value for name, value in row.items() if name not in ("length", "scores")} | _arrays(row)
     values |= {"image": row["image"] and Path(row["image"]), "more_images": tuple(map(Path, row["more_images"]))}
-    return Encoded(**values | ({"labels": np.asarray(row["scores"])} if row["scores"] else {}))
+    values |= {"labels": np.asarray(row["scores"])} if row["scores"] else {}
+    return Encoded(**values)
 
 
 def _arrays(row: dict[str, Any]) -> dict[str, Any]:

@@ -130,3 +130,10 @@ def test_jobs_that_slurm_gave_different_gpus_do_not_wait_for_each_other(tmp_path
 def test_the_launcher_loads_no_torch_and_the_python_api_no_hydra(modules, absent):
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True)
     assert not absent & set(loaded.split())
+
+
+def test_vars_serve_several_keys_and_only_a_near_name_is_suggested():
+    config = composed("+experiment=smoke", "vars.n=3", "trainer.max_steps=${vars.n}", "data.limit=${vars.n}")
+    assert (config.trainer["max_steps"], config.data.limit) == (3, 3)
+    with pytest.raises(GenexpError, match="unknown key 'zebra'. Choose from"):
+        composed("+experiment=smoke", "zebra=1")

@@ -6,7 +6,7 @@ import pytest
 
 import genexp
 from genexp.core.errors import GenexpError
-from tests.support.jobs import run
+from tests.support.jobs import forbid_loading, run
 from tests.support.models import causal_model, evaluated, texts
 from tests.support.ranks import on_ranks
 from tests.support.weights import sampled
@@ -77,19 +77,19 @@ def test_training_rows_are_counted_marked_and_left_out_of_unseen(tmp_path):
         "eval": {"qa": {"type": "perplexity", "data": data, "group_by": "kind"}},
         "select": "qa/unseen/perplexity",
     }
-    done = run(tmp_path, layer, ranks=2)
+    done = run(tmp_path / "run", layer, ranks=2)
     samples, metrics = done.samples("qa", 4), done.latest_metrics()
     assert [row.get("seen_in_training", False) for row in samples] == [True, False, False]
     assert (metrics["eval/qa/seen_in_training"], metrics["eval/qa/unseen/n"]) == (1, 2)
     nll, tokens = (sum(sampled(done, "qa", 4, column)[1:]) for column in ("nll", "tokens"))
     assert metrics["eval/qa/unseen/loss"] == pytest.approx(nll / tokens)
-    log = (done / "logs/rank0.log").read_text()
-    assert log.index("1 of its 3 rows occur in the training data") < log.index("step 0")
+    with pytest.raises(GenexpError, match="the weights would load"):
+        run(tmp_path / "early", layer, before=forbid_loading)
+    assert "1 of its 3 rows occur in the training data" in (tmp_path / "early/logs/rank0.log").read_text()
 
 
 @pytest.mark.parametrize("select", ["qa/by/laws/loss", "qa/unseen/loss"])
 def test_a_selected_metric_that_the_data_does_not_yield_is_refused_before_loading(tmp_path, select):
     evaluator = {"type": "perplexity", "data": {"rows": CASES["perplexity"]}, "group_by": "topic"}
     with pytest.raises(GenexpError, match="select: .*(Did you mean 'qa/by/law/loss'|only if some rows)"):
-        run(tmp_path, {"eval": {"qa": evaluator}, "select": select})
-    assert "Loading" not in (tmp_path / "logs/rank0.log").read_text()
+        run(tmp_path, {"eval": {"qa": evaluator}, "select": select}, before=forbid_loading)

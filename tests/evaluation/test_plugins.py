@@ -9,7 +9,7 @@ import transformers
 import genexp
 from genexp.evaluation.registry import BUILT_IN, build_evaluators
 from genexp.models.tiny import tiny_config, tiny_tokenizer
-from tests.support.docs import code_blocks
+from tests.support.docs import save_files
 from tests.support.jobs import HELD_OUT, SHARDED, composed, run
 from tests.support.models import causal_model, generation_of, lively, texts
 from tests.support.ranks import on_ranks
@@ -27,7 +27,7 @@ def _quick_ranks():
 
 @pytest.fixture
 def documented(tmp_path):
-    (tmp_path / "variety.py").write_text(code_blocks("docs/evaluators.md", "python")[0])
+    save_files("docs/own-code.md", tmp_path)
     return {"_target_": f"{tmp_path / 'variety.py'}:Variety", "data": HELD_OUT, "generate": {"max_new_tokens": 8}}
 
 

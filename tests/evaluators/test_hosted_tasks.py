@@ -1,5 +1,7 @@
 """`type: lm_eval`, against lm-eval itself."""
 
+import math
+
 import pytest
 import transformers
 
@@ -7,7 +9,7 @@ from genexp.core.errors import GenexpError
 from genexp.models.export import export_checkpoint
 from tests.support.commands import command
 from tests.support.harness import assert_as_lm_eval, by_lm_eval, public_tasks, write_group, write_rows, write_task
-from tests.support.jobs import SHARDED, run
+from tests.support.jobs import SHARDED, forbid_loading, run
 from tests.support.models import causal_model, evaluated, sharded, texts, tiny_tokenizer
 from tests.support.ranks import on_ranks
 
@@ -30,7 +32,8 @@ def tasks(tmp_path_factory):
     first_letter = [{"function": "regex", "regex_pattern": "([a-z])"}, {"function": "take_first"}]
     writing = {"doc_to_target": "{{options[0]}}", "generation_kwargs": {"until": ["e"], "max_gen_toks": 12}}
     write_task(folder, "write", files, **common, **writing, filter_list=[{"name": "letter", "filter": first_letter}])
-    rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{q * 25}}"}
+    rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{(q ~ ' ') * 25}}"}
+    write_task(folder, "one_word", files, **common | rolling | {"doc_to_target": "{{q * 50}}"}, num_fewshot=0)
     write_task(folder, "read", files, **common | rolling, num_fewshot=0)
     return {"type": "lm_eval", "include_path": str(folder), "tasks": ["picks", "write", "read"], "num_fewshot": 2}
 
@@ -50,12 +53,16 @@ def pretrained(name):
 
 
 def expected_of(load, config):
-    return on_ranks(
-        1, lambda: {key: each for key, each in by_lm_eval(*load(), config).items() if key in _KEPT}, threads=2
-    )[0]
+    def work():
+        found = by_lm_eval(*load(), config)
+        return {"results": found["results"], "samples": found["samples"]}
+
+    return on_ranks(1, work, threads=2)[0]
 
 
-_KEPT = ("results", "samples")
+def test_a_perplexity_too_large_for_a_float_is_infinite(tasks):
+    metrics, _ = hosted(1, lambda: (causal_model(), tiny_tokenizer()), tasks | {"tasks": ["one_word"]})
+    assert metrics["one_word/byte_perplexity"] < metrics["one_word/word_perplexity"] == math.inf
 
 
 def test_every_request_type_equals_lm_eval_in_mid_training(tmp_path, tasks):
@@ -63,7 +70,7 @@ def test_every_request_type_equals_lm_eval_in_mid_training(tmp_path, tasks):
     tiny_tokenizer().save_pretrained(tmp_path / "model")
     layer = {"model": {"name": str(tmp_path / "model")}, "eval": {"bench": tasks}, "select": "bench/read/bits_per_byte"}
     done = run(tmp_path / "run", layer, SHARDED, {"trainer": {"eval_steps": 2, "save_steps": 2}}, ranks=2)
-    export_checkpoint(done / "checkpoints/checkpoint-2", tmp_path / "step-2")
+    export_checkpoint(done / "checkpoints/checkpoint-2", tmp_path / "step-2", merge=False)
     metrics = {key.removeprefix("eval/bench/"): value for key, value in done.latest_metrics(2).items()}
     assert_as_lm_eval(metrics, done.samples("bench", 2), expected_of(lambda: pretrained(tmp_path / "step-2"), tasks))
     assert metrics["picks/acc_ci_low"] < metrics["picks/acc"] < metrics["picks/acc_ci_high"]
@@ -81,8 +88,7 @@ def test_every_request_type_equals_lm_eval_in_mid_training(tmp_path, tasks):
 )
 def test_a_mistake_is_refused_before_the_weights_load(tmp_path, tasks, change, select, message):
     with pytest.raises(GenexpError, match=message):
-        run(tmp_path, {"eval": {"bench": tasks | change}, "select": select})
-    assert "Loading generated" not in (tmp_path / "logs/rank0.log").read_text()
+        run(tmp_path, {"eval": {"bench": tasks | change}, "select": select}, before=forbid_loading)
 
 
 def test_a_users_own_preset_wins_over_a_later_built_in(tmp_path):

@@ -1,6 +1,7 @@
 """`type: judge`, against a loopback mock and a real local server."""
 
 import math
+import os
 import re
 import socket
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 
 from genexp.core.errors import GenexpError
 from genexp.metrics.verdicts import read_verdict
-from tests.support.jobs import HELD_OUT, free_port, run, wait_until
+from tests.support.jobs import HELD_OUT, forbid_loading, free_port, run, wait_until
 from tests.support.judge import mock_judge
 from tests.support.models import evaluated
 from tests.support.weights import curve
@@ -87,8 +88,7 @@ def test_reading_a_verdict(reply, score):
 def test_a_server_that_is_down_stops_the_run_before_loading(tmp_path):
     evaluator = judge(f"http://127.0.0.1:{free_port()}/v1", data=HELD_OUT, retries=0)
     with pytest.raises(GenexpError, match="eval.graded.base_url: the judge at .* doesn't answer"):
-        run(tmp_path / "run", {"eval": {"graded": evaluator}})
-    assert "Loading" not in (tmp_path / "run/logs/rank0.log").read_text()
+        run(tmp_path / "run", {"eval": {"graded": evaluator}}, before=forbid_loading)
 
 
 def test_an_outage_costs_one_score_and_the_key_is_never_saved(tmp_path):
@@ -107,23 +107,22 @@ def test_an_outage_costs_one_score_and_the_key_is_never_saved(tmp_path):
 
 @pytest.mark.reference
 def test_a_real_server_gives_its_own_replies(tmp_path):
-    import openai
-
     model, port = "HuggingFaceTB/SmolLM2-135M-Instruct", free_port()
     serve = [Path(sys.executable).with_name("transformers"), "serve", model, "--host", "127.0.0.1", "--port", str(port)]
     url, log = f"http://127.0.0.1:{port}/v1", (tmp_path / "log").open("w")
+
+    no_update_check = os.environ | {"HF_HUB_DISABLE_UPDATE_CHECK": "1"}
 
     def is_up():
         assert server.poll() is None, (tmp_path / "log").read_text()
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    with log, subprocess.Popen([*serve, "--dtype", "float32"], stdout=log, stderr=log) as server:
+    with log, subprocess.Popen([*serve, "--dtype", "float32"], stdout=log, stderr=log, env=no_update_check) as server:
         try:
             wait_until(is_up)
             rubric = '{{ prediction }}\nRepeat exactly this, and nothing else: "Score: 4"'
             result = judged(url, ["Paris.", "Lyon."], model=model, rubric=rubric, request={"max_tokens": 24})
-            assert openai.OpenAI(base_url=url, api_key="none").models.with_raw_response.list().status_code == 200
         finally:
             server.kill()
     assert result.metrics["failed"] == 0

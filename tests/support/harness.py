@@ -84,9 +84,8 @@ def assert_as_lm_eval(metrics, samples, expected):
             row["responses"][each["filter"]],
             [row["scores"][f"{name},{each['filter']}"] for name in each["metrics"]],
         ]
-        assert _flat(found) == pytest.approx(
-            _flat([each["filtered_resps"], [each[name] for name in each["metrics"]]]), rel=1e-4
-        )
+        wanted = _flat([each["filtered_resps"], [each[name] for name in each["metrics"]]])
+        assert _flat(found) == [pytest.approx(one, rel=1e-4) if isinstance(one, float) else one for one in wanted]
         if isinstance(written := each["resps"][0][0], str):
             assert row["prediction"] == written
 

@@ -1,6 +1,7 @@
 """Whole jobs. `run` is quick and starts at the runner; `command` is the real command line, and takes ten seconds."""
 
 import socket
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -107,6 +108,13 @@ def _rank(values, folder, before):
     if before:
         before()
     worker._guarded(lambda: worker._execute(config, values, folder, config.launch.device, watchdog), watchdog)
+
+
+def forbid_loading():
+    """A `before` for a job that must stop before any weights load."""
+    from genexp.app import runner
+
+    runner.load_backend = lambda *_, **__: sys.exit("the weights would load")
 
 
 def free_port():

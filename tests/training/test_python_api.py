@@ -6,9 +6,12 @@ import transformers
 import genexp
 from genexp.models.gathering import is_sharded
 from genexp.models.tiny import tiny_model, tiny_tokenizer
+from genexp.reporting.compare import compare_runs
+from genexp.runs.folder import RunFolder
 from tests.support.docs import code_blocks
 from tests.support.jobs import EVALUATORS, OVERFITTING
 from tests.support.ranks import on_ranks
+from tests.support.weights import losses, sampled
 
 ROWS = [{"input_ids": ids, "labels": ids} for ids in [tiny_tokenizer().encode("ab" * 6)] * 16]
 
@@ -113,3 +116,35 @@ def test_the_documented_examples_run(tmp_path, monkeypatch):
         return logged(names["trainer"], "eval_qa/n"), names["metrics"]["eval/qa/n"]
 
     assert on_ranks(1, follow_the_page) == [({4: 1}, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_the_mixin_gives_trls_trainers_a_run_folder(tmp_path, kind):
+    def train():
+        import datasets
+        import trl
+
+        class Mine(genexp.EvaluatorsMixin, getattr(trl, f"{kind}Trainer")):
+            pass
+
+        answers = {"completion": " 2000-01-01"} if kind == "SFT" else {"chosen": " 2000-01-01", "rejected": " no"}
+        options = {"max_steps": 4, "eval_steps": 2, "logging_steps": 1, "learning_rate": 5e-3, "save_strategy": "no"}
+        args = getattr(trl, f"{kind}Config")(tmp_path, use_cpu=True, bf16=False, eval_strategy="steps", **options)
+        trainer = Mine(
+            model=tiny_model(),
+            args=args,
+            train_dataset=datasets.Dataset.from_list([{"prompt": "ISO:", **answers}] * 16),
+            processing_class=padding_tokenizer(),
+            evaluators=EVALUATORS["eval"],
+            run_folder=tmp_path / "run",
+            **({"ref_model": tiny_model()} if kind == "DPO" else {}),
+        )
+        trainer.train()
+        return genexp.evaluate(trainer.model, padding_tokenizer(), EVALUATORS["eval"])["eval/heldout/loss"]
+
+    (final,), done = on_ranks(1, train), RunFolder(tmp_path / "run")
+    assert (len(losses(done)), done.sample_steps("dates"), done.manifest()["status"]) == (4, [2, 4], "finished")
+    assert sampled(done, "dates", 4, "references")[0][0] in (done / "report.html").read_text()
+    heldout, _ = compare_runs([tmp_path / "run@2", tmp_path / "run@4"], None)
+    assert heldout["metrics"]["loss"]["b"] == pytest.approx(final, rel=1e-5) != heldout["metrics"]["loss"]["a"]

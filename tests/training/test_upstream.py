@@ -24,6 +24,9 @@ def test_trainer_still_calls_the_private_methods_that_genexp_overrides(tmp_path)
             def _load_optimizer_and_scheduler(self, checkpoint):
                 seen["optimizer"] = checkpoint
 
+            def _validate_args(self):
+                seen["validated"] = self.eval_dataset is ROWS
+
             def _determine_best_metric(self, metrics, trial):
                 seen["metrics"] = metrics
                 return False
@@ -45,7 +48,7 @@ def test_trainer_still_calls_the_private_methods_that_genexp_overrides(tmp_path)
         123,
         True,
     )
-    assert seen["optimizer"] == str(tmp_path)
+    assert (seen["optimizer"], seen["validated"]) == (str(tmp_path), True)
     assert (tmp_path / "rng_state.pth").is_file()
 
 

@@ -113,7 +113,7 @@ class _Marked(_Named):
     says_type: bool = False
 
     def _arguments(self, text: str, start: int, types: Mapping[str, Any]) -> tuple[Any, int]:
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for match in re.compile(f"(?s){self.pair}|{self.end}|(?P<next>{self.head})").finditer(text, start):
             if match["key"] is None:
                 return None if match["next"] else arguments, match.start()

@@ -43,7 +43,7 @@ class ChatSequences:
         """One sequence if the template keeps earlier turns as they were written, and otherwise as many as it takes."""
 
         def encode(conversation: Conversation) -> list[_Sequence]:
-            waiting, sequences = trained_turns(conversation.messages), []
+            waiting, sequences = trained_turns(conversation.messages), list[_Sequence]()
             turns = {at: self._chat.last_turn(conversation.up_to(at + 1)) for at in waiting}
             while waiting:
                 last = waiting.pop()

@@ -1,9 +1,11 @@
 """lm-eval's aggregations, for tasks and for groups, with genexp's intervals."""
 
 import itertools
+import math
 import numbers
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -55,20 +57,27 @@ def estimate(loaded: Loaded, samples: Samples, resamples: int) -> Estimate:
         for key, found in by_key.items():
             metric, _, filter_ = key.rpartition(",")
             aggregate = loaded.tasks[name].aggregation().get(metric, mean)
-            if not isinstance(value := aggregate(found), numbers.Real):
+            if not isinstance(value := _aggregated(aggregate, found), numbers.Real):
                 continue
             values[name][key] = float(value)
             if aggregate is mean and len(found) > 1:
                 values[name][f"{metric}_stderr,{filter_}"] = standard_error(found)
             if resamples and metric not in _SLOW:
                 # Tasks of one size have the same draws. Shifting those keeps a group's tasks independent.
-                draws[name][key] = np.roll(
-                    _resampled(None if aggregate is mean else aggregate, found, resamples), number
-                )
+                with suppress(Exception):  # a failed interval costs only the interval
+                    resampled = _resampled(None if aggregate is mean else aggregate, found, resamples)
+                    draws[name][key] = np.roll(resampled, number)
             heartbeat.beat()
     complete = {name: each for name, each in draws.items() if each.keys() >= items[name].keys() - {"sample_len"}}
-    resampled = _flat(loaded, draws, with_groups=len(complete) == len(draws))
-    return Estimate(_flat(loaded, values, with_groups=True), resampled if len(samples) > 1 else {})
+    all_draws = _flat(loaded, draws, with_groups=len(complete) == len(draws))
+    return Estimate(_flat(loaded, values, with_groups=True), all_draws if len(samples) > 1 else {})
+
+
+def _aggregated(aggregate: Callable[..., float], items: Sequence[Any]) -> float:
+    try:
+        return aggregate(items)
+    except OverflowError:  # a perplexity per word, of a poor model or of text with no spaces
+        return math.inf
 
 
 def _resampled(aggregate: Callable[..., float] | None, items: Sequence[Any], resamples: int) -> np.ndarray:
@@ -76,7 +85,7 @@ def _resampled(aggregate: Callable[..., float] | None, items: Sequence[Any], res
         numbers = np.asarray(items, dtype=np.float64)
         return np.array([each @ numbers / len(items) for each in draws_of(len(items), resamples)])
     rows = (np.repeat(np.arange(len(items)), each).tolist() for each in draws_of(len(items), resamples))
-    return np.array([aggregate([items[at] for at in each]) for each in rows], dtype=np.float64)
+    return np.array([_aggregated(aggregate, [items[at] for at in each]) for each in rows], dtype=np.float64)
 
 
 def _flat(loaded: Loaded, by_task: Mapping[str, Mapping[str, Any]], with_groups: bool) -> dict[str, Any]:

@@ -113,7 +113,7 @@ class LmEval(Evaluator):
         task, instances = example.context.task, list(map(copy.copy, example.context.instances))
         for number, instance in enumerate(instances):
             instance.resps, instance.filtered_resps = _responses(instance, prediction[number]), {}
-        scores, extracted = {}, {}
+        scores, extracted = dict[str, Any](), {}
         try:
             for each in filters_of(task):
                 each.apply(instances)

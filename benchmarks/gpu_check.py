@@ -1,0 +1,148 @@
+"""`make gpu-check`: the CUDA tests, then bfloat16 generation and training, in eight minutes and with no network.
+
+A step that fails or runs out of time is recorded, and the others still run.
+"""
+
+import argparse
+import functools
+import importlib.util
+import json
+import math
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_SECONDS, _SECONDS_FOR_TESTS = 450, 180
+_TINY = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+class Check:
+    def __init__(self, output: Path) -> None:
+        self._output, self._deadline = output, time.monotonic() + _SECONDS
+        self.found: dict[str, Any] = {"failed": []}
+
+    def step(self, name: str, work: Callable[[float], Any], most: float = _SECONDS) -> Any:
+        """`work` gets the seconds that it may take."""
+        try:
+            if (left := self._deadline - time.monotonic()) <= 0:
+                raise TimeoutError("no time was left")
+            self.found[name] = result = work(min(most, left))
+        except Exception as error:
+            self.found[name], result = {"error": str(error)[-3000:]}, None
+            self.found["failed"].append(name)
+        print(f"{name}: {json.dumps(self.found[name])}", flush=True)
+        self._output.write_text(json.dumps(self.found, indent=2) + "\n")
+        return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses, at a tiny size")
+    parser.add_argument("--output", type=Path, default=Path("outputs/gpu-check.json"))
+    options = parser.parse_args()
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    check = Check(options.output)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(HF_HUB_OFFLINE="1", GENEXP_CACHE=folder, GENEXP_TEST_DEVICE=options.device)
+        os.environ.update({"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {})
+        if check.step("machine", lambda _: _machine(options.device)):
+            check.step("tests", _tests, _SECONDS_FOR_TESTS)
+            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+            _benchmarks(check, f"{folder}/model", options.device == "cpu")
+    print(f"Results: {options.output}")
+    sys.exit(f"Failed: {', '.join(check.found['failed'])}" if check.found["failed"] else 0)
+
+
+def _machine(device: str) -> dict[str, Any]:
+    import torch
+    import transformers
+
+    if device == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("torch sees no GPU. Check the driver, or rehearse with DEVICE=cpu.")
+    name = torch.cuda.get_device_name() if device == "cuda" else "cpu"
+    return {"device": name, "torch": torch.__version__, "transformers": transformers.__version__}
+
+
+def _tests(seconds: float) -> str:
+    command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "tests/app/test_cuda.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
+    return done.stdout.splitlines()[-1]
+
+
+def _benchmarks(check: Check, model: str, tiny: bool) -> None:
+    from benchmarks import chat_training, contenders, large_model
+    from benchmarks.measuring import DEVICE, measure
+    from benchmarks.workloads import same_texts
+    from tests.support.ranks import on_ranks
+
+    shape, prompts, new_tokens, steps = (_TINY, 16, 8, 2) if tiny else (large_model.ONE_BILLION, 1000, 256, 20)
+    check.step(
+        "model",
+        lambda left: on_ranks(1, large_model.save_random_model, model, shape, device=DEVICE, timeout=left) and shape,
+    )
+    generator, answers = random.Random(0), {}
+    rows = [{"prompt": _words(generator), "answer": _words(generator)} for _ in range(prompts)]
+    data = {"rows": rows, "prompt": "prompt", "target": "answer"}
+
+    def timed(name: str, contender: Callable[..., Any], *arguments: Any) -> float:
+        def work(seconds: float) -> dict[str, float]:
+            found = measure(functools.partial(contender, *arguments), timeout=seconds)
+            answers[name] = found.answers
+            return {"seconds": found.seconds, "peak_gb": found.peak_bytes / 1e9}
+
+        return (check.step(name, work) or {"seconds": math.nan})["seconds"]
+
+    def compare(name: str, ours: float, theirs: float, **more: Callable[[], Any]) -> None:
+        check.step(name, lambda _: {"speed": theirs / ours} | {key: each() for key, each in more.items()})
+
+    evaluator = {"type": "exact_match", "data": data, "generate": {"max_new_tokens": new_tokens}}
+    job = contenders.Job(model, evaluator, dtype="bfloat16")
+    ours = timed("generation, genexp", contenders.genexp, job)
+    check.step("generation, path", lambda _: answers["generation, genexp"].path)
+    sizes = {f"generation, generate ({size})": size for size in (prompts // 4, prompts // 2, prompts)}
+    peers = {name: timed(name, contenders.generate, job, size) for name, size in sizes.items()}
+    with suppress(ValueError):  # every size failed, which is recorded
+        best = min(answers.keys() & peers.keys(), key=peers.__getitem__)
+        compare(
+            "against generate",
+            ours,
+            peers[best],
+            equal=lambda: same_texts(answers["generation, genexp"].samples, answers[best]),
+        )
+
+    values = chat_training.settings(model, data, steps, 8, precision="bf16")
+    own, bare = (
+        timed(f"training, {each.__name__}", each, values) for each in (chat_training.genexp, chat_training.trainer)
+    )
+    compare(
+        "against Trainer",
+        own,
+        bare,
+        last_losses=lambda: [answers[f"training, {each}"][-1] for each in ("genexp", "trainer")],
+    )
+    if importlib.util.find_spec("vllm") and not tiny:
+        compare("against vLLM", ours, timed("generation, vLLM", contenders.vllm, job, 0))
+
+
+def _words(generator: random.Random) -> str:
+    return " ".join(f"t{generator.randrange(500)}" for _ in range(generator.randint(16, 256)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Preparing training data: its speed, and the share of it that finding the overlap takes."""
+
+import functools
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import datasets
+
+from benchmarks.measuring import CORES, Measurement, Pass, measure, median
+from benchmarks.workloads import LARGE
+from genexp.data.loading import iter_examples
+from genexp.data.overlap import seen_in, training_keys
+from genexp.data.spec import DataSpec
+from genexp.models.blueprint import open_model
+from genexp.models.options import ModelSettings
+from genexp.training.dataset import prepare_dataset
+
+_ROWS = 40_000
+_FIELDS = {"prompt": "question", "target": "answer"}
+
+
+def against_map(data: Path, repeats: int) -> tuple[Measurement, Measurement]:
+    rounds = [[measure(functools.partial(each, data)) for each in (_map, _genexp)] for _ in range(repeats)]
+    theirs, ours = map(median, zip(*rounds, strict=True))
+    if theirs.answers != ours.answers:
+        raise SystemExit(f"The token counts differ: {theirs.answers} and {ours.answers}")
+    return theirs._replace(peak_bytes=0), ours
+
+
+def cost_of_overlap(data: Path) -> tuple[Measurement, Measurement]:
+    """Both on one core, since the keys are made by whichever process tokenises a row."""
+
+    def prepare() -> Pass:
+        os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])
+        scratch, path = _fresh_file(data)
+        spec, codec = DataSpec(path=path, **_FIELDS), open_model(ModelSettings(name=LARGE)).codec
+        training = list(iter_examples(spec))
+        held_out = list(iter_examples(DataSpec(path=str(data / "gsm8k/test.jsonl"), **_FIELDS)))
+
+        def work() -> tuple[float, float]:
+            with scratch:
+                start = time.perf_counter()
+                prepared, middle = prepare_dataset(spec, codec), time.perf_counter()
+                list(map(training_keys, training))
+                seen_in(prepared.key_files, held_out)
+                return middle - start, time.perf_counter() - middle
+
+        return work
+
+    whole, overlap = measure(prepare).answers
+    return Measurement(whole, 0, None), Measurement(overlap, 0, None)
+
+
+def _fresh_file(data: Path) -> tuple[tempfile.TemporaryDirectory[str], str]:
+    scratch, lines = (
+        tempfile.TemporaryDirectory(),
+        (data / "gsm8k/train_1000.jsonl").read_text(encoding="utf-8").splitlines(),
+    )
+    rows = (json.loads(lines[at % len(lines)]) for at in range(_ROWS))
+    text = "".join(json.dumps(row | {"question": f"{at}. {row['question']}"}) + "\n" for at, row in enumerate(rows))
+    Path(scratch.name, "rows.jsonl").write_text(text, encoding="utf-8")
+    os.environ |= {"GENEXP_CACHE": scratch.name, "TOKENIZERS_PARALLELISM": "true"}
+    return scratch, f"{scratch.name}/rows.jsonl"
+
+
+def _genexp(data: Path) -> Pass:
+    (scratch, path), codec = _fresh_file(data), open_model(ModelSettings(name=LARGE)).codec
+
+    def work() -> int:
+        with scratch:
+            return sum(prepare_dataset(DataSpec(path=path, **_FIELDS), codec).rows.data["length"].to_pylist())
+
+    return work
+
+
+def _map(data: Path) -> Pass:
+    """Batched, with the tokenizer's own threads on every core. The prompt is tokenised too, to mask it."""
+    (scratch, path), tokenizer = _fresh_file(data), open_model(ModelSettings(name=LARGE)).codec.tokenizer
+    os.environ["RAYON_NUM_THREADS"] = str(CORES)
+
+    def encode(batch: dict[str, list[str]]) -> dict[str, list]:
+        pairs = [f"{q} {a}{tokenizer.eos_token}" for q, a in zip(batch["question"], batch["answer"], strict=True)]
+        prompts, ids = tokenizer(batch["question"]).input_ids, tokenizer(pairs).input_ids
+        labels = [[-100] * len(prompt) + each[len(prompt) :] for prompt, each in zip(prompts, ids, strict=True)]
+        return {"input_ids": ids, "labels": labels, "length": list(map(len, ids))}
+
+    def work() -> int:
+        with scratch:
+            rows = datasets.Dataset.from_json(path, cache_dir=scratch.name)
+            return sum(rows.map(encode, batched=True, remove_columns=rows.column_names).data["length"].to_pylist())
+
+    return work

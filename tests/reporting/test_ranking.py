@@ -1,0 +1,32 @@
+"""A sweep over seeds, and its tables."""
+
+import statistics
+
+import pytest
+
+from genexp.evaluation.base import Table
+from genexp.reporting.sweep import summarise_sweep
+from genexp.reporting.tables import as_latex, as_markdown
+from tests.support.jobs import scoring_run
+
+
+@pytest.mark.parametrize(("rival", "verdict"), [((1, 2), "size=a wins"), ((1, 9), "No winner: size=a is first")])
+def test_seeds_are_one_setting_and_a_winner_must_clear_their_spread(tmp_path, rival, verdict):
+    for size, counts in {"b": rival, "a": (6, 8)}.items():
+        for seed, right in enumerate(counts):
+            answers = ["yes"] * right + ["no"] * (10 - right)
+            scoring_run(tmp_path / f"{size}{seed}", answers, overrides=[f"size={size}", f"seed={seed}"], sweep="it")
+    summarise_sweep(tmp_path)
+    markdown, deviation = (tmp_path / "summary.md").read_text(), f"{statistics.stdev([0.6, 0.8]):.4f}"
+    assert f"| --- |\n| a | 2 | 0.7000 ± {deviation} |\n| b | 2 |" in markdown
+    assert verdict in markdown
+    assert f"\\midrule\na & 2 & 0.7000 $\\pm$ {deviation} \\\\\n" in (tmp_path / "summary.tex").read_text()
+
+
+def test_cells_stay_text():
+    table = Table(["a_b"], [["\\input{x} & 5% | <b>\n[y](z)"]])
+    assert as_markdown(table).splitlines()[::2] == ["| a_b |", r"| \\input{x} \& 5% \| \<b\> \[y\](z) |"]
+    assert as_latex(table, 1).splitlines()[2:5:2] == [
+        r"a\_b \\",
+        r"\textbackslash{}input\{x\} \& 5\% \textbar{} \textless{}b\textgreater{} {[}y](z) \\",
+    ]

@@ -1,0 +1,46 @@
+"""What a researcher might bring to a run."""
+
+import os
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.trainer_callback import ExportableState
+
+
+class Tempered(transformers.GPT2LMHeadModel):
+    def __init__(self, config, temperature=1.0):
+        super().__init__(config)
+        self.temperature = temperature
+
+    def forward(self, input_ids, attention_mask=None, labels=None, **options):
+        output = super().forward(input_ids, attention_mask=attention_mask, **options)
+        output.logits = output.logits / self.temperature
+        loss = None if labels is None else self.loss_function(output.logits, labels, self.config.vocab_size)
+        return type(output)(loss=loss, **output)
+
+
+class Scaled(transformers.Trainer):
+    def __init__(self, *args, factor, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.factor = factor
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return self.factor * model(**inputs).loss
+
+
+class Counting(transformers.TrainerCallback, ExportableState):
+    def __init__(self, folder):
+        self.folder, self.steps = folder, 0
+
+    def on_step_end(self, *_, **__):
+        self.steps += 1
+        Path(self.folder, f"steps-{os.environ.get('RANK', 0)}").write_text(str(self.steps))
+
+    def state(self):
+        return {"args": {"folder": self.folder}, "attributes": {"steps": self.steps}}
+
+
+def scaled_loss(outputs, labels, factor):
+    assert outputs.logits.shape[:2] == labels.shape
+    return factor * torch.nn.functional.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:])
