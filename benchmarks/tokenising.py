@@ -18,7 +18,7 @@ from genexp.models.blueprint import open_model
 from genexp.models.options import ModelSettings
 from genexp.training.dataset import prepare_dataset
 
-_ROWS = 40_000
+_ROWS = 20_000
 _FIELDS = {"prompt": "question", "target": "answer"}
 
 

@@ -93,7 +93,8 @@ def _show(title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequ
             console.say(text)
             if examples and sequence.labels is None:
                 example = examples[sequence.index]
-                console.say(f"-> {example.tool_calls or [*example.references] or example.label}")
+                references = list(example.references)
+                console.say(f"-> {example.tool_calls or references or example.label}")
         lengths.append(len(sequence.ids))
         cut += sequence.cut
         if sequence.labels is not None and codec.kind != "classifier":

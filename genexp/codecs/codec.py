@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
+import transformers
 
 from genexp.codecs import long_texts
 from genexp.codecs.chat.answers import AnswerReader
@@ -90,7 +91,17 @@ class Codec:
         splits = len(text) > long_texts.PIECE and not special and self.tokenizer.is_fast
         if splits and (ids := long_texts.tokenize_in_pieces(self.tokenizer, text)):
             return ids
+        backend = None if special else self._plain_backend
+        if backend and not (backend.truncation or backend.padding):  # an earlier call may have left those on
+            return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+    @functools.cached_property
+    def _plain_backend(self) -> Any:
+        """The Rust tokenizer, if its class adds nothing to a call. Asked directly, it takes half the time."""
+        cls, plain = type(self.tokenizer), transformers.PreTrainedTokenizerFast
+        is_plain = all(getattr(cls, name, None) is getattr(plain, name) for name in ("__call__", "_encode_plus"))
+        return self.tokenizer.backend_tokenizer if is_plain and not self.tokenizer.split_special_tokens else None
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))

@@ -113,7 +113,8 @@ class RunTrainer(transformers.Trainer):
         """
         heartbeat.beat()
         labels = inputs["labels"]
-        self._context.recorder.count(rows=len(labels), tokens=inputs.get("input_ids", labels).numel())
+        ids: Any = inputs.get("input_ids", labels)
+        self._context.recorder.count(rows=len(labels), tokens=ids.numel())
         labelled = (labels != IGNORED_LABEL).sum()
         if self._shortcut:
             loss = self._shortcut.summed_loss(model, inputs, self.accelerator.autocast()) / labelled

@@ -58,6 +58,7 @@ def test_the_tutorial(tmp_path, open_report):
 
     page = open_report(chosen)
     page.select_option("#evaluator", "science")
+    page.select_option("#step", "12")
     page.select_option("#filter", "broken")
     pairs = zip(chosen.samples("science", 0), chosen.samples("science", 12), strict=True)
     assert column(page, "samples", 1) == [str(a["index"]) for a, b in pairs if b["score"] < a["score"]] != []

@@ -22,6 +22,7 @@ from tests.support.models import (
     predictions,
     seq2seq_model,
     texts,
+    tiny_tokenizer,
 )
 
 PROMPTS = texts([3, 17, 1, 40, 8])
@@ -181,3 +182,12 @@ def test_a_real_chat_template():
     (training,) = training_sequences(DataSpec(rows=[{"messages": CONVERSATION}], messages="messages"), codec)
     assert training.ids.tolist() == tokenizer.apply_chat_template(CONVERSATION)["input_ids"][:-1]
     assert with_loss(training, tokenizer) == "Hello<|im_end|>Fine<|im_end|>"
+
+
+@pytest.mark.parametrize("options", [{}, {"split_special_tokens": True}])
+def test_tokens_are_the_tokenizers_own_whatever_it_was_asked_before(options):
+    tokenizer, text = tiny_tokenizer(pad_token="<|endoftext|>", **options), "é <|endoftext|> b"
+    codec, expected = codec_for(causal_model(), tokenizer), tokenizer(text).input_ids
+    assert codec.tokenize(text) == expected
+    tokenizer(text, truncation=True, padding="max_length", max_length=2)
+    assert codec.tokenize(text) == expected
