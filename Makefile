@@ -2,8 +2,9 @@ PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+QUICK := bin/python -m pytest --numprocesses 2 --dist loadscope -m "not slow and not reference and not cluster"
 
-.PHONY: run test reference quick lint bench gpu-check soak slurm
+.PHONY: run test reference quick oldest lint bench gpu-check soak slurm
 
 run: .venv/.base
 	$(BIN)/python -m genexp +experiment=gpt2_fsdp $(ARGS)
@@ -15,7 +16,14 @@ reference: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadscope -m reference $(ARGS)
 
 quick: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not slow and not reference and not cluster" $(ARGS)
+	.venv/$(QUICK) $(ARGS)
+
+# The oldest supported transformers, in an environment that borrows everything else.
+oldest: .venv/.dev
+	$(BIN)/python -m venv --without-pip .venv/oldest
+	echo "import site; site.addsitedir('$$(realpath .venv/lib/*/site-packages)')" > $$(echo .venv/oldest/lib/*/site-packages)/borrowed.pth
+	.venv/oldest/bin/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts 'transformers==5.17.*'
+	.venv/oldest/$(QUICK) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """genexp and its peers. Each loads the same weights and examples, warms up on two rows, and returns a pass to time."""
 
+import logging.handlers
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ from genexp.codecs.kinds import codec_for
 from genexp.core import ranks
 from genexp.core.requests import IGNORED_LABEL
 from genexp.data.example import Example
-from genexp.evaluation.base import encoded_parts
+from genexp.evaluation.base import GenerationEvaluator, encoded_parts
 from genexp.evaluation.engine import run_task
 from genexp.evaluation.registry import build_evaluators
 from genexp.evaluation.task import Task, make_tasks
@@ -44,7 +45,9 @@ class Outcome(NamedTuple):
 def genexp(job: Job, weights: Any = "auto") -> Pass:
     model, processor, task = _load(job)
     backend = LocalBackend(model, codec_for(model, processor), weights, reproducible=job.reproducible)
-    flops, generates = [0], hasattr(task.evaluator, "generate") or "gsm8k" in job.evaluator.get("tasks", ())
+    flops, generates = [0], "generate" in job.evaluator or "gsm8k" in job.evaluator.get("tasks", ())
+    logging.disable(logging.NOTSET)
+    logging.getLogger("genexp.backends").addHandler(fallbacks := logging.handlers.BufferingHandler(1000))
     _warm_up(task, backend)
 
     def count(layer: Any, inputs: Any) -> None:
@@ -62,14 +65,15 @@ def genexp(job: Job, weights: Any = "auto") -> Pass:
 
     def work() -> Outcome:
         result = run_task(task, backend)
-        return Outcome(result.samples, sum(ranks.all_gather(flops[0])), result.path)
+        path = ". ".join([result.path, *{each.getMessage() for each in fallbacks.buffer}])
+        return Outcome(result.samples, sum(ranks.all_gather(flops[0])), path)
 
     return work
 
 
 def _warm_up(task: Task, backend: LocalBackend) -> None:
     evaluator, requests = task.evaluator, [unit.request for unit in task.predictor.units[:2]]
-    if hasattr(evaluator, "generate"):
+    if isinstance(evaluator, GenerationEvaluator):
         evaluator = replace(evaluator, generate=replace(evaluator.generate, max_new_tokens=2))
     with backend.serve("warm-up", "auto", lambda _: None) as model:
         evaluator.predict(model, requests)

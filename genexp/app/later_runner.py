@@ -1,6 +1,7 @@
 """`evaluate`, on a rank: load the model once, then each checkpoint's weights in turn."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -115,10 +116,6 @@ class LaterRunner:
                 raise SettingError(key, "has changed since it was scored. Add an evaluator under another name")
         self._tasks = list(map(self._with_overlap, self._tasks))
         if ranks.rank() == 0:
-            configs = self._record.known("configs") | added_evaluators(self._record, self._saved_values)
-            self._record.update_manifest(
-                configs=configs, fingerprints=self._record.known("fingerprints") | fingerprints
-            )
             self._recorder.start(self._saved_values)
         return load_backend(self._config, blueprint, self._device)
 
@@ -156,8 +153,23 @@ class LaterRunner:
                 log.warning("Step %d is not recorded, since a resume may be doing it again.", step)
                 return
             done = evaluated_in(all_events(self._run))  # the run may have caught up meanwhile
-            if results := {name: each for name, each in results.items() if (name, step) not in done}:
+            results = {name: each for name, each in results.items() if (name, step) not in done}
+            # A step that a judge failed on stays open, for the next `evaluate`.
+            if results := {name: each for name, each in results.items() if not _is_lost(each)}:
+                self._remember([task for task in self._tasks if task.name in results])
                 self._recorder.record(step, results)
+
+    def _remember(self, tasks: list[Task]) -> None:
+        """Only once they have a score, so that an evaluator that was set up wrongly can be corrected."""
+        added, record = added_evaluators(self._record, self._saved_values), self._record
+        record.update_manifest(
+            configs=record.known("configs") | {task.name: added[task.name] for task in tasks if task.name in added},
+            fingerprints=record.known("fingerprints") | {f"eval.{task.name}.data": task.fingerprint for task in tasks},
+        )
 
     def _rewinds(self) -> int:
         return len(list((self._run / SET_ASIDE).glob("*")))
+
+
+def _is_lost(result: Result) -> bool:
+    return bool(result.metrics.get("failed")) and math.isnan(result.metrics.get("score", 0))

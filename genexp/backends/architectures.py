@@ -42,6 +42,8 @@ PACKED_ARCHITECTURES = frozenset(
 # These don't run packed, but their `generate` gives the same tokens with and without left padding.
 LEFT_PADDED_ARCHITECTURES = PACKED_ARCHITECTURES | {"bloom", "falcon", "gpt_neo", "gptj", "mpt", "opt", "qwen3_5_text"}
 
+_SHARDING = ("torch.distributed.fsdp", "genexp.models.sharding")
+
 UNPROVEN = "it has not been tested packed"
 """The obstacle that a check at run time can lift."""
 
@@ -54,7 +56,8 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
         base.config, "is_encoder_decoder", False
     ):
         return f"{config.model_type} has no packed path"
-    if not _is_stock(base) or base._forward_hooks or base._forward_pre_hooks:
+    hooks = (*base._forward_hooks.values(), *base._forward_pre_hooks.values())
+    if not _is_stock(base) or not all(getattr(each, "__module__", "").startswith(_SHARDING) for each in hooks):
         return "the model is customised"
     if base is not model and any(each.peft_type != "LORA" for each in model.peft_config.values()):
         return "the adapter is not LoRA"

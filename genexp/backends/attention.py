@@ -5,6 +5,9 @@ from typing import NamedTuple, Protocol
 import torch
 import torch.nn.functional as F
 
+# Under a mask, memory grows with the square of the length, so long rows take their queries a part at a time.
+_MOST_SCORES = 1 << 28
+
 
 class LayerRule(NamedTuple):
     """What one layer asks of attention."""
@@ -64,6 +67,9 @@ def attend_rows(
     if seen is None:
         positions = torch.arange(length, device=query.device)
         seen = rule.sees(positions[:, None], positions)[None]
+    if length > (most := max(1, _MOST_SCORES // (rows * heads * key.shape[2]))):
+        parts = zip(query.split(most, dim=2), seen.split(most, dim=1), strict=True)
+        return torch.cat([attend_rows(part, key, value, rule, mask) for part, mask in parts], dim=2)
     if is_plain:  # the heads that share a key go in as more queries, so that no key is copied
         folded, mask = query.reshape(rows, key_heads, groups * length, -1), seen.repeat(1, groups, 1)[:, None]
         output = F.scaled_dot_product_attention(folded, key, value, mask, scale=rule.scale)

@@ -20,6 +20,13 @@ def cuda_capture() -> Capture:
     pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they can share their scratch memory
 
     def capture(work: Work) -> Work:
+        # A capture that fails midway can leave the random generator unusable, so the usual cause is found first.
+        mode = torch.cuda.get_sync_debug_mode()
+        try:
+            torch.cuda.set_sync_debug_mode("error")
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             # NCCL's watchdog thread calls CUDA meanwhile, which the default mode would take for an error.

@@ -35,7 +35,9 @@ def tuning_for(model: PackedModel, weights_stay: bool) -> Tuning:
         return Tuning()
     from torch.nn.attention import varlen
 
-    has_kernel = model.dtype != torch.float32 and "block_table" in (varlen.varlen_attn.__kwdefaults__ or ())
+    has_kernel = model.dtype != torch.float32 and {"block_table", "num_splits"} <= {
+        *(varlen.varlen_attn.__kwdefaults__ or ())
+    }
     capture = cuda_capture() if weights_stay else None
     return Tuning(KERNEL_PAGE_SIZE, 8, capture, Kernel()) if has_kernel else Tuning(16, 8, capture)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 
@@ -67,6 +68,9 @@ def packed(model: PreTrainedModel, device: torch.device) -> Iterator[PackedModel
     with ExitStack() as stack:
         stack.callback(setattr, decoder.config, "_attn_implementation", implementation)
         decoder.config._attn_implementation = _IMPLEMENTATION
+        if device.type == "cuda":  # cuDNN's kernel makes a plan for each new shape, and here few shapes recur
+            kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+            stack.enter_context(sdpa_kernel(kernels))
         for module in decoder.modules():
             # GPT-2 spells this GELU out in eight passes over memory; torch has the same function as one.
             if type(module) is NewGELUActivation and "forward" not in vars(module):

@@ -43,12 +43,13 @@ class Kernel:
 
         pages, size = step.tables.pages, step.cache.page_size
         keys, values = (each.unflatten(1, (-1, size)).permute(1, 2, 0, 3) for each in step.cache.layers[rule.layer])
+        starts = torch.arange(len(query) + 1, device=query.device, dtype=torch.int32)
         output = varlen_attn(
             query.contiguous(),
             keys,
             values,
-            torch.arange(len(query) + 1, device=query.device, dtype=torch.int32),
-            None,
+            starts,
+            starts * (pages.shape[1] * size),  # FlashAttention 2 wants these, though `seqused_k` decides
             1,
             pages.shape[1] * size,
             scale=rule.scale,
@@ -56,6 +57,7 @@ class Kernel:
             enable_gqa=True,
             seqused_k=(step.positions + 1).int(),
             block_table=pages.int(),
+            num_splits=1,  # or a row's result would depend on its batch
         )
         return output if isinstance(output, torch.Tensor) else output[0]
 

@@ -47,7 +47,8 @@ def check_arguments(
             if name not in named:
                 raise SettingError(f"{key}.{name}", unknown("argument", name, named.keys() - set(supplied)))
     for position, (name, each) in enumerate(named.items()):
-        is_supplied = name in supplied or (position < len(supplied) and each.kind != each.KEYWORD_ONLY)
+        # The first two go by position, whatever the user calls them.
+        is_supplied = name in supplied or (position < min(2, len(supplied)) and each.kind != each.KEYWORD_ONLY)
         if each.default is each.empty and name not in arguments and not is_supplied:
             raise SettingError(f"{key}.{name}", "is required")
 

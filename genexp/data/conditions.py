@@ -1,7 +1,9 @@
 """`where`: keeping the rows that meet a condition."""
 
 import functools
-from collections.abc import Iterable, Iterator
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from genexp.data.fields import Field
@@ -21,38 +23,31 @@ class Condition:
         return (row for row in rows if self._field.evaluate(row, functools.partial(_typed, in_table=row.table)))
 
 
+def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[["_Either", Any], bool]:
+    def method(self: "_Either", other: Any) -> bool:
+        return compare(str(self), other) if type(other) is str else compare(self.value, getattr(other, "value", other))
+
+    return method
+
+
+def _arithmetic(name: str) -> Callable[["_Either", Any], Any]:
+    return lambda self, other: getattr(self.value, name)(getattr(other, "value", other))
+
+
 class _Either(str):
-    """A cell that compares as its text with text, and as the number that it stands for with numbers."""
+    """A cell that is its text beside text, and the number that it stands for beside numbers."""
 
     value: float
 
-    def __eq__(self, other: object) -> bool:
-        return str(self) == other if isinstance(other, str) else self.value == other
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def _order(self, other: Any) -> tuple[Any, Any]:
-        return (str(self), other) if type(other) is str else (self.value, getattr(other, "value", other))
-
-    def __lt__(self, other: Any) -> bool:
-        own, theirs = self._order(other)
-        return bool(own < theirs)
-
-    def __gt__(self, other: Any) -> bool:
-        own, theirs = self._order(other)
-        return bool(own > theirs)
-
-    def __le__(self, other: Any) -> bool:
-        return not self > other
-
-    def __ge__(self, other: Any) -> bool:
-        return not self < other
-
     def __bool__(self) -> bool:
-        return bool(self.value)
+        return bool(self.value) and not is_nan(self.value)
 
-    __hash__ = str.__hash__
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(_Either, f"__{_name}__", _comparison(getattr(operator, _name)))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(_Either, _method, _arithmetic(_method))
 
 
 def _typed(cell: Any, in_table: bool) -> Any:
@@ -60,7 +55,9 @@ def _typed(cell: Any, in_table: bool) -> Any:
     if isinstance(cell, int) and (names := class_names(cell)):
         text, value = names[cell], float(cell)
     elif in_table and (number := _TRUTHS.get(str(cell).strip().lower(), as_number(cell))) is not None:
-        text, value = cell, number
+        text, value = cell, float(number)
+    elif in_table and cell == "":
+        text, value = cell, math.nan  # neither above nor below any number
     else:
         return None if is_nan(cell) else cell
     either = _Either(text)

@@ -64,7 +64,7 @@ def with_default_columns(spec: DataSpec, defaults: Mapping[str, Sequence[str]]) 
     unset = {key: names for key, names in defaults.items() if getattr(spec, key) is None}
     if not unset:
         return spec
-    columns = _first_columns(spec, [name for names in unset.values() for name in names])
+    columns = list(first_row(spec, [name for names in unset.values() for name in names]).values)
     elsewhere = {"prediction": prediction_columns(spec.prediction_path)} if spec.prediction_path else {}
     found: dict[str, Any] = {
         key: next((name for name in names if matching_columns(name, elsewhere.get(key, columns))), None)
@@ -99,11 +99,11 @@ def few_shot_source(spec: DataSpec) -> DataSpec | None:
     )
 
 
-def _first_columns(spec: DataSpec, likely: Sequence[str]) -> list[str]:
+def first_row(spec: DataSpec, likely: Sequence[str] = ()) -> Row:
     row = next(read_rows(spec, Renderer(spec).columns, likely), None)
     if row is None:
         raise _no_rows(spec)
-    return list(row.values)
+    return row
 
 
 def _no_rows(spec: DataSpec) -> GenexpError:

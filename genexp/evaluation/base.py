@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from genexp.backends.protocol import Model
@@ -11,7 +11,7 @@ from genexp.core.requests import Answer, Encoded, Generate, Generation, Kind
 from genexp.core.settings import Settings
 from genexp.data.conversations import split_reasoning
 from genexp.data.example import Example
-from genexp.data.loading import with_default_columns
+from genexp.data.loading import first_row, with_default_columns
 from genexp.data.row import is_nan
 from genexp.data.spec import DataSpec
 from genexp.evaluation.reductions import Reduction
@@ -250,6 +250,9 @@ def data_spec(evaluator: Evaluator, with_model: bool) -> DataSpec:
     if evaluator.data.messages:
         usual.pop("target", None)
     spec = with_default_columns(evaluator.data, usual)
+    may_lack_references = not (with_model or evaluator.data.target or any("target" in each for each in evaluator.needs))
+    if may_lack_references and spec.target and first_row(spec).values.get(spec.target) == []:
+        spec = replace(spec, target=None)  # the samples of an evaluator that had none
     inputs = {"text", "prompt", "image"}
     needs = (
         evaluator.needs

@@ -19,6 +19,9 @@ from genexp.evaluation.teamwork import Observer, attempt
 
 log = logging.getLogger(__name__)
 
+# Whoever reads a samples file takes these columns for the model's or the evaluator's.
+_THE_MODELS = ("answer", "reasoning", "reason", "predictions", "predicted_calls", "malformed_call", "score")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -64,7 +67,8 @@ def _scored(task: Task, predictions: Mapping[int, Any], observer: Observer) -> l
                 name: alone[name] for name in task.evaluator.reduce if alone[name] != sample[name]
             }
         for name, value in task.marks(at).items():
-            sample[name if sample.get(name, value) == value else f"source_{name}"] = value
+            is_taken = name in _THE_MODELS or sample.get(name, value) != value
+            sample[f"source_{name}" if is_taken else name] = value
     return samples
 
 

@@ -49,6 +49,10 @@ def build_evaluators(configs: Mapping[str, Any]) -> dict[str, Evaluator]:
     return evaluators
 
 
+def is_a_plugins_type(name: str) -> bool:
+    return name in entry_points(group=ENTRY_POINT_GROUP).names
+
+
 def _build(config: Any, key: str) -> Evaluator:
     fields = convert(config, dict, key)
     name, target = fields.pop("type", None), fields.pop("_target_", None)

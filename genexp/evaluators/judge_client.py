@@ -40,20 +40,21 @@ class JudgeClient:
         """Once one request has used up its retries, the others don't wait for theirs."""
 
     def check(self) -> None:
-        """The list of models is free. A question that costs a little is asked only once, ever."""
+        """The list of models is free. A question costs a little, and is asked unless that list has the model."""
         import openai
 
         try:
             with suppress(openai.NotFoundError, openai.InternalServerError):  # not every server has that list
-                self._client.models.with_raw_response.list()
-            self.ask([{"role": "user", "content": "Say OK."}], max_tokens=16)
+                if f'"{self._request["model"]}"' in self._client.models.with_raw_response.list().text:
+                    return
+            self._send(self._request | {"messages": [{"role": "user", "content": "Say OK."}]})
         except (openai.OpenAIError, GenexpError) as error:
             raise SettingError(
                 "base_url", secrets.scrub(f"the judge at {self._base_url} doesn't answer. {describe(error)}")
             ) from None
 
-    def ask(self, messages: list[Any], **more: Any) -> str:
-        request = self._request | more | {"messages": messages}
+    def ask(self, messages: list[Any]) -> str:
+        request = self._request | {"messages": messages}
         key = hashlib.sha256(json.dumps([self._base_url.rstrip("/"), request], sort_keys=True).encode()).hexdigest()
         path = cache_folder("judge") / key[:2] / f"{key}.json"
         with self._turns[key]:

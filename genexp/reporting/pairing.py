@@ -11,7 +11,7 @@ from genexp.core import files
 from genexp.core.errors import GenexpError
 from genexp.evaluation import statistics
 from genexp.evaluation.base import Evaluator
-from genexp.evaluation.registry import build_evaluators
+from genexp.evaluation.registry import build_evaluators, is_a_plugins_type
 from genexp.reporting.summary import RunSummary
 from genexp.runs.later import LaterRecord
 from genexp.runs.resume import saved_config
@@ -55,11 +55,9 @@ class Side(NamedTuple):
         """None where the run can't rebuild it from its samples alone, or only by running code that isn't wanted."""
         run = self.summary.run
         config = (saved_config(run).get("eval", {}) | LaterRecord.of(run).known("configs")).get(self.name)
-        if (
-            not config
-            or config.get("type") in ("lm_eval", "function", "judge")
-            or (config.get("_target_") and not plugins)
-        ):
+        if not config or (config.get("_target_") and not plugins):
+            return None
+        if config.get("type") in ("lm_eval", "function", "judge") and not is_a_plugins_type(config["type"]):
             return None
         return build_evaluators({self.name: config})[self.name]
 

@@ -71,19 +71,32 @@ def _print_jobs(folder: Path, ranking: Ranking) -> None:
 
 
 def _every_setting(ranking: Ranking) -> Table:
-    """With the deciding metric, and each evaluator's first."""
+    """With the deciding metric, and the first of each evaluator and of each task that one names."""
     declared = [key for job in ranking.jobs for key in job.declared]
-    firsts = {key.split("/")[1]: key for key in reversed(declared)}.values()
+    firsts = {next((key for key in declared if key.startswith(each)), None) for each in _headings(ranking.jobs[0])}
+    firsts |= set({key.split("/")[1]: key for key in reversed(declared)}.values())
     keys = [key for key in dict.fromkeys([ranking.key, *declared]) if key and (key == ranking.key or key in firsts)]
 
     def cell(setting: Setting, key: str) -> str:
         spread = setting.spread(key)
-        return " ± ".join(console.number(each) for each in spread or () if each is not None)
+        is_elsewhere = any(job.best and key not in job.best for job in setting.finished) and spread
+        figures = " ± ".join(console.number(each) for each in spread or () if each is not None)
+        return f"{figures} (not at the selected step)" if is_elsewhere else figures
 
     rows = [
         [*each.overrides.values(), len(each.finished), *(cell(each, key) for key in keys)] for each in ranking.settings
     ]
     return Table([*ranking.settings[0].overrides, "seeds", *(key.removeprefix("eval/") for key in keys)], rows)
+
+
+def _headings(job: RunSummary) -> list[str]:
+    configs = job.run.config().get("eval", {})
+    tasks = {name: each.get("tasks") or () for name, each in configs.items() if isinstance(each, dict)}
+    return [
+        f"eval/{name}/{str(task).strip()}/"
+        for name, each in tasks.items()
+        for task in (each if isinstance(each, list | tuple) else str(each).split(","))
+    ]
 
 
 def _every_job(folder: Path, ranking: Ranking) -> Table:

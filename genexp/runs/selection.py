@@ -31,8 +31,10 @@ class Selection:
         return improved
 
     def value_in(self, metrics: Mapping[str, float]) -> float | None:
-        """`metrics` go by their logged names."""
-        return metrics.get(self.objective.key) if self.objective else None
+        """`metrics` go by their logged names. A score that a failing judge has cost says nothing about the model."""
+        if not self.objective or (value := metrics.get(self.objective.key)) is None:
+            return None
+        return None if math.isnan(value) and metrics.get(f"eval/{self.objective.instance}/failed") else value
 
     @property
     def exhausted(self) -> bool:

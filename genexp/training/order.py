@@ -35,7 +35,7 @@ class EpochOrder(Sampler[int], TrainerCallback):
     def __iter__(self) -> Iterator[int]:
         if len(self._sizes) > 1:
             return map(int, self._mixed(max(0, self.epoch) * self._length))
-        return map(int, np.resize(self._one_pass(self._sizes[0], self.epoch), self._length))
+        return map(int, np.resize(self._one_pass(self._sizes[0], max(0, self.epoch)), self._length))
 
     def _one_pass(self, size: int, *which: int) -> np.ndarray:
         return np.arange(size) if self._seed is None else np.random.default_rng([self._seed, *which]).permutation(size)

@@ -29,7 +29,7 @@ class ScriptRun(TrainerCallback):
         evaluators = {task.name: task.evaluator for task in tasks}
         self._config = RunConfig(mode="eval", eval=evaluators, wandb=WandbSettings(mode="disabled"))
         self._recorder = Recorder(self._config, self._folder, trainer.args.device, lambda _: None, quiet=True)
-        self._is_open = self._is_held = False
+        self._is_open = self._is_held = self._has_trained = False
 
     @contextmanager
     def held(self, resuming: bool = False) -> Iterator[None]:
@@ -49,11 +49,20 @@ class ScriptRun(TrainerCallback):
             self._close("finished", None)
 
     def evaluation(self, results: Mapping[str, Result]) -> None:
+        state, more = self._trainer.state, {}
+        if self._has_trained and self._trainer.args.load_best_model_at_end and state.best_global_step:
+            # These are the best step's weights. The other evaluators have scored them at that step already.
+            results = {task.name: results[task.name] for task in self._tasks if task.evaluator.every == "end"}
+            more = {"selected_step": state.best_global_step}
         if results:
-            self._recorder.evaluation(self._trainer.state.global_step, results)
+            self._recorder.evaluation(state.global_step, results, **more)
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._has_trained = True
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """A resumed script does again what followed its checkpoint."""
+        self._has_trained = False
         run, events = self._folder, self._folder.events() if ranks.rank() == 0 else []
         if redone := [event for event in events if event["step"] > state.global_step]:
             paths = [path for name, step in evaluated_in(redone) for path in run.step_files(name, step)]

@@ -105,13 +105,19 @@ class RunTrainer(transformers.Trainer):
             return super().training_step(*args, **kwargs)
 
     def compute_loss(
-        self, model: PreTrainedModel, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: int = 1
-    ) -> torch.Tensor:
+        self,
+        model: PreTrainedModel,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: int | None = None,
+    ) -> Any:
         """The model's mean loss, weighted by this batch's share of the global batch's labels.
 
         Not every model takes that count, and a plain mean of their means would depend on the number of ranks.
         """
         heartbeat.beat()
+        if return_outputs:  # only the user's own Trainer asks for them, and then does as it likes
+            return super().compute_loss(model, inputs, return_outputs=True)
         labels = inputs["labels"]
         ids: Any = inputs.get("input_ids", labels)
         self._context.recorder.count(rows=len(labels), tokens=ids.numel())
@@ -129,7 +135,8 @@ class RunTrainer(transformers.Trainer):
             if self._codec.kind != "classifier":
                 logits = logits[:, -labels.shape[1] :]  # image features may come first
             loss = self.label_smoother((logits,), labels, shift_labels=self._codec.continues_prompt)
-        loss = loss * (labelled / num_items_in_batch) * ranks.world_size()
+        if num_items_in_batch is not None:
+            loss = loss * (labelled / num_items_in_batch) * ranks.world_size()
         if not torch.isfinite(loss):
             raise self._diverged("loss", loss.item())
         return loss

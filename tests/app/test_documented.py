@@ -112,3 +112,21 @@ def test_the_documented_previews_are_real():
         (sequence,) = training_sequences(DataSpec(rows=[json.loads(row)], messages="messages"), codec)
         pattern = ".*".join(map(re.escape, shown.strip().split("[...]")))
         assert re.fullmatch(pattern, preview._rendered(sequence, codec), re.DOTALL)
+
+
+def test_the_readmes_benchmark_command_runs(tmp_path):
+    (arguments,) = (each for each in commands_in("README.md") if "eval=[mmlu,gsm8k]" in each)
+    local = [f"eval.{name}.include_path={local_benchmarks(tmp_path / 'tasks')}" for name in ("mmlu", "gsm8k_harness")]
+    tiny = ["model.name=generated:gpt2", "data.max_length=64", "trainer.max_steps=1", "trainer.eval_on_start=false"]
+    command(
+        *arguments,
+        *local,
+        *tiny,
+        "launch.device=cpu",
+        "launch.nproc=1",
+        "wandb.mode=disabled",
+        "hydra.run.dir=run",
+        cwd=tmp_path,
+    )
+    metrics = RunFolder(tmp_path / "run").latest_metrics()
+    assert [metrics[f"eval/{name}/n"] for name in ("mmlu", "gsm8k_harness", "answers")] == [5, 8, 32]

@@ -102,3 +102,21 @@ def test_a_released_run_is_scored_and_listed(tmp_path, capsys):
     )
     assert (first["trainer.max_steps"], second["trainer.max_steps"]) == ("4", "6")
     assert "mode" not in first
+
+
+def test_an_evaluator_that_failed_can_be_corrected_under_its_name(tmp_path, copy):
+    (tmp_path / "m.py").write_text(
+        "wrong = lambda text, references, row: 1 / 0\nright = lambda text, references, row: 1"
+    )
+    mine = [
+        "evaluate",
+        "run",
+        "--steps",
+        "last",
+        "fsdp=none",
+        "eval.mine.type=function",
+        "eval.mine.data=${eval.own.data}",
+    ]
+    command(*mine, "eval.mine.function=m.py:wrong", cwd=tmp_path, status=1)
+    command(*mine, "eval.mine.function=m.py:right", cwd=tmp_path)
+    assert curve(LaterRecord.of(copy), "mine/right") == {6: 1}

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch.nn.attention import varlen
 
-from genexp.backends import batching, packed_decoding
+from genexp.backends import attention, batching, packed_decoding
 from genexp.backends.attention import LayerRule
 from genexp.backends.packed_decoding import Tuning
 from genexp.backends.paged_attention import Decode, Kernel, Tables
@@ -190,8 +190,22 @@ def test_the_kernel_gets_what_its_documentation_asks_for_and_is_checked(scale_er
     calls = []
 
     def as_documented(
-        query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa, seqused_k, block_table
+        query,
+        key,
+        value,
+        cu_q,
+        cu_k,
+        max_q,
+        max_k,
+        *,
+        scale,
+        window_size,
+        enable_gqa,
+        seqused_k,
+        block_table,
+        num_splits,
     ):
+        assert cu_q.shape == cu_k.shape
         calls.append(block_table.dtype)
         rows = []
         for row, pages, used in zip(query, block_table, seqused_k, strict=True):
@@ -241,3 +255,11 @@ def test_lora_adds_no_operator_to_a_step_and_changes_no_weight(name):
 )
 def test_what_counts_as_out_of_memory(message, expected):
     assert is_out_of_memory(RuntimeError(message)) == expected
+
+
+@pytest.mark.parametrize("name", ["mistral", "gpt_oss"])
+def test_masked_attention_in_parts_changes_no_answer(name, monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_SCORES", 500)
+    model = causal_model(name)
+    found = predictions(evaluated(model, generation_of(PROMPTS, max_new_tokens=4)))
+    assert found == plain_generations(model, PROMPTS, max_new_tokens=4)

@@ -22,7 +22,6 @@ from tests.support.models import (
     predictions,
     seq2seq_model,
     texts,
-    tiny_tokenizer,
 )
 
 PROMPTS = texts([3, 17, 1, 40, 8])

@@ -19,6 +19,8 @@ def read(**spec):
         ("level > 2", "bc"),
         ("level == '10'", "c"),
         ("checked", "ac"),
+        ("level + level == 6 or 2 * level == 2", "ab"),
+        ("level % 2 != 0", "ab"),
         ("{{ topic in ['law', 'art'] and not checked }}", "b"),
     ],
 )
@@ -64,3 +66,9 @@ def test_a_revision_reaches_the_hub_library(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     assert read(path="someone/corpus", split="train", revision="v2") == ["someone/corpus@v2"]
+
+
+@pytest.mark.parametrize(("where", "kept"), [("a >= 1", "x"), ("a == b", "x"), ("not a", "y"), ("a == ''", "y")])
+def test_where_with_an_empty_cell_and_two_spellings_of_a_number(tmp_path, where, kept):
+    (tmp_path / "a.csv").write_text("q,a,b\nx,1,1.0\ny,,2\n")
+    assert read(path=str(tmp_path / "a.csv"), where=where) == [kept]

@@ -3,7 +3,7 @@
 import pytest
 
 from genexp.core.errors import GenexpError
-from tests.support.models import evaluated
+from tests.support.models import causal_model, evaluated
 
 ROWS = [{"prediction": text, "references": ["yes"], "id": f"q{at}"} for at, text in enumerate(["yes", "no way", "no"])]
 
@@ -69,3 +69,11 @@ def test_equivalent_mathematical_answers_match():
     rows = [{"prediction": prediction, "references": [reference]} for prediction, reference, _ in cases]
     result = evaluated(None, {"type": "exact_match", "normalize": "math", "data": {"rows": rows}})
     assert [row["exact_match"] for row in result.samples] == [right for *_, right in cases]
+
+
+def test_samples_with_no_references_are_rescored_and_a_kept_column_poses_as_no_answer():
+    config = {"type": "function", "function": lambda text, references, row: len(text) + len(references)}
+    data = {"rows": [{"q": "abc", "answer": "gold"}], "prompt": "q"}
+    first = evaluated(causal_model(), config | {"data": data, "keep_columns": ["answer"]})
+    assert (first.samples[0]["source_answer"], "answer" in first.samples[0]) == ("gold", False)
+    assert evaluated(None, config | {"data": {"rows": first.samples}}).metrics["lambda"] == first.metrics["lambda"] > 0

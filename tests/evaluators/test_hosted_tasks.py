@@ -32,6 +32,10 @@ def tasks(tmp_path_factory):
     first_letter = [{"function": "regex", "regex_pattern": "([a-z])"}, {"function": "take_first"}]
     writing = {"doc_to_target": "{{options[0]}}", "generation_kwargs": {"until": ["e"], "max_gen_toks": 12}}
     write_task(folder, "write", files, **common, **writing, filter_list=[{"name": "letter", "filter": first_letter}])
+    write_task(folder, "named_late", files, **common, **writing, process_results="PLACEHOLDER")
+    (folder / "late.py").write_text("def scores(doc, results):\n    return {'pass@1': len(results[0])}")
+    late = folder / "named_late.yaml"
+    late.write_text(late.read_text().replace("PLACEHOLDER", "!function late.scores"))
     rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{(q ~ ' ') * 25}}"}
     write_task(folder, "one_word", files, **common | rolling | {"doc_to_target": "{{q * 50}}"}, num_fewshot=0)
     write_task(folder, "read", files, **common | rolling, num_fewshot=0)
@@ -60,9 +64,11 @@ def expected_of(load, config):
     return on_ranks(1, work, threads=2)[0]
 
 
-def test_a_perplexity_too_large_for_a_float_is_infinite(tasks):
-    metrics, _ = hosted(1, lambda: (causal_model(), tiny_tokenizer()), tasks | {"tasks": ["one_word"]})
-    assert metrics["one_word/byte_perplexity"] < metrics["one_word/word_perplexity"] == math.inf
+def test_a_huge_perplexity_a_metric_named_late_and_own_generation_settings(tasks):
+    config = tasks | {"tasks": ["one_word", "named_late"], "generate": {"max_new_tokens": 1, "stop": []}}
+    (result,) = on_ranks(1, lambda: evaluated(causal_model(), config))
+    assert result.metrics["one_word/byte_perplexity"] < result.metrics["one_word/word_perplexity"] == math.inf
+    assert (result.metrics["named_late/pass@1"], result.declared["named_late/pass@1"].better) == (1, "higher")
 
 
 def test_every_request_type_equals_lm_eval_in_mid_training(tmp_path, tasks):

@@ -97,7 +97,8 @@ def test_an_outage_costs_one_score_and_the_key_is_never_saved(tmp_path):
 
     with mock_judge(reply) as server:
         evaluator = judge(server.url, data=HELD_OUT, retries=1, api_key=KEY, generate={"max_new_tokens": 4})
-        done = run(tmp_path / "run", {"eval": {"graded": evaluator}, "trainer": {"learning_rate": 0.05}}, ranks=2)
+        layer = {"trainer": {"learning_rate": 0.05, "eval_steps": 2}, "early_stopping": {"patience": 1}}
+        done = run(tmp_path / "run", layer, {"eval": {"graded": evaluator}, "select": "graded/score"}, ranks=2)
     scores = curve(done, "graded/score")
     assert (scores[0], math.isnan(scores[4]), done.manifest()["status"]) == (4, True, "finished")
     assert "The judge failed on 7 rows" in (done / "logs/rank0.log").read_text()

@@ -11,7 +11,7 @@ from genexp.runs.folder import RunFolder
 from tests.support.docs import code_blocks
 from tests.support.jobs import EVALUATORS, OVERFITTING
 from tests.support.ranks import on_ranks
-from tests.support.weights import losses, sampled
+from tests.support.weights import curve, losses, sampled
 
 ROWS = [{"input_ids": ids, "labels": ids} for ids in [tiny_tokenizer().encode("ab" * 6)] * 16]
 
@@ -90,6 +90,7 @@ def test_trainers_own_selection_minimises_perplexity_beside_an_eval_dataset(tmp_
             processing_class=padding_tokenizer(),
             callbacks=[transformers.EarlyStoppingCallback(2)],
             evaluators=OVERFITTING["eval"],
+            run_folder=tmp_path / "run",
         )
         trainer.train()
         return logged(trainer, "eval_heldout/perplexity"), logged(trainer, "eval_loss"), trainer.evaluate()
@@ -98,6 +99,7 @@ def test_trainers_own_selection_minimises_perplexity_beside_an_eval_dataset(tmp_
     assert scores.keys() == losses.keys()
     assert max(scores) == min(scores, key=scores.get) + 4 < 30
     assert final["eval_heldout/perplexity"] == min(scores.values())
+    assert curve(RunFolder(tmp_path / "run"), "heldout/perplexity") == scores  # the last step keeps its own score
 
 
 def test_the_documented_examples_run(tmp_path, monkeypatch):

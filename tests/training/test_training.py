@@ -66,6 +66,7 @@ def test_losses_are_equal_at_the_same_global_batch(tmp_path, one_process, ranks,
     done = run(tmp_path, layer, ranks=ranks, base=PAIR_JOB)
     assert losses(done) == pytest.approx(losses(one_process), rel=1e-5)
     assert (done.results()["sharded"], done.results()["world_size"]) == ("fsdp" in layer, ranks)
+    assert "Training runs with shortcuts" in (done / "logs/rank0.log").read_text()
 
 
 @pytest.mark.parametrize("weights", ["gathered", "sharded"])

@@ -53,6 +53,7 @@ def test_own_parts_run_on_every_rank_and_across_a_resume(tmp_path):
     [
         ({"trainer": {"_target_": f"{OWN}:Scaled", "factr": 2}}, "trainer.factr: .*Did you mean 'factor'"),
         ({"trainer": {"callbacks": [f"{OWN}:Counting"]}}, r"trainer.callbacks\[0\].folder: is required"),
+        ({"trainer": {"loss": f"{OWN}:scaled_loss"}}, "trainer.loss.factor: is required"),
         ({"trainer": {"optimizer": SGD | {"lr": 1}}}, "set trainer.learning_rate instead"),
         ({"model": {"_target_": f"{OWN}:Tempred"}}, "model._target_: .*Did you mean 'Tempered'"),
     ],

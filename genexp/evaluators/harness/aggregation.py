@@ -26,7 +26,7 @@ def metric_name(owner: str, key: str) -> str:
     return f"{owner}/{metric}" if filter_ == "none" else f"{owner}/{filter_}/{metric}"
 
 
-def declared_metrics(loaded: Loaded) -> dict[str, Metric]:
+def declared_metrics(loaded: Loaded, samples: Samples = ()) -> dict[str, Metric]:
     """The groups come first, because they are the headline."""
     by_task = {
         name: {
@@ -35,6 +35,9 @@ def declared_metrics(loaded: Loaded) -> dict[str, Metric]:
         }
         for name, task in loaded.tasks.items()
     }
+    for row in samples:
+        for key in row["scores"]:
+            by_task[row["task"]].setdefault(key, Metric())
     known = {key: metric for metrics in by_task.values() for key, metric in metrics.items()}
     zeros = {name: dict.fromkeys(metrics, 0.0) | {"sample_len": 1} for name, metrics in by_task.items()}
     declared = {metric_name(group, key): known[key] for group, key, _ in _of_groups(loaded, zeros)}

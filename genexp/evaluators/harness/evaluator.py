@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError, SettingError, describe
 from genexp.core.requests import Generate, Generation
+from genexp.core.settings import build
 from genexp.data.example import Example
 from genexp.data.spec import DataSpec
 from genexp.evaluation.base import Estimate, Evaluator, Metric, Samples
@@ -42,6 +43,9 @@ class LmEval(Evaluator):
     limit: int | float | None = None
     include_path: str | tuple[str, ...] = ()
     chat: bool = False
+    template_args: dict[str, Any] = field(default_factory=dict)
+    generate: dict[str, Any] = field(default_factory=dict)
+    """In place of the tasks' own settings."""
     unsafe_code: bool = False
     data: DataSpec = field(default_factory=DataSpec)
 
@@ -51,6 +55,11 @@ class LmEval(Evaluator):
 
     def check(self) -> None:
         self.require_at_least(0, "num_fewshot")
+        build(Generate, self.generate, "generate")
+        if "num_return_sequences" in self.generate:
+            raise SettingError("generate.num_return_sequences", "is the task's own `repeats`")
+        if self.template_args and not self.chat:
+            raise SettingError("template_args", "needs chat: true")
         if not self._names:
             raise SettingError("tasks", "names no task")
         if self.limit is not None and (self.limit <= 0 or (self.limit > 1 and self.limit != int(self.limit))):
@@ -74,7 +83,7 @@ class LmEval(Evaluator):
     def own_examples(self, codec: "Codec") -> Sequence[Example]:
         from genexp.core.randomness import random_state_kept
 
-        tokeniser, examples = Tokeniser(codec, self.chat), list[Example]()
+        tokeniser, examples = Tokeniser(codec, self.chat, self.template_args, self.generate), list[Example]()
         with random_state_kept():
             for task in self._loaded.tasks.values():
                 build_requests(task, self.num_fewshot, self.limit, tokeniser.chat_text if self.chat else None)
@@ -142,6 +151,12 @@ class LmEval(Evaluator):
         choices = task.doc_to_choice(instances[0].doc)
         return {"prediction": str(choices[min(range(len(choices)), key=lambda at: prediction[at][0].nll)])}
 
+    def for_samples(self, samples: Samples) -> "LmEval":
+        """Some tasks name their metrics only as they score, as with pass@1."""
+        scored = copy.copy(self)
+        vars(scored)["_metrics"] = aggregation.declared_metrics(self._loaded, samples)
+        return scored
+
     def own_estimate(self, samples: Samples) -> Estimate:
         found = aggregation.estimate(self._loaded, samples, self.bootstrap)
         if truncated := [row["truncated"] for row in samples if "truncated" in row]:
@@ -170,6 +185,8 @@ def _example(index: int, spec: DataSpec, document: _Document) -> Example:
     target, asked = task.doc_to_target(first.doc), str(task.doc_to_text(first.doc))
     if task.OUTPUT_TYPE == "loglikelihood_rolling":
         asked, target = first.args[0], []
+    elif getattr(task, "multiple_input", False):  # the choices are contexts, and the text is the right one's number
+        asked = task.doc_to_choice(first.doc)[int(asked)]
     elif task.OUTPUT_TYPE == "multiple_choice" and isinstance(target, int):
         target = task.doc_to_choice(first.doc)[target]
     cells = (each for each in first.doc.values() if isinstance(each, str) and (each.strip() in asked or asked in each))

@@ -26,7 +26,8 @@ class Request(NamedTuple):
 
 
 class Tokeniser:
-    def __init__(self, codec: "Codec", chat: bool) -> None:
+    def __init__(self, codec: "Codec", chat: bool, template_args: dict[str, Any], generate: dict[str, Any]) -> None:
+        self._template_args, self._generate = template_args, generate
         self._codec, self._chat, self._length = codec, chat, codec.context_length or _DEFAULT_LENGTH
         tokenizer = codec.tokenizer
         self._start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
@@ -36,7 +37,12 @@ class Tokeniser:
     def chat_text(self, messages: Sequence[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """With no generation prompt, the last message is the start of the answer."""
         asked, begun = (messages, "") if add_generation_prompt else (messages[:-1], messages[-1]["content"])
-        return self._codec.chat.served(Conversation(tuple(asked), "lm-eval's prompt")).context + begun
+        return (
+            self._codec.chat.served(
+                Conversation(tuple(asked), "lm-eval's prompt", arguments=self._template_args)
+            ).context
+            + begun
+        )
 
     def requests(self, example: Example, instances: Sequence[Any]) -> Iterator[Request]:
         for number, instance in enumerate(instances):
@@ -46,7 +52,7 @@ class Tokeniser:
                 yield from (Request(self._scored(example, *each), number) for each in self._windows(instance.args[0]))
             else:
                 with under_key(example.origin):
-                    options = _options(instance.args[1], instance.repeats)
+                    options = _options(instance.args[1], instance.repeats, self._generate)
                 yield Request(self._prompt(example, instance.args[0], options.max_new_tokens), number, options)
 
     def _tokens(self, text: str) -> list[int]:
@@ -79,14 +85,18 @@ class Tokeniser:
         return dataclasses.replace(self._codec.encoded(example, ids[-room:], cut=len(ids) > room), chat=self._chat)
 
 
-def _options(given: dict[str, Any], repeats: int) -> Generate:
+def _options(given: dict[str, Any], repeats: int, overrides: dict[str, Any]) -> Generate:
     from lm_eval.models.utils import normalize_gen_kwargs
 
     values = {name: value for name, value in normalize_gen_kwargs(given).items() if value is not None}
     values |= {"stop": [each for each in values.pop("until") if each], "max_new_tokens": values.pop("max_gen_toks")}
-    if values["do_sample"]:
-        return build(
-            Generate,
-            {"top_k": 50, **values, "temperature": values.get("temperature") or 1.0, "num_return_sequences": repeats},
-        )
-    return build(Generate, {name: value for name, value in values.items() if name not in _ONLY_FOR_SAMPLING})
+    if overrides.get("do_sample", values["do_sample"]):
+        values = {
+            "top_k": 50,
+            **values,
+            "temperature": values.get("temperature") or 1.0,
+            "num_return_sequences": repeats,
+        }
+    else:
+        values = {name: value for name, value in values.items() if name not in _ONLY_FOR_SAMPLING}
+    return build(Generate, values | overrides)
