@@ -62,12 +62,12 @@ def workloads(data: Path, scale: float, scratch: Path) -> dict[str, Workload]:
         tasks = {"tasks": [task], "include_path": str(public_tasks(scratch, data, new_tokens=32))}
         return {"type": "lm_eval", **tasks, "num_fewshot": 5, "limit": math.ceil(count * scale)}
 
-    samples = of_gsm8k(8, max_new_tokens=32, do_sample=True, top_k=50, num_return_sequences=8)
+    samples = of_gsm8k(4, max_new_tokens=32, do_sample=True, top_k=50, num_return_sequences=8)
     on_ranks = of_gsm8k(64, **gsm8k["generate"])
     return {
-        "mmlu": Workload(hosted("mmlu", 16), contenders.lm_eval, 1, _same_hosted_likelihoods, 4),
-        "hosted_gsm8k": Workload(hosted("gsm8k", 6), contenders.lm_eval, 6, same_texts, 1),
-        "samples": Workload(samples, contenders.generate, 8, None, 5),
+        "mmlu": Workload(hosted("mmlu", 12), contenders.lm_eval, 1, _same_hosted_likelihoods, 4),
+        "hosted_gsm8k": Workload(hosted("gsm8k", 4), contenders.lm_eval, 4, same_texts, 1),
+        "samples": Workload(samples, contenders.generate, 4, None, 5),
         "fewshot_fsdp": Workload(on_ranks, contenders.synced_generate, 32, same_texts, 4, sharded=True, model=SMALL),
         "fewshot": Workload(gsm8k, contenders.lm_eval, 16, same_texts, 2),
         "continuous": Workload(of_gsm8k(8, max_new_tokens=16), contenders.generate_batch, 1024, same_texts, None),

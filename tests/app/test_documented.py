@@ -114,6 +114,7 @@ def test_the_documented_previews_are_real():
         assert re.fullmatch(pattern, preview._rendered(sequence, codec), re.DOTALL)
 
 
+@pytest.mark.reference
 def test_the_readmes_benchmark_command_runs(tmp_path):
     (arguments,) = (each for each in commands_in("README.md") if "eval=[mmlu,gsm8k]" in each)
     local = [f"eval.{name}.include_path={local_benchmarks(tmp_path / 'tasks')}" for name in ("mmlu", "gsm8k_harness")]

@@ -24,6 +24,7 @@ def training(folder, job, steps=3):
     return job.children(recursive=True)
 
 
+@pytest.mark.reference
 def test_ctrl_c_sigterm_and_a_killed_parent_lose_nothing(tmp_path):
     arguments, folder = [*QUICK_SMOKE, "trainer.max_steps=70", "hydra.run.dir=run"], RunFolder(tmp_path / "run")
     # A requeued job repeats its command.

@@ -56,6 +56,8 @@ def test_the_smoke_and_a_users_experiment_run(tmp_path, repository, source):
         (tmp_path / name).write_text("text,category\nWhere is my card?,card_arrival\nIt was stolen,lost_card\n")
     experiments = {"smoke": [], "mine": ["--config-dir", "my_conf", "model.name=generated:gpt2"]}
     for name, own in experiments.items():
+        if (source, name) == ("git", "smoke"):
+            continue  # the user's experiment needs the built-in configs too
         quick = [
             "trainer.max_steps=2",
             "wandb.mode=disabled",

@@ -24,6 +24,7 @@ def summary(sweep):
         return list(csv.DictReader(stream))
 
 
+@pytest.mark.reference
 def test_each_job_of_a_sweep_equals_its_standalone_run(tmp_path):
     grid = ["trainer.learning_rate=1e-3,1e-2", "seed=1,2", "wandb.mode=offline", "hydra.sweep.dir=sweep"]
     output = command("-m", *QUICK_SMOKE, *grid, cwd=tmp_path)

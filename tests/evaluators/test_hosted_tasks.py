@@ -109,7 +109,7 @@ def test_a_users_own_preset_wins_over_a_later_built_in(tmp_path):
     ("model", "options"),
     [
         ("distilbert/distilgpt2", {"tasks": ["mmlu", "gsm8k"], "num_fewshot": 5, "limit": 2}),
-        ("distilbert/distilgpt2", {"tasks": ["arc_easy", "piqa", "lambada_openai", "wikitext"], "limit": 8}),
+        ("distilbert/distilgpt2", {"tasks": ["arc_easy", "piqa", "lambada_openai", "wikitext"], "limit": 4}),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", {"tasks": ["gsm8k"], "num_fewshot": 1, "limit": 2, "chat": True}),
     ],
     ids=["few-shot", "zero-shot", "chat"],

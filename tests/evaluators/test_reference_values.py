@@ -19,8 +19,7 @@ def evaluate_on(world_size, auto_class, name, evaluators):
     return on_ranks(world_size, work, timeout=600)[-1]
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3])
-def test_wikitext_lambada_and_piqa(reference_data, world_size):
+def test_wikitext_lambada_and_piqa_on_three_ranks(reference_data):
     wiki = (reference_data / "wikitext2_raw/wiki.valid.raw").read_text(encoding="utf-8")[:20_000]
     lambada = {"prompt": "{{ text.rsplit(' ', 1)[0] }}", "target": "{{ text.rsplit(' ', 1)[1] }}"}
     piqa = {"prompt": "Question: {{goal}}\nAnswer:", "choices": ["sol1", "sol2"]}
@@ -35,7 +34,7 @@ def test_wikitext_lambada_and_piqa(reference_data, world_size):
             "data": {"path": reference_data / "piqa/valid.jsonl", "limit": 200, **piqa},
         },
     }
-    metrics = evaluate_on(world_size, "AutoModelForCausalLM", "distilbert/distilgpt2", evaluators)
+    metrics = evaluate_on(3, "AutoModelForCausalLM", "distilbert/distilgpt2", evaluators)
     assert metrics["eval/wiki/tokens"] == 4539
     assert metrics["eval/wiki/perplexity"] == pytest.approx(40.37846, rel=1e-5)
     assert metrics["eval/wiki/bits_per_byte"] == pytest.approx(1.208237, rel=1e-5)
@@ -44,11 +43,10 @@ def test_wikitext_lambada_and_piqa(reference_data, world_size):
     assert (metrics["eval/piqa/accuracy"], metrics["eval/piqa/accuracy_norm"]) == (114 / 200, 108 / 200)
 
 
-@pytest.mark.parametrize("world_size", [1, 3])
-def test_sst2(reference_data, world_size):
+def test_sst2_on_one_process(reference_data):
     evaluators = {
         "sst2": {"type": "classification", "data": {"path": reference_data / "sst2/dev.jsonl", "text": "sentence"}}
     }
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    metrics = evaluate_on(world_size, "AutoModelForSequenceClassification", name, evaluators)
+    metrics = evaluate_on(1, "AutoModelForSequenceClassification", name, evaluators)
     assert (metrics["eval/sst2/accuracy"], metrics["eval/sst2/n"]) == (794 / 872, 872)

@@ -49,6 +49,7 @@ def trained_and_resumed(folder, model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("lora", "tied"), [(False, False), (True, False), (True, True)])
+@pytest.mark.reference
 def test_added_tokens(tmp_path, lora, tied):
     name = saved(tmp_path / "base", tie_word_embeddings=tied)
     added = {"processor": {"extra_special_tokens": ["<|cite|>"]}} if lora else {"added_tokens": ["<|cite|>"]}

@@ -67,6 +67,7 @@ def plain_caption(folder, name, path):
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.reference
 def test_a_vision_language_model(tmp_path, name):
     data = {"rows": captioned_images(tmp_path, 5)}
     evaluators = {

@@ -75,6 +75,7 @@ def assert_same_run(resumed, whole):
         ("export", 1),
     ],
 )
+@pytest.mark.reference
 def test_a_killed_run_resumes_exactly(tmp_path, uninterrupted, target, call):
     with pytest.raises(GenexpError, match="exit status -9"):
         run(tmp_path, base=JOB, ranks=2, before=killed_at(target, call))
@@ -199,6 +200,7 @@ def test_a_non_finite_loss_leaves_the_last_checkpoint_whole(tmp_path):
     assert [each.step for each in checkpoints.complete_checkpoints(tmp_path)] == [2]
 
 
+@pytest.mark.reference
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, uninterrupted):
     def fill_the_disk():
         import resource

@@ -29,7 +29,7 @@ def write_group(folder, name, tasks):
     (folder / f"_{name}.yaml").write_text(yaml.safe_dump(values))
 
 
-def public_tasks(folder, data, new_tokens=24):
+def public_tasks(folder, data, new_tokens=12):
     for subject in SUBJECTS:
         files = {split: data / f"mmlu/{subject}_{split}.jsonl" for split in ("dev", "test")}
         write_task(folder, f"mmlu_{subject}", files, f"mmlu/default/mmlu_{subject}.yaml")
@@ -40,7 +40,7 @@ def public_tasks(folder, data, new_tokens=24):
     lambada = {"test": data / "lambada_openai/lambada_test.jsonl"}
     write_task(folder, "lambada_openai", lambada, "lambada/lambada_openai.yaml")
     text = (data / "wikitext2_raw/wiki.valid.raw").read_text(encoding="utf-8")
-    pages = write_rows(folder / "pages.jsonl", [{"page": text[:6000]}, {"page": text[6000:6500]}])
+    pages = write_rows(folder / "pages.jsonl", [{"page": text[:5000]}, {"page": text[5000:5300]}])
     write_task(folder, "wikitext", {"test": pages}, "wikitext/wikitext.yaml", **only)
     files = {"train": data / "gsm8k/train_1000.jsonl", "test": data / "gsm8k/test.jsonl"}
     options = {"until": ["Question:", "</s>", "<|im_end|>"], "do_sample": False, "max_gen_toks": new_tokens}

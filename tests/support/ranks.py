@@ -22,7 +22,6 @@ _PRELOADED = [
     "peft",
     "sklearn.metrics",
     "tests.support.warm",
-    "transformers.models.auto.tokenization_auto",
 ]
 
 

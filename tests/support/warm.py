@@ -1,8 +1,13 @@
 """Imported by the fork server, so that no rank repeats what transformers does on first use."""
 
+import gc
+import importlib
+
 import transformers
 from transformers import conversion_mapping
 
 for name in ("GPT2LMHeadModel", "LlamaForCausalLM", "BertModel", "AutoModelForCausalLM", "AutoProcessor"):
     getattr(transformers, name)
 conversion_mapping.get_checkpoint_conversion_mapping("llama")
+importlib.import_module("transformers.models.auto.tokenization_auto")
+gc.freeze()  # or each rank's collector would walk, and so copy, all that it shares with the server
