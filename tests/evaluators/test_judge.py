@@ -128,4 +128,3 @@ def test_a_real_server_gives_its_own_replies(tmp_path):
             server.kill()
     assert result.metrics["failed"] == 0
     assert all(row["reason"] and "Error" not in row["reason"] for row in result.samples)
-    print(result.samples)
