@@ -85,7 +85,8 @@ def same_texts(samples: Samples, texts: list[str]) -> float:
 
 
 def _close(ours: list[float], theirs: list[float]) -> float:
-    return sum(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(ours, theirs, strict=True)) / len(theirs)
+    pairs = zip(ours, theirs, strict=True)
+    return sum(math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-4) for a, b in pairs) / len(theirs)
 
 
 def _same_nll(samples: Samples, likelihoods: list[float]) -> float:

@@ -85,7 +85,9 @@ def assert_as_lm_eval(metrics, samples, expected):
             [row["scores"][f"{name},{each['filter']}"] for name in each["metrics"]],
         ]
         wanted = _flat([each["filtered_resps"], [each[name] for name in each["metrics"]]])
-        assert _flat(found) == [pytest.approx(one, rel=1e-4) if isinstance(one, float) else one for one in wanted]
+        # A log-likelihood near 0 is a difference of logits near 100, whose float32 steps are 1e-5.
+        close = [pytest.approx(one, rel=1e-4, abs=1e-4) if isinstance(one, float) else one for one in wanted]
+        assert _flat(found) == close, (task, found, wanted)
         if isinstance(written := each["resps"][0][0], str):
             assert row["prediction"] == written
 
