@@ -18,12 +18,13 @@ reference: .venv/.dev
 quick: .venv/.dev
 	.venv/$(QUICK) $(ARGS)
 
-# The oldest supported transformers, in an environment that borrows everything else.
+# The oldest supported transformers, in an environment that borrows everything else. Its huggingface_hub lacks the pytest
+# plugin that the borrowed one announces.
 oldest: .venv/.dev
 	$(BIN)/python -m venv --without-pip .venv/oldest
 	echo "import site; site.addsitedir('$$(realpath .venv/lib/*/site-packages)')" > $$(echo .venv/oldest/lib/*/site-packages)/borrowed.pth
 	.venv/oldest/bin/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts 'transformers==5.17.*'
-	.venv/oldest/$(QUICK) $(ARGS)
+	.venv/oldest/$(QUICK) -p no:huggingface_hub $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
