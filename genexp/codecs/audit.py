@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 CUT = "were cut to fit the model"
 SKIPPED = "are too long for the model, and are left out"
 _UNKNOWN = "have text that the tokenizer can't spell, which the model reads and writes as its unknown token"
+_RARE_LETTERS = "\U00013000 \ua66e \U00010380"
 _SPECIAL = "hold a special token's text, which the model reads as that token"
 _UNUSED_IMAGE = "have an image that the model doesn't get. If it should, use a vision model and set `image`"
 
@@ -61,7 +62,9 @@ class Audit:
         marks = codec.chat.reasoning[:2] if spec.messages or spec.chat else ()
         self._special = special_token_pattern(codec.tokenizer, codec.image_token, *marks)
         unknown = codec.tokenizer.unk_token_id
-        self._unknown = None if unknown in (codec.eos_id, codec.tokenizer.bos_token_id) else unknown
+        # A tokenizer that can spell anything may still name an unknown token, which a template is free to write.
+        is_used = unknown in codec.tokenizer.encode(_RARE_LETTERS, add_special_tokens=False)
+        self._unknown = unknown if is_used and unknown not in (codec.eos_id, codec.tokenizer.bos_token_id) else None
         self.findings = Findings()
 
     def afresh(self) -> "Audit":

@@ -232,6 +232,19 @@ def test_unknown_tokens_are_counted(caplog):
     assert "1 rows have text that the tokenizer can't spell" in caplog.text
 
 
+def test_an_unknown_token_that_the_template_writes_is_not_counted(caplog):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"unk_token": "<|stop|>"})
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<|stop|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    data = {"rows": [{"messages": [user("Which?"), assistant("河")]}], "messages": "messages"}
+    result = evaluated(causal_model(vocab_size=len(tokenizer)), {"type": "perplexity", "data": data}, tokenizer)
+    assert "unknown_tokens" not in result.metrics
+    assert "can't spell" not in caplog.text
+
+
 @pytest.mark.slow
 def test_a_space_that_ends_the_prompt_gives_training_and_scoring_the_same_tokens(caplog):
     tokenizer = tf.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
