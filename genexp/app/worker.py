@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -110,19 +111,30 @@ def _join_group(config: RunConfig, device: str, store: str | None) -> None:
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    seconds = max(_LEAST_JOINING_SECONDS, config.launch.timeout)
+    advice = (
+        f"rank {rank} can't reach the other ranks. If they are on several nodes, set GLOO_SOCKET_IFNAME (and "
+        "NCCL_SOCKET_IFNAME) to the network interface that joins those."
+    )
+
+    def give_up() -> None:
+        console.error(advice)
+        os._exit(1)
+
+    # gloo waits five times its timeout for a peer to connect, even if that peer has failed long since.
+    (deadline := threading.Timer(seconds + 5, give_up)).start()
     try:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
             store=dist.FileStore(store, size) if store else None,
             rank=rank,
             world_size=size,
-            timeout=datetime.timedelta(seconds=max(_LEAST_JOINING_SECONDS, config.launch.timeout)),
+            timeout=datetime.timedelta(seconds=seconds),
         )
     except RuntimeError as error:
-        raise GenexpError(
-            f"rank {rank} can't reach the other ranks. If they are on several nodes, set GLOO_SOCKET_IFNAME (and "
-            f"NCCL_SOCKET_IFNAME) to the network interface that joins those. {str(error).splitlines()[0]}"
-        ) from None
+        raise GenexpError(f"{advice} {str(error).splitlines()[0]}") from None
+    finally:
+        deadline.cancel()
     world: Any = dist.group.WORLD
     world.set_timeout(_COLLECTIVE_TIMEOUT)
 

@@ -107,7 +107,7 @@ def on_hosts(names, folder, interface):
                 )
             )
             stack.callback(agents[-1].terminate)
-        return [agent.wait(900) for agent in agents], "".join(path.read_text() for path in folder.glob("host?"))
+        return [agent.wait(300) for agent in agents], "".join(path.read_text() for path in folder.glob("host?"))
 
 
 def test_two_hosts_give_the_one_node_scores(tmp_path, two_hosts):
@@ -123,4 +123,4 @@ def test_two_hosts_give_the_one_node_scores(tmp_path, two_hosts):
 def test_the_wrong_interface_is_named_as_the_cause(tmp_path, two_hosts):
     statuses, output = on_hosts(two_hosts, tmp_path, "lo")
     assert statuses == [1, 1]
-    assert "set GLOO_SOCKET_IFNAME" in output
+    assert output.count("set GLOO_SOCKET_IFNAME") == 2, output
