@@ -23,8 +23,6 @@ from benchmarks.measuring import (
     median,
 )
 from benchmarks.workloads import LARGE, SMALL, Workload, workloads
-from genexp.data.sources import read_rows
-from genexp.data.spec import DataSpec
 
 _OWN = (
     "penalty",
@@ -134,8 +132,8 @@ def _against_itself(
         yield from large_model.loading_and_export()
     if "ten_times" in chosen:
         for name in ("lines", "zeroshot"):
-            once, ten_times = (_repeated(known[name].evaluator, times) for times in (1, 10))
-            rows = len(once.evaluator["data"]["rows"])
+            rows = known[name].evaluator["data"]["limit"]
+            once, ten_times = (Job(SMALL, _limited(known[name].evaluator, rows * times)) for times in (1, 10))
             small = median([measure(functools.partial(contenders.genexp, once)) for _ in range(repeats)])
             large = measure(functools.partial(contenders.genexp, ten_times))
             yield f"ten_times, {name}", f"{rows} rows", f"{10 * rows} rows", small, large
@@ -155,13 +153,6 @@ def _against_itself(
             measure(functools.partial(contenders.genexp, job, each), True) for each in ("gathered", "sharded")
         )
         yield "sharded_weights", "gathered", "sharded", gathered, sharded
-
-
-def _repeated(evaluator: dict[str, Any], times: int) -> Job:
-    """The same rows over again, so that the work really is that many times as much."""
-    data = evaluator["data"]
-    rows = [dict(row.values) for row in read_rows(DataSpec(path=data["path"]))][: data["limit"]]
-    return Job(SMALL, evaluator | {"data": data | {"path": None, "limit": None, "rows": rows * times}})
 
 
 def _limited(evaluator: dict[str, Any], rows: int) -> dict[str, Any]:
