@@ -76,17 +76,20 @@ def _every_setting(ranking: Ranking) -> Table:
     firsts = {next((key for key in declared if key.startswith(each)), None) for each in _headings(ranking.jobs[0])}
     firsts |= set({key.split("/")[1]: key for key in reversed(declared)}.values())
     keys = [key for key in dict.fromkeys([ranking.key, *declared]) if key and (key == ranking.key or key in firsts)]
-
-    def cell(setting: Setting, key: str) -> str:
-        spread = setting.spread(key)
-        is_elsewhere = any(job.best and key not in job.best for job in setting.finished) and spread
-        figures = " ± ".join(console.number(each) for each in spread or () if each is not None)
-        return f"{figures} (not at the selected step)" if is_elsewhere else figures
-
     rows = [
-        [*each.overrides.values(), len(each.finished), *(cell(each, key) for key in keys)] for each in ranking.settings
+        [*each.overrides.values(), len(each.finished), *(_cell(each, key) for key in keys)] for each in ranking.settings
     ]
     return Table([*ranking.settings[0].overrides, "seeds", *(key.removeprefix("eval/") for key in keys)], rows)
+
+
+def _cell(setting: Setting, key: str) -> str:
+    figures = " ± ".join(console.number(each) for each in setting.spread(key) or () if each is not None)
+    scored = [job for job in setting.finished if key in job.selected]
+    caveats = {
+        f"{len(scored)} of {len(setting.finished)} seeds": 0 < len(scored) < len(setting.finished),
+        "not at the selected step": any(job.best and key not in job.best for job in scored),
+    }
+    return f"{figures} ({', '.join(filter(caveats.get, caveats))})" if any(caveats.values()) else figures
 
 
 def _headings(job: RunSummary) -> list[str]:

@@ -7,6 +7,7 @@ import pytest
 from genexp.evaluation.base import Table
 from genexp.reporting.sweep import summarise_sweep
 from genexp.reporting.tables import as_latex, as_markdown
+from genexp.runs.later import LaterRecord
 from tests.support.jobs import scoring_run
 
 
@@ -21,6 +22,19 @@ def test_seeds_are_one_setting_and_a_winner_must_clear_their_spread(tmp_path, ri
     assert f"| --- |\n| a | 2 | 0.7000 ± {deviation} |\n| b | 2 |" in markdown
     assert verdict in markdown
     assert f"\\midrule\na & 2 & 0.7000 $\\pm$ {deviation} \\\\\n" in (tmp_path / "summary.tex").read_text()
+
+
+@pytest.mark.parametrize(("step", "caveats"), [(0, "1 of 2 seeds"), (5, "1 of 2 seeds, not at the selected step")])
+def test_a_score_that_only_some_seeds_have_says_so(tmp_path, step, caveats):
+    for seed in (1, 2):
+        done = scoring_run(tmp_path / str(seed), ["yes", "no"], overrides=[f"seed={seed}"], sweep="it")
+        done.update_manifest(select={"metric": "eval/qa/exact_match", "better": "higher"})
+    later = LaterRecord.of(done)
+    later.path.mkdir()
+    later.write_manifest(evaluators={"late": {"score": {"better": "higher"}}})
+    later.append_event({"step": step, "eval/late/score": 0.25})
+    summarise_sweep(tmp_path)
+    assert f"| 0.2500 ({caveats}) |" in (tmp_path / "summary.md").read_text()
 
 
 def test_cells_stay_text():
