@@ -72,7 +72,7 @@ function curves({ hidden }) {
   const charts = [...new Set([...firstOfEach, ...metricKeys])].map((key) => curveChart(shownRuns(hidden), key, directions[key])).filter(Boolean);
   if (!charts.length) return null;
   const first = Math.max(3, firstOfEach.length);
-  const more = charts.length > first && el("details", {}, el("summary", {}, `${charts.length - first} more metrics`), el("div", { className: "grid" }, charts.slice(first)));
+  const more = charts.length > first && el("details", {}, el("summary", {}, `More metrics (${charts.length - first})`), el("div", { className: "grid" }, charts.slice(first)));
   const which = DATA.isSweep ? ` of the first two of the ${shownRuns(hidden).length} jobs that are ticked` : "";
   return section("Curves", note(`Bands are 95% bootstrap intervals${which}, and a ring marks the selected step.`), el("div", { className: "grid" }, charts.slice(0, first)), more);
 }
