@@ -64,5 +64,6 @@ def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[model])  # transformers swaps kernels here, and those for inference have no gradients
         for module, training in modes.items():
             module.training = training

@@ -136,6 +136,7 @@ def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> tuple[PreTra
                 revision=settings.revision,
                 ignore_mismatched_sizes=blueprint.new_head,
                 output_loading_info=True,
+                use_kernels=False,  # a model built from its config gets none, and every route must compute alike
                 **options,
             )
             if (missing := sorted(report["missing_keys"])) and not blueprint.adapter:

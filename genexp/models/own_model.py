@@ -35,5 +35,5 @@ class OwnModel:
 
     def from_pretrained(self, name: str, config: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
         if self._class:
-            return self._class.from_pretrained(name, config=config, **options, **self._target.keywords)
+            return self._class.from_pretrained(name, config=config, **options | self._target.keywords)
         return self.from_config(config, **options), {"missing_keys": []}

@@ -104,3 +104,11 @@ def test_a_missing_package_gets_one_line():
     with pytest.raises(ImportError) as lacking:
         tf.utils.requires_backends(tf.AutoVideoProcessor, ["torchvision"])
     assert str(missing_package("Qwen", lacking.value)).endswith("missing. Install it with `pip install torchvision`.")
+
+
+def test_a_model_from_files_computes_as_a_sharded_or_resumed_one_does(tmp_path):
+    """Those are built from a config, and never get the hub's kernels, which replace layers at each change of mode."""
+    name = saved(tmp_path / "base", "gpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, summary_first_dropout=0.0)
+    assert not load_model(open_model(ModelSettings(name=name)), torch.device("cpu"), FsdpSettings()).use_kernels
+    trained = curve(run(tmp_path / "run", STEADY, {"model": {"name": name}}, base=JOB), "p/loss")
+    assert trained[4] < trained[0]

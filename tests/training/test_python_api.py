@@ -150,3 +150,12 @@ def test_the_mixin_gives_trls_trainers_a_run_folder(tmp_path, kind):
     assert sampled(done, "dates", 4, "references")[0][0] in (done / "report.html").read_text()
     heldout, _ = compare_runs([tmp_path / "run@2", tmp_path / "run@4"], None)
     assert heldout["metrics"]["loss"]["b"] == pytest.approx(final, rel=1e-5) != heldout["metrics"]["loss"]["a"]
+
+
+def test_a_model_gets_its_training_kernels_back(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train()
+    if not (before := getattr(model, "kernels_mode", None)):
+        pytest.skip("this transformers loads no kernels by default")
+    genexp.evaluate(model, tiny_tokenizer(), EVALUATORS["eval"])
+    assert model.kernels_mode == before
