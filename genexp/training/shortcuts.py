@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +16,8 @@ from genexp.backends.packed_model import PackedModel, packed
 from genexp.codecs.codec import Inputs
 from genexp.core.requests import IGNORED_LABEL
 from genexp.core.wrappers import base_of, replaced
+from genexp.runs.trainer_fields import as_installed
+from genexp.training.recomputing import recomputing
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, TrainingArguments
@@ -43,11 +45,16 @@ class Shortcut:
         ]
         # Random draws follow the tensors' shapes, so a run that has any keeps its padding, and with it its losses.
         self.keeps_padding = any(rates) or bool(args.neftune_noise_alpha) or own_attention
+        self._checkpoints_layers = getattr(args, as_installed("activation_checkpointing"))
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """Around the backward pass too, which may run the layers again."""
-        with nullcontext() if self.keeps_padding else packed(self._model, self._device):
+        with ExitStack() as stack:
+            if not self.keeps_padding:
+                stack.enter_context(packed(self._model, self._device))
+                if not self._checkpoints_layers:
+                    stack.enter_context(recomputing(text_decoder(self._model)))
             yield
 
     def summed_loss(

@@ -2,15 +2,19 @@
 
 from contextlib import nullcontext
 
+import peft
 import pytest
 import torch
 import transformers
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.flop_counter import FlopCounterMode
 
 from genexp.backends.architectures import PACKED_ARCHITECTURES
 from genexp.codecs.kinds import codec_for
 from genexp.data.spec import DataSpec
 from genexp.models.tiny import tiny_tokenizer
 from genexp.training import parallel, shortcuts
+from genexp.training.recomputing import recomputing
 from genexp.training.sequences import training_sequences
 from tests.support.models import causal_model, texts
 
@@ -43,6 +47,36 @@ def test_loss_and_gradients_equal_the_models_own(name, tmp_path, monkeypatch):
         found = gradients(loss)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert (found - gradients(expected)).norm() < 1e-4 * found.norm()
+
+
+@pytest.mark.parametrize(("variant", "share"), [("plain", 0.9), ("bf16", 0.9), ("lora", 1)])
+def test_recomputing_keeps_less_and_repeats_no_product(variant, share):
+    model = causal_model("qwen3").train()
+    if variant == "lora":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    ids, trained = torch.arange(1, 40)[None], [each for each in model.parameters() if each.requires_grad]
+
+    def step():
+        kept = {}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with FlopCounterMode(display=False) as counter:
+            with saved_tensors_hooks(keep, lambda each: each), torch.autocast("cpu", enabled=variant == "bf16"):
+                loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+        gradients = [each.grad for each in trained]
+        model.zero_grad()
+        return gradients, counter.get_total_flops(), sum(kept.values())
+
+    expected, products, kept_bytes = step()
+    with recomputing(model):
+        found, lean_products, lean_bytes = step()
+    assert all(map(torch.equal, found, expected))
+    assert lean_products == products
+    assert lean_bytes <= share * kept_bytes
 
 
 def test_several_cores_tokenise_as_one_does(monkeypatch):
