@@ -75,7 +75,7 @@ def _runs(options: argparse.Namespace) -> None:
     from genexp.reporting.listing import list_runs
     from genexp.reporting.tables import as_csv
 
-    table = list_runs(options.folder)
+    table = list_runs(options.folder, whole_cells=options.csv)
     if options.csv:
         print(as_csv(table), end="")
     else:

@@ -39,7 +39,7 @@ class NoteFolders(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir)
         try:
-            check_sweep_folder(folder)
+            check_sweep_folder(folder, starting=True)
         except GenexpError as error:
             console.error(str(error))
             raise SystemExit(1) from None  # Hydra would turn an exception into a warning, and go on

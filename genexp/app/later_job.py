@@ -50,7 +50,8 @@ def as_evaluation(run: RunFolder, values: dict[str, Any], request: Request) -> d
     ).items():
         advice = "Add an evaluator under another name." if key.startswith("eval.") else "It has to stay the run's."
         raise GenexpError(f"evaluate can't change {change}. {advice}")
-    if all(each.every == "end" for each in config.evaluators.values()):
+    own = run.config().get("eval", {})
+    if all(each.every == "end" and own.get(name) for name, each in config.evaluators.items()):
         raise SettingError("eval", "every evaluator has `every: end`, which keeps it for the selected weights")
     return values
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,20 +14,23 @@ from genexp.app.later_job import Request, added_evaluators
 from genexp.app.model_setup import blueprint_of, load_backend
 from genexp.app.watchdog import Watchdog
 from genexp.backends.local import LocalBackend
+from genexp.codecs.codec import Codec
 from genexp.core import ranks
 from genexp.core.errors import GenexpError, SettingError
+from genexp.data.overlap import seen_in
 from genexp.evaluation.engine import Result, run_task
 from genexp.evaluation.task import Task, make_tasks
 from genexp.models.checkpoint import Checkpoint, open_checkpoint
 from genexp.models.saved_weights import load_weights
 from genexp.reporting.report import write_run_report
 from genexp.reporting.summary import summarise
-from genexp.runs import checkpoints
+from genexp.runs import checkpoints, concerns
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import SET_ASIDE, evaluated_in
 from genexp.runs.later import LaterRecord, all_events, whole_manifest
 from genexp.tracking import console
 from genexp.tracking.recorder import Recorder
+from genexp.training.sequences import training_key_file
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,10 @@ class LaterRunner:
         self._config, self._saved_values, self._record, self._device = config, saved_values, record, device
         self._run, self._recorder = record.run, Recorder(config, record, device, watchdog.fail)
         watchdog.before_exit.append(self._recorder.abort)
-        self._evaluators = {name: each for name, each in config.evaluators.items() if each.every != "end"}
+        own = self._run.config().get("eval", {})
+        self._evaluators = {
+            name: each for name, each in config.evaluators.items() if each.every != "end" or not own.get(name)
+        }
         self._backend: LocalBackend | None = None
         self._tasks: list[Task] = []
 
@@ -61,7 +67,29 @@ class LaterRunner:
         if not count:
             console.say("Every step that was asked for has its scores already.")
         if ranks.rank() == 0:
+            self._warn_of_gaps()
             self._recorder.abort(0)
+
+    def _warn_of_gaps(self) -> None:
+        summary = summarise(self._run)
+        for name, evaluator in self._evaluators.items():
+            if evaluator.every == "end" and not self._run.sample_steps(name):
+                log.warning("eval.%s has `every: end`, so it waits for the finished run's selected checkpoint.", name)
+            if steps := [each["step"] for each in summary.events if _is_lost(each, f"eval/{name}/")]:
+                advice = f"To ask again, add it under another name: 'eval.again=${{eval.{name}}}'"
+                log.warning("The judge of eval.%s failed at steps %s of the run. %s", name, steps, advice)
+
+    def _lacking(self, steps: set[int]) -> dict[int, list[str]]:
+        done, results = evaluated_in(all_events(self._run)), self._run.results()
+        selected = results and (results["best"] or results)["step"]
+        return {
+            step: [
+                name
+                for name, each in self._evaluators.items()
+                if (name, step) not in done and (each.every != "end" or step == selected)
+            ]
+            for step in steps
+        }
 
     def _work(self, request: Request) -> Iterator[tuple[int, Checkpoint | None, list[str]]]:
         """Each step, its checkpoint (for step 0, any), and the evaluators that it lacks."""
@@ -72,8 +100,7 @@ class LaterRunner:
             found = {each.step: each for each in checkpoints.complete_checkpoints(self._run.path)}
             for step in sorted(waiting.keys() - found.keys() - {0}):
                 log.warning("The checkpoint of step %d was removed before it could be scored.", step)
-            wanted, done = self._wanted(request, found, is_live), evaluated_in(all_events(self._run))
-            lacking = {step: [name for name in self._evaluators if (name, step) not in done] for step in wanted}
+            lacking = self._lacking(wanted := self._wanted(request, found, is_live))
             identities = {step: found[step].info.get("digest") if step in found else None for step in wanted}
             waiting = {step: each for step, each in identities.items() if lacking[step] and (step, each) not in tried}
             if waiting:
@@ -87,9 +114,8 @@ class LaterRunner:
 
     def _wanted(self, request: Request, found: dict[int, Checkpoint], is_live: bool) -> set[int]:
         numbers = {int(each) for each in request.steps if each.isdecimal()}
-        done = evaluated_in(all_events(self._run))
         for step in sorted(numbers - found.keys() - {0}) if not request.watch else ():
-            if any((name, step) not in done for name in self._evaluators):
+            if self._lacking({step})[step]:
                 raise SettingError("--steps", f"there is no checkpoint of step {step}, only of {sorted(found)}")
         named = {"all": set(found), "last": set(sorted(found)[-1:])}
         best = {summarise(self._run).best_step} if "best" in request.steps else set()
@@ -114,17 +140,30 @@ class LaterRunner:
         for key in fingerprints.keys() & known.keys():
             if known[key] != fingerprints[key]:
                 raise SettingError(key, "has changed since it was scored. Add an evaluator under another name")
-        self._tasks = list(map(self._with_overlap, self._tasks))
+        seen = ranks.from_first(self._seen(blueprint.codec) if ranks.rank() == 0 else {})
+        self._tasks = [task.having_seen(seen[task.name]) if seen.get(task.name) else task for task in self._tasks]
         if ranks.rank() == 0:
             self._recorder.start(self._saved_values)
         return load_backend(self._config, blueprint, self._device)
 
-    def _with_overlap(self, task: Task) -> Task:
-        """The run's own evaluators keep the marks that it gave their rows."""
-        steps = self._run.sample_steps(task.name) if task.name in self._run.manifest()["evaluators"] else []
-        rows = self._run.samples(task.name, steps[0]) if steps else []
-        seen = frozenset(row["index"] for row in rows if row.get("seen_in_training"))
-        return task.having_seen(seen) if seen else task
+    def _seen(self, codec: Codec) -> dict[str, frozenset[int]]:
+        """Rows that were scored before keep their marks. For a new evaluator, the training data is read again."""
+        seen = {}
+        for task in self._tasks:
+            for step in self._run.sample_steps(task.name)[:1]:
+                rows = self._run.samples(task.name, step)
+                seen[task.name] = frozenset(row["index"] for row in rows if row.get("seen_in_training"))
+        if new := [task for task in self._tasks if task.name not in seen]:
+            try:
+                with training_key_file(self._config.data, codec) as keys:
+                    seen |= {task.name: seen_in([keys], task.examples) for task in new}
+            except GenexpError as error:
+                log.warning("The new evaluators are not checked for overlap with the training data: %s", error)
+        for task in new:
+            counts = {"seen_in_training": len(seen.get(task.name, ())), "n": len(task.examples)}
+            for concern in concerns.about_overlap(task.name, counts):
+                log.warning("%s", concern)
+        return seen
 
     def _took_weights(self, backend: LocalBackend, checkpoint: Checkpoint) -> bool:
         problem = None
@@ -155,7 +194,7 @@ class LaterRunner:
             done = evaluated_in(all_events(self._run))  # the run may have caught up meanwhile
             results = {name: each for name, each in results.items() if (name, step) not in done}
             # A step that a judge failed on stays open, for the next `evaluate`.
-            if results := {name: each for name, each in results.items() if not _is_lost(each)}:
+            if results := {name: each for name, each in results.items() if not _is_lost(each.metrics)}:
                 self._remember([task for task in self._tasks if task.name in results])
                 self._recorder.record(step, results)
 
@@ -171,5 +210,6 @@ class LaterRunner:
         return len(list((self._run / SET_ASIDE).glob("*")))
 
 
-def _is_lost(result: Result) -> bool:
-    return bool(result.metrics.get("failed")) and math.isnan(result.metrics.get("score", 0))
+def _is_lost(metrics: Mapping[str, float], prefix: str = "") -> bool:
+    has_cause = metrics.get(f"{prefix}failed") or metrics.get(f"{prefix}unparsed")
+    return bool(has_cause) and math.isnan(metrics.get(f"{prefix}score", 0))

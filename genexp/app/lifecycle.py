@@ -52,6 +52,7 @@ def open_run(job: Job, config: RunConfig) -> Iterator[int]:
         run.update_manifest(
             status="finished" if done else "running",
             error=None,
+            overrides=resume.with_new_length(run.manifest()["overrides"], job.overrides),
             slurm_job=os.environ.get("SLURM_JOB_ID"),
             date=run.manifest().get("date", TODAY),
         )

@@ -5,6 +5,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from genexp.core.errors import SettingError
+from genexp.data.spec import DataSpec
+from genexp.evaluators.harness.evaluator import LmEval
 from genexp.runs.config import RunConfig, parse_config
 
 _DIRECTIONS = {"higher": "maximize", "lower": "minimize"}
@@ -13,7 +15,9 @@ _DIRECTIONS = {"higher": "maximize", "lower": "minimize"}
 def direction_of(config: RunConfig) -> str:
     if config.objective is None:
         raise SettingError("select", "this sweeper needs an objective, such as select=<evaluator>/<metric>")
-    return _DIRECTIONS[config.objective.better]
+    evaluator = config.evaluators[config.objective.instance]
+    hosted = evaluator.true_direction(config.objective.metric) if isinstance(evaluator, LmEval) else None
+    return _DIRECTIONS[hosted or config.objective.better]
 
 
 def _direction_of_root(_root_: DictConfig) -> str:
@@ -30,11 +34,22 @@ def _path_in_presets(_root_: DictConfig) -> Any:
     return OmegaConf.select(_root_, "data.path")
 
 
+def _like_training(key: str, _parent_: DictConfig, _root_: DictConfig) -> Any:
+    """How the training data is read and put to the model says nothing about another file."""
+    default = getattr(DataSpec, key)
+    if _parent_.get("path") != OmegaConf.select(_root_, "data.path"):
+        return default
+    if key == "chat" and OmegaConf.select(_root_, "data.messages"):
+        return True
+    return OmegaConf.select(_root_, f"data.{key}", default=default)
+
+
 def _too_long_in_presets(_root_: DictConfig) -> str:
     """A preset's rows are cut where the training rows are refused, as they always were."""
     return "skip" if OmegaConf.select(_root_, "data.too_long") == "skip" else "truncate"
 
 
 OmegaConf.register_new_resolver("genexp_preset_too_long", _too_long_in_presets, replace=True)
+OmegaConf.register_new_resolver("genexp_like_training", _like_training, replace=True)
 OmegaConf.register_new_resolver("genexp_direction", _direction_of_root, replace=True)
 OmegaConf.register_new_resolver("genexp_preset_path", _path_in_presets, replace=True)

@@ -15,7 +15,7 @@ import transformers
 from genexp.app.model_setup import blueprint_of, load_backend
 from genexp.app.watchdog import Watchdog
 from genexp.core import files, ranks
-from genexp.core.errors import under_key
+from genexp.core.errors import SettingError, under_key
 from genexp.core.version import __version__
 from genexp.data.overlap import seen_in
 from genexp.evaluation.engine import logged_metrics, run_task
@@ -87,6 +87,8 @@ class Runner:
         checkpoint = restart.checkpoint
         arguments = training_arguments(config, folder, self._device, checkpoint)
         user = load_user_parts(config.trainer, arguments.learning_rate)
+        if config.data.mix and user.orders_the_rows:
+            raise SettingError("trainer._target_", "orders the rows itself, and would ignore the weights of data.mix")
         with under_key("data"):
             labels = ranks.from_first(labels_in(config) if ranks.rank() == 0 else None)
         blueprint = blueprint_of(config.model, folder, checkpoint, labels)

@@ -38,7 +38,7 @@ class Ending:
         if not self._options.stop_strings or not self._holds_stop(self._codec.decode(tokens[-self._tail :])):
             return False
         # With tools, a call may follow the line break that would stop the text. That is cut at the end instead.
-        return prompt.tools is None and self._holds_stop(self._read(tokens, prompt).text)
+        return prompt.tools is None and self._holds_stop(self._read(tokens, prompt, is_whole=False).text)
 
     def is_over(self, tokens: Sequence[int], prompt: Encoded) -> bool:
         ended = tokens[-1] in self.ids or len(tokens) >= self._options.max_new_tokens
@@ -47,16 +47,16 @@ class Ending:
     def answer(self, tokens: Sequence[int], prompt: Encoded) -> tuple[Answer, bool]:
         """What was written up to its end, and whether it ran into the length limit instead."""
         end = next((position for position, token in enumerate(tokens) if token in self.ids), len(tokens))
-        whole = self._read(tokens[:end], prompt)
+        whole = self._read(tokens[:end], prompt, is_whole=end < self._options.max_new_tokens)
         text = self._options.cut_at_stop(whole.text)
         return whole._replace(text=text), end >= self._options.max_new_tokens and text == whole.text
 
-    def _read(self, tokens: Sequence[int], prompt: Encoded) -> Answer:
+    def _read(self, tokens: Sequence[int], prompt: Encoded, is_whole: bool) -> Answer:
         if not self._chat:
             return Answer(self._codec.decode(tokens))
         decode = self._codec.tokenizer.decode
         in_reasoning = self._codec.chat.reasoning.is_open(decode(prompt.ids[-_LONGEST_MARK:].tolist()))
-        return self._codec.answers.read(decode(list(tokens)), in_reasoning, prompt.tools)
+        return self._codec.answers.read(decode(list(tokens)), in_reasoning, prompt.tools, is_whole)
 
     def _holds_stop(self, text: str) -> bool:
         return any(stop in text for stop in self._options.stop_strings)

@@ -39,6 +39,8 @@ class PlaceholderCodec(CausalCodec):
     ) -> Encoded:
         encoded = super().encoded(example, ids, labels, **more)
         if example.image is None:
+            if any(IMAGE_TAG in each["content"] for each in example.messages or ()):
+                raise GenexpError(f"{example.origin}: has an {IMAGE_TAG} tag and no image. Set `image` to its column.")
             return encoded
         text = self.prompt_text(example)
         if (places := text.count(self.image_token)) != len(example.images):

@@ -84,6 +84,11 @@ def saved_files(folder: Path) -> list[Path]:
     return [path for path in candidates if _SAVED_FILE.fullmatch(path.relative_to(folder).as_posix())]
 
 
+def or_its_link(folder: Path, contents: list[Path]) -> list[Path]:
+    """What to delete. genexp links no folders, so the files behind a link are someone else's."""
+    return [folder] if contents and folder.is_symlink() else contents
+
+
 def publish_folder(path: Path) -> None:
     """Give the assembled folder its name. Files that someone added to the folder it replaces stay."""
     partial, replaced = partial_folder(path), path.with_name(f".{path.name}.replaced")
@@ -130,6 +135,8 @@ def write_error(path: Path, cause: BaseException) -> GenexpError:
 
 
 def _merge_back(replaced: Path, folder: Path) -> None:
+    if replaced.is_symlink():
+        replaced.unlink()
     saved = saved_files(replaced)
     for path in [each for each in replaced.rglob("*") if each not in saved and (each.is_symlink() or each.is_file())]:
         target = folder / path.relative_to(replaced)

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from genexp.core.errors import GenexpError
@@ -17,6 +19,14 @@ def usual_cell(row: Row, *names: str) -> Any:
     """The first of these columns that the row has filled in."""
     cells = (cell(row, name) for name in names if matching_columns(name, row.values))
     return next((each for each in cells if not is_blank(each)), None)
+
+
+def usual_tools(row: Row) -> Any:
+    """`functions` is OpenAI's older name, but a column of that name may hold anything."""
+    tools, functions = usual_cell(row, "tools"), usual_cell(row, "functions")
+    with suppress(GenexpError):
+        return functions if tools is None and tools_of(row, functions) else tools
+    return None
 
 
 def tools_of(row: Row, given: Any) -> tuple[dict[str, Any], ...] | None:
@@ -42,6 +52,10 @@ def placed_images(messages: Sequence[Message], parts: Sequence[Any], listed: Seq
         images += remaining
     else:
         images = own or list(listed)
+        names = {Path(each).name for each in own if isinstance(each, str)}
+        others = [each for each in listed if isinstance(each, str) and names and Path(each).name not in names]
+        if others or len(listed) > len(images):
+            raise GenexpError(f"{origin}: the conversation holds its images, and the image column has another")
     if tags and tags != len(images):
         raise GenexpError(f"{origin}: the conversation has a place for {tags} images, and the row has {len(images)}")
     for message in messages:

@@ -109,7 +109,7 @@ def _message(turn: Mapping[str, Any], image_parts: list[Any]) -> Message:
         content = "".join(_part(each, image_parts, reasonings) for each in _listed(content))
     message["content"] = str(content)
     if reasonings:
-        message["reasoning_content"] = reasonings[0]
+        message["reasoning_content"] = "\n\n".join(dict.fromkeys(reasonings))
     if message.get("weight", 1) not in (0, 1):
         raise GenexpError(f"`weight` is {message['weight']!r}. It can be 0, for no loss, or 1.")
     return message

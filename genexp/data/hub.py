@@ -82,6 +82,8 @@ def _load(source: Source, name: str | None) -> Any:
         raise SettingError(
             "revision" if source.revision else "data_files", "doesn't apply to a folder from save_to_disk"
         )
+    if local.is_file():
+        raise SettingError("data_files", f"picks files of a dataset or a folder, and {local} is one file")
     files = list(source.data_files) if isinstance(source.data_files, tuple) else source.data_files
     given = {"revision": source.revision, "data_files": files, "streaming": source.streaming}
     options = {key: value for key, value in given.items() if value}

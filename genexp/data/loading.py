@@ -30,10 +30,11 @@ def iter_examples(spec: DataSpec, *, one_per_image: bool = False) -> Iterator[Ex
     shots, held_out = _few_shots(spec)
     predictions = Predictions(spec.prediction_path) if spec.prediction_path else None
 
+    def unshown() -> Iterator[Row]:
+        return (row for row in read_rows(spec, render.columns) if row.place not in held_out)
+
     def read() -> Iterator[Row]:
-        rows = read_rows(spec, render.columns)
-        rows = (row for row in rows if row.place not in held_out)
-        rows = predictions.covered(rows) if predictions else rows
+        rows = predictions.covered(unshown()) if predictions else unshown()
         return _without_empty(rows, spec) if spec.on_empty == "skip" else rows
 
     groups: Iterable[list[Row]]
@@ -51,8 +52,8 @@ def iter_examples(spec: DataSpec, *, one_per_image: bool = False) -> Iterator[Ex
         count += 1
     if not count:
         raise _no_rows(spec)
-    if predictions and count != spec.limit:
-        predictions.check_all_used()
+    if predictions:
+        predictions.check_all_used(unshown() if count == spec.limit else None)
     for (key, column), rows_affected in render.empty_cells.items():
         log.warning(
             "%s: in %d rows the column %r is empty, so `%s` goes without it.", spec.source, rows_affected, column, key

@@ -1,6 +1,7 @@
 """Telling whether an evaluation row's question occurs in the training data, up to case and white space."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from genexp.data.sources import file_hash
 
 _KEY = np.dtype("<u8")
 _KEYS_AT_A_TIME = 1 << 16
+_BETWEEN_NUMBERS = re.compile(r"\s(?<=\d\s)\s*(?=\d)")  # 6 85 is not 68 5
 
 
 def training_keys(example: Example) -> bytes:
@@ -36,7 +38,9 @@ def seen_in(files: Iterable[Path], examples: Sequence[Example]) -> frozenset[int
 
 def _keys(example: Example, texts: Iterable[str]) -> bytes:
     pictures = "".join(file_hash(each) for each in example.images if each.is_file())
-    plain = {pictures + "".join(text.casefold().split()) for text in set(texts) or {""}} - {""}
+    plain = {pictures + "".join(_BETWEEN_NUMBERS.sub("\0", text).casefold().split()) for text in set(texts) or {""}} - {
+        ""
+    }
     return b"".join(
         hashlib.blake2b(each.encode(errors="replace"), digest_size=_KEY.itemsize).digest() for each in plain
     )

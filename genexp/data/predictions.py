@@ -1,7 +1,9 @@
 """Predictions from a second file, matched to the data's rows."""
 
+import itertools
 import logging
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -36,7 +38,7 @@ class Predictions:
             key = "index"  # a run's samples keep the rows' ids, which need not be unique
         if key is None:
             raise GenexpError(f"{path}: needs one of the columns {_KEYS} to match predictions to rows")
-        self._path, self._key = path, key
+        self._path, self._key, self._warned = path, key, False
         self._rows: dict[str, Row] = {}
         for row in _saved_rows(path):
             if self._rows.setdefault(str(cell(row, key)), row) is not row:
@@ -64,14 +66,27 @@ class Predictions:
             raise GenexpError(f"{row.origin}: {self._path} has no prediction for this row")
         self._unused.pop(value, None)
         saved = self._rows[value]
-        if self._key == "index" and not _same_question(saved, example):
+        is_same = _same_question(saved, example) if self._key == "index" else True
+        if is_same is None and not self._warned:
+            log.warning(
+                "%s has a prompt with no cell of %s in it, so it may answer another row. Set `prompt` to check that.",
+                saved.origin,
+                row.origin,
+            )
+            self._warned = True
+        if is_same is False:
             raise GenexpError(
                 f"{saved.origin} answers another prompt than {row.origin}, which has its index. "
                 "Give the data the `split`, `shuffle`, `seed` and `fewshot` that the predictions were made with."
             )
         return saved
 
-    def check_all_used(self) -> None:
+    def check_all_used(self, before_limit: Iterable[Row] | None) -> None:
+        """Under a `limit` some are left over. But lines that outnumber the rows are out of step with them."""
+        if before_limit is not None:
+            if self._key != _LINE:
+                return
+            deque(self.covered(itertools.islice(before_limit, len(self._rows))), maxlen=0)
         for value, row in self._unused.items():
             raise GenexpError(f"{row.origin}: {self._key} {value} is not in the data")
 
@@ -87,8 +102,8 @@ def _saved_rows(path: str) -> Iterator[Row]:
     return (Row({_LINE: number, "prediction": line}, f"{path}, line {number}") for number, line in lines)
 
 
-def _same_question(saved: Row, example: Example) -> bool:
-    """False only on evidence. The saved prompt may have had shots or a template around the row's own words."""
+def _same_question(saved: Row, example: Example) -> bool | None:
+    """None in doubt. The saved prompt may have had shots or a template around the row's own words."""
     asked, image = saved.values.get("prompt"), saved.values.get("image")
     if example.image and isinstance(image, str) and Path(image).name != example.image.name:
         return False
@@ -98,8 +113,9 @@ def _same_question(saved: Row, example: Example) -> bool:
     if own := own or example.row.get("prompt"):
         own, asked = str(own).strip(), asked.strip()
         return asked.endswith(own) or own.endswith(asked) or _has_the_rows_words(asked, example, every=True)
-    same_answers = saved.values.get("references", list(example.references)) == list(example.references)
-    return same_answers or _has_the_rows_words(asked, example, every=False)
+    if _has_the_rows_words(asked, example, every=False):
+        return True
+    return saved.values["references"] == list(example.references) if "references" in saved.values else None
 
 
 def _has_the_rows_words(asked: str, example: Example, every: bool) -> bool:

@@ -16,13 +16,14 @@ from genexp.data.conversations import IMAGE_TAG, Message, read_conversation, spl
 from genexp.data.example import Example
 from genexp.data.fields import Field
 from genexp.data.images import image_path
-from genexp.data.row import Row, cell, is_blank
+from genexp.data.row import Row, cell, is_blank, matching_columns
 from genexp.data.spec import DataSpec
 
 log = logging.getLogger(__name__)
 
 FIELD_KEYS = ("text", "text_pair", "prompt", "target", "messages", "tools", "image", "label", "prediction")
-_MAY_BE_EMPTY = ("image", "tools", "template_args", "prediction")
+_MAY_BE_EMPTY = ("image", "tools", "template_args", "system", "prediction")
+_MAY_BE_MISSING = (*chat_rows.IMAGE_COLUMNS, "tools")
 _MAY_BE_LISTS = ("target", "choices", "label", "prediction")
 _QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
 _LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
@@ -46,6 +47,8 @@ class Renderer:
         self._fields = {key: Field(key, source) for key in FIELD_KEYS if (source := getattr(spec, key)) is not None}
         if isinstance(spec.template_args, str):
             self._fields["template_args"] = Field("template_args", spec.template_args)
+        if re.fullmatch(r"\{\{[^{}]+\}\}", spec.system or ""):  # any other system prompt is text, braces and all
+            self._fields["system"] = Field("system", spec.system or "")
         choices = (spec.choices,) if isinstance(spec.choices, str) else spec.choices or ()
         self._choices = [Field("choices", source) for source in choices]
         self._warned_of_lists = False
@@ -62,7 +65,8 @@ class Renderer:
 
     def inputs(self, example: Example) -> list[Any]:
         """The cells that the example was made from, apart from any prediction."""
-        return [cell(Row(example.row, example.origin), name) for name in self.input_columns]
+        row = Row(example.row, example.origin)
+        return [None if self._lacks(row, name) else cell(row, name) for name in self.input_columns]
 
     def __call__(self, row: Row, index: int, prefix: str = "") -> Example:
         spec, origin = self.spec, row.origin
@@ -108,11 +112,15 @@ class Renderer:
             **fields,
         )
 
+    def _lacks(self, row: Row, column: str) -> bool:
+        """Conversations with and without images or tools share a file."""
+        return bool(self.spec.messages) and column in _MAY_BE_MISSING and not matching_columns(column, row.values)
+
     def _questions(self, row: Row, *texts: str | None) -> tuple[str, ...]:
         if not (rendered := "".join(filter(None, texts))):
             return ()
         cells = (cell(row, name) for name in self._question_columns)
-        bare = "".join(str(each) for each in cells if not is_blank(each))
+        bare = "\0".join(str(each) for each in cells if not is_blank(each))
         return (rendered, bare) if bare and bare != rendered else (rendered,)
 
     def _conversation(self, row: Row, values: Mapping[str, Any], lead: str, images: list[Any]) -> dict[str, Any]:
@@ -142,9 +150,11 @@ class Renderer:
         spec = self.spec
         if images := chat_rows.placed_images(messages, parts, images, row.origin):
             chat_rows.without_leading_tags(messages, len(images))
-        if spec.system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": spec.system})
-        tools = values["tools"] if "tools" in values else chat_rows.usual_cell(row, "tools") if spec.messages else None
+        in_row = chat_rows.usual_cell(row, "system") if spec.messages and not spec.system else None
+        system = values.get("system", in_row if isinstance(in_row, str) else spec.system)
+        if not is_blank(system) and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": _text(system, "system", row.origin)})
+        tools = values["tools"] if "tools" in values else chat_rows.usual_tools(row) if spec.messages else None
         own = values.get("template_args") or chat_rows.usual_cell(row, "chat_template_kwargs")
         fixed = spec.template_args if isinstance(spec.template_args, dict) else {}
         return {
@@ -160,6 +170,8 @@ class Renderer:
         return replace(example, row={**saved.values, **example.row}, prediction=prediction)
 
     def _value(self, source: Field, row: Row) -> Any:
+        if source.is_column and self._lacks(row, source.columns[0]):
+            return None
         key, value = source.key, source(row)
         if row.table and source.is_column and key in _MAY_BE_LISTS and isinstance(value, str):
             value = self._list_in_cell(value, key, row)

@@ -10,7 +10,7 @@ from pathlib import Path
 from genexp.core.errors import GenexpError, SettingError
 from genexp.data import generated, hub
 from genexp.data.conditions import Condition
-from genexp.data.folders import find_files
+from genexp.data.folders import find_files, splits_named
 from genexp.data.formats import read_file
 from genexp.data.formats.plain_text import read_parallel
 from genexp.data.row import Row, numbered
@@ -36,7 +36,7 @@ def local_files(source: Source) -> list[Path]:
     if hub.is_dataset(source):
         return [path for path in sorted(Path(source.path).expanduser().rglob("*")) if path.is_file()]
     files = [path for part in parse_split(source.split) for path in find_files(source, part.name).files]
-    return [*dict.fromkeys(files), *_target_files(source)]
+    return [*dict.fromkeys(files), *(target for path in files for target in _target_files(source, path))]
 
 
 def content_hash(source: Source) -> str:
@@ -103,18 +103,23 @@ def _named_rows(source: Source, name: str | None, wanted: Collection[str], likel
 
 
 def _file_rows(files: list[Path], source: Source, wanted: Collection[str], likely: Collection[str]) -> Iterator[Row]:
-    targets = _target_files(source)
-    if targets and len(files) > 1:
+    if source.target_paths and len(files) > 1:
         raise GenexpError(f"`target_path` pairs with one file, and {source.path} names {len(files)}")
     for path in files:
+        targets = _target_files(source, path)
         rows = read_parallel(path, targets, source) if targets else read_file(path, source, wanted, likely)
         status = path.stat()
         yield from _placed(rows, (status.st_dev, status.st_ino, source.sheet))
 
 
-def _target_files(source: Source) -> list[Path]:
-    found = [find_files(replace(source, path=path), None).files for path in source.target_paths]
-    return list(itertools.chain.from_iterable(found))
+def _target_files(source: Source, sources: Path) -> list[Path]:
+    """Of the split that the file of sources is named for."""
+    splits = splits_named(sources)
+    found = [find_files(replace(source, path=path), min(splits, default=None)).files for path in source.target_paths]
+    for path in (targets := list(itertools.chain.from_iterable(found))):
+        if splits and splits_named(path) and not splits & splits_named(path):
+            raise SettingError("target_path", f"{path} is of another split than {sources}")
+    return targets
 
 
 def _placed(rows: Iterable[Row], identity: Hashable) -> Iterator[Row]:

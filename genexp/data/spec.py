@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-from genexp.core.errors import SettingError
+from genexp.core.errors import SettingError, unknown
 from genexp.core.settings import Settings, build, convert
 
 FormatName = Literal["json", "csv", "parquet", "arrow", "excel", "text"]
@@ -167,6 +167,8 @@ class DataSpec(Prompting, Fields, Source):
         parts = []
         for position, given in enumerate(self.mix):
             key, own = f"mix[{position}]", dict(given)
+            for name in own.keys() - shared.keys() - {"weight", "mix"}:
+                raise SettingError(f"{key}.{name}", unknown("key", name, [*shared, "weight"]))
             weight = convert(own.pop("weight", 1), float, f"{key}.weight")
             if not 0 < weight < math.inf:
                 raise SettingError(f"{key}.weight", f"must be above 0, not {weight}")

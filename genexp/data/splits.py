@@ -64,17 +64,26 @@ def by_split_column(rows: Iterator[Row], name: str, source: str, *, picked_alrea
         return None
     head += itertools.islice(rows, _ROWS_TO_JUDGE_BY)
     seen, wanted = {standard_name(row.values.get(columns[0])) for row in head}, standard_name(name)
+    is_there = name.lower() in {_spelling(row, columns[0]) for row in head}
+    chosen = _with_value(itertools.chain(head, rows), columns[0], name, source, exactly=is_there)
     if picked_already:  # then the column may only say where a row once came from
-        return _with_value(itertools.chain(head, rows), columns[0], name, source) if {wanted} < seen else None
-    means_splits = seen & {*STANDARD, "restval"} or wanted not in STANDARD
-    return _with_value(itertools.chain(head, rows), columns[0], name, source) if means_splits else None
+        return chosen if {wanted} < seen else None
+    return chosen if seen & {*STANDARD, "restval"} or wanted not in STANDARD else None
 
 
-def _with_value(rows: Iterator[Row], column: str, name: str, source: str) -> Iterator[Row]:
-    seen: dict[str, bool] = {}
+def _with_value(rows: Iterator[Row], column: str, name: str, source: str, exactly: bool) -> Iterator[Row]:
+    seen: set[str] = set()
+    taken = name.lower() if exactly else None
     for row in rows:
-        value = str(row.values.get(column))
-        if seen.setdefault(value, standard_name(value) == standard_name(name)):
-            yield row
-    if not any(seen.values()):
+        seen.add(value := _spelling(row, column))
+        if standard_name(value) == standard_name(name):
+            if (taken := taken or value) == value:
+                yield row
+            elif taken != name.lower():
+                raise GenexpError(f"{source}: the column {column!r} has both {taken} and {value}. Pick one by `where`.")
+    if taken is None:
         raise GenexpError(f"{source}: in the column {column!r}, {unknown('split', name, seen)}")
+
+
+def _spelling(row: Row, column: str) -> str:
+    return str(row.values.get(column)).strip().lower()

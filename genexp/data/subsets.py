@@ -3,9 +3,10 @@
 import hashlib
 import heapq
 import itertools
+import posixpath
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from genexp.data.row import Row, cell, is_blank, matching_columns
 from genexp.data.spec import Source
@@ -33,7 +34,7 @@ def select_by_image(
         # With no model there may be no such fields, and then the usual columns tell.
         columns = image or [name for name in _IMAGE_COLUMNS if matching_columns(name, row.values)][:1]
         cells = [cell(row, name) for name in columns]
-        cells = [each.tobytes() if hasattr(each, "tobytes") else each for each in cells]
+        cells = [each.tobytes() if hasattr(each, "tobytes") else _one_spelling(each) for each in cells]
         asked = [cell(row, name) for name in question] or row.values.get("prompt")
         return hashlib.sha256(repr(number if is_blank(cells) else (row.folder, cells, asked)).encode()).digest()
 
@@ -43,3 +44,7 @@ def select_by_image(
         if each in groups:
             groups[each].append(row)
     return groups.values()
+
+
+def _one_spelling(cell: Any) -> Any:
+    return posixpath.normpath(cell.strip().replace("\\", "/")) if isinstance(cell, str) and cell.strip() else cell

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError, SettingError
-from genexp.core.requests import Answer, Encoded, Generate, Generation, Kind
+from genexp.core.requests import Encoded, Generate, Generation, Kind
 from genexp.core.settings import Settings
-from genexp.data.conversations import split_reasoning
 from genexp.data.example import Example
 from genexp.data.loading import first_row, with_default_columns
-from genexp.data.row import is_nan
 from genexp.data.spec import DataSpec
 from genexp.evaluation.reductions import Reduction
+from genexp.evaluation.saved_answers import expected_calls, saved_generation
 from genexp.evaluation.shards import balanced
 
 if TYPE_CHECKING:
@@ -195,26 +194,7 @@ class GenerationEvaluator(Evaluator):
         return model.generate(requests, self.generate)
 
     def saved_prediction(self, example: Example) -> Generation:
-        saved = example.prediction
-        if example.spec.prediction == "prediction":  # a samples file keeps all of a prompt's samples beside it
-            saved = example.row.get("predictions", saved)
-        texts = saved if isinstance(saved, list) else [saved]
-        if len(texts) != self.generate.num_return_sequences:
-            raise GenexpError(
-                f"{example.origin}: {len(texts)} predictions, "
-                f"and `generate.num_return_sequences` is {self.generate.num_return_sequences}"
-            )
-        answers = [Answer("" if text is None or is_nan(text) else str(text)) for text in texts]
-        if example.messages:
-            parts = (split_reasoning(each.text) for each in answers)
-            answers = [Answer(text, (reasoning or "").strip()) for reasoning, text in parts]
-        if example.spec.prediction == "prediction" and (reasoning := example.row.get("reasoning")):
-            answers[0] = answers[0]._replace(reasoning=str(reasoning))
-        if example.spec.prediction == "prediction" and "predicted_calls" in example.row:
-            calls, malformed = tuple(example.row["predicted_calls"]), bool(example.row.get("malformed_call"))
-            answers[0] = answers[0]._replace(tool_calls=calls, malformed=malformed)
-        answers = [each._replace(text=self.generate.cut_at_stop(each.text)) for each in answers]
-        return Generation.of(answers, float(example.row.get("truncated") or 0))
+        return saved_generation(example, self.generate)
 
     def show(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         first = prediction.answers[0]
@@ -237,11 +217,6 @@ def grouped_by(evaluator: Evaluator) -> str | None:
     """A plugin that had a field of this name before genexp did keeps its own meaning of it."""
     own = (cls for cls in type(evaluator).__mro__ if cls is not Evaluator)
     return None if any("group_by" in inspect.get_annotations(cls) for cls in own) else evaluator.group_by
-
-
-def expected_calls(example: Example) -> list[dict[str, Any]]:
-    """From the conversation, or from a samples file."""
-    return example.tool_calls or list(example.row.get("reference_calls") or ())
 
 
 def data_spec(evaluator: Evaluator, with_model: bool) -> DataSpec:

@@ -19,7 +19,7 @@ def groups_of(examples: Sequence[Example], field: str) -> list[str]:
         raise SettingError(
             "group_by",
             f"{field!r} has {count:,} different values, and {MOST_GROUPS} groups are the most. "
-            "Name a category, or make one with a template such as {{ length // 100 }}.",
+            "Name a category, or make one with a template such as {{ length | int // 100 }}.",
         )
     return groups
 

@@ -38,9 +38,10 @@ def question_text(example: Example) -> str | None:
 def _question(example: Example) -> Sample:
     image: Sample = {"image": str(example.image)} if example.image else {}
     image |= {"more_images": list(map(str, example.more_images))} if example.more_images else {}
+    saved = example.row.get("prompt") if example.spec.prediction else None  # as in a samples file
     return {
         "index": example.index,
-        "prompt": question_text(example),
+        "prompt": question_text(example) or (saved if isinstance(saved, str) else None),
         **image,
         "prediction": None,
         "references": list(example.references),

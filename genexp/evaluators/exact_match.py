@@ -11,8 +11,9 @@ import regex
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import Answer, Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric, Samples, expected_calls
+from genexp.evaluation.base import GenerationEvaluator, Metric, Samples
 from genexp.evaluation.reductions import Reduction, Sum
+from genexp.evaluation.saved_answers import expected_calls
 from genexp.metrics import answers
 from genexp.metrics.answers import Normalization
 from genexp.metrics.calls import same_calls

@@ -88,6 +88,8 @@ class Function(GenerationEvaluator):
                 raise GenexpError(
                     f"{example.origin}: {self._name} gave {value!r} for {key!r}, not a number or a boolean"
                 )
+            if key in _TAKEN or (key == "keys" and not self.keys):
+                raise GenexpError(f"{example.origin}: {self._name} returned {key!r}, a name that genexp uses itself")
             values[str(key)] = float(number)
         return values
 

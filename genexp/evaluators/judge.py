@@ -94,6 +94,8 @@ class Judge(GenerationEvaluator):
             log.warning(
                 "The judge failed on %d rows, so this evaluation has no score. %s", len(failed), failed[0]["reason"]
             )
+        elif not any(row["graded"] for row in samples):
+            log.warning("The judge gave no verdict that can be read. The first is %r.", samples[0]["reason"][:300])
         return self
 
     def compute(self, totals: Totals) -> Mapping[str, float]:

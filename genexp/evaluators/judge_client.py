@@ -40,14 +40,17 @@ class JudgeClient:
         """Once one request has used up its retries, the others don't wait for theirs."""
 
     def check(self) -> None:
-        """The list of models is free. A question costs a little, and is asked unless that list has the model."""
+        """Only a question shows that the server takes these settings. The list of models shows that it is still up."""
         import openai
 
+        trial, is_listed = [{"role": "user", "content": "Say OK."}], False
         try:
             with suppress(openai.NotFoundError, openai.InternalServerError):  # not every server has that list
-                if f'"{self._request["model"]}"' in self._client.models.with_raw_response.list().text:
-                    return
-            self._send(self._request | {"messages": [{"role": "user", "content": "Say OK."}]})
+                is_listed = f'"{self._request["model"]}"' in self._client.models.with_raw_response.list().text
+            if is_listed:
+                self.ask(trial)
+            else:
+                self._send(self._request | {"messages": trial})
         except (openai.OpenAIError, GenexpError) as error:
             raise SettingError(
                 "base_url", secrets.scrub(f"the judge at {self._base_url} doesn't answer. {describe(error)}")
@@ -60,8 +63,8 @@ class JudgeClient:
         with self._turns[key]:
             with suppress(files.DamagedError):
                 return str(files.read_json(path))
-            reply = self._send(request)
-            files.write_text(path, json.dumps(reply), contended=True)
+            if reply := self._send(request):  # an empty one may be the server's passing fault
+                files.write_text(path, json.dumps(reply), contended=True)
             return reply
 
     def _send(self, request: dict[str, Any]) -> str:

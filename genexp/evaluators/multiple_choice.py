@@ -1,5 +1,6 @@
 """Multiple choice by log-likelihood, as lm-eval scores it."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from genexp.evaluation.reductions import Sum
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +36,14 @@ class MultipleChoice(Evaluator):
                 raise GenexpError(
                     f"{example.origin}: needs two or more choices, none empty, not {list(example.choices)}"
                 )
-        return [replace(example, context=correct_choice(example)) for example in examples]
+        prepared = [replace(example, context=correct_choice(example)) for example in examples]
+        numbered = all(each.context and str(each.label) == str(each.context) for each in prepared)
+        if numbered and len(prepared) > 2 and "{" not in (self.data.label or ""):
+            advice = "If they count from 1, write {{ label | int - 1 }}."
+            log.warning(
+                "%s: labels count from 0, and none of these %d is 0. %s", self.data.source, len(prepared), advice
+            )
+        return prepared
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[list[Encoded]]:
         return [[codec.choice(example, choice) for choice in example.choices]]

@@ -1,19 +1,23 @@
 """Does the model call the right tools, with the right arguments?"""
 
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from genexp.codecs.chat.calls import Syntax
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Encoded, Generate, Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric, expected_calls
+from genexp.evaluation.base import GenerationEvaluator, Metric
 from genexp.evaluation.reductions import Sum
+from genexp.evaluation.saved_answers import expected_calls, with_calls, with_reference_calls
 from genexp.metrics.calls import same_calls, same_names
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
+
+log = logging.getLogger(__name__)
 
 _SCORES = ("call_accuracy", "name_accuracy", "parsed")
 
@@ -31,31 +35,38 @@ class ToolCalls(GenerationEvaluator):
         return {**super().usual_columns(with_model), **({} if self.data.target else {"messages": ("messages",)})}
 
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
-        if not any(map(expected_calls, examples)) and not any(each.tools for each in examples):
-            raise GenexpError("no row has tools, or ends with an assistant's turn that has `tool_calls`")
+        examples = list(map(with_reference_calls, examples))
+        for example in examples:
+            if not expected_calls(example) and _seems_to_call(example):
+                raise GenexpError(
+                    f"{example.origin}: the answer seems to call a tool, and that can't be read. "
+                    "Give it as `tool_calls`, or as JSON objects with a `name` and `arguments`."
+                )
+        if not any(map(expected_calls, examples)):
+            if not any(each.tools for each in examples):
+                raise GenexpError("no row has tools, or ends with an assistant's turn that has `tool_calls`")
+            log.warning("%s: no answer calls a tool, so a model that never does scores 1.", self.data.source)
         return examples
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
         return [replace(each, tools=each.tools or ()) for each in super().requests(example, codec)]
 
     def saved_prediction(self, example: Example) -> Generation:
-        """Calls that are still in the text are read as JSON objects, since there is no template to ask."""
-
-        def with_calls(answer: Answer) -> Answer:
-            text, calls, malformed = Syntax().read(answer.text, ())
-            return (
-                answer._replace(text=text, tool_calls=tuple(calls), malformed=malformed)
-                if calls or malformed
-                else answer
-            )
-
         saved = super().saved_prediction(example)
         return Generation.of(list(map(with_calls, saved.answers)), saved.truncated)
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
-        each_sample = [_scores(answer, expected_calls(example)) for answer in prediction.answers]
+        # A reference that spells its calls as plain JSON teaches the model to.
+        answers = prediction.answers if example.tool_calls else map(with_calls, prediction.answers)
+        each_sample = [_scores(answer, expected_calls(example)) for answer in answers]
         means = (sum(column) / len(column) for column in zip(*each_sample, strict=True))
         return {**dict(zip(_SCORES, means, strict=True)), "truncated": prediction.truncated}
+
+
+def _seems_to_call(example: Example) -> bool:
+    names = [rf"\W*{re.escape(each['function']['name'])}['\"]?\s*[(:{{]" for each in example.tools or ()]
+    pattern = re.compile("|".join([r"(?s).*<tool_call>", r"""\W*\{\s*['"](name|function)['"]""", *names]))
+    return any(map(pattern.match, example.references))
 
 
 def _scores(answer: Answer, expected: list[dict[str, Any]]) -> tuple[bool, bool, bool]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 # Outside LaTeX's commands, a word or a delimiter means that the expression has to be looked for.
 _IS_PROSE = re.compile(r"\$.+\$|\\boxed|\\[(\[]|####|(?<![\\{a-zA-Z])[a-zA-Z]{3,}\s", re.DOTALL)
+_FINAL_NUMBER = re.compile(r"^#### *(-?[\d,.]+)\s*\Z", re.MULTILINE)  # as GSM8K ends its solutions
 
 
 class Expression(NamedTuple):
@@ -21,6 +22,6 @@ def read_expression(text: str) -> Expression:
     """The boxed answer, or else the last expression."""
     from math_verify import parse
 
-    text = text.strip()
+    text = final[1] if (final := _FINAL_NUMBER.search(text)) else text.strip()
     parsed = parse(text if _IS_PROSE.search(text) else f"${text.removeprefix('$')}$") or parse(text)
     return Expression(parsed, str(parsed[-1]) if parsed else text)

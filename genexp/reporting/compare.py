@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from genexp.core.errors import GenexpError
 from genexp.evaluation.base import Samples
 from genexp.reporting.pairing import Side, paired, row_score
-from genexp.reporting.ranking import SEED_KEYS, rank
+from genexp.reporting.ranking import rank, seed_keys
 from genexp.reporting.summary import RunSummary, summarise, varying_overrides
 from genexp.runs.folder import RunFolder, runs_in
 from genexp.tracking import console
@@ -41,8 +41,8 @@ def _two_best(sweep: Path) -> list[_Chosen]:
     settings = [[job] for job in settings[0]] if len(settings) == 1 else settings
     if len(settings) < 2:
         raise GenexpError("give two run folders, or a sweep with two finished jobs")
-    best = settings[0][0]
-    alike = (job for job in settings[1] if all(job.overrides.get(key) == best.overrides.get(key) for key in SEED_KEYS))
+    best, seeds = settings[0][0], seed_keys([*settings[0], *settings[1]])
+    alike = (job for job in settings[1] if all(job.overrides.get(key) == best.overrides.get(key) for key in seeds))
     return [_Chosen(next(alike, settings[1][0])), _Chosen(best)]
 
 
@@ -76,7 +76,7 @@ def print_comparison(comparison: dict[str, Any], most_flips: int) -> None:
 
 def _compare(a: _Chosen, b: _Chosen, step: int | None) -> list[dict[str, Any]]:
     def has(chosen: _Chosen, name: str) -> bool:
-        steps = chosen.summary.run.sample_steps(name)
+        steps = chosen.summary.scored_steps(name)
         return bool(steps) if chosen.step is None else chosen.step in steps
 
     paths, manifests = [each.summary.run.path for each in (a, b)], [each.summary.manifest for each in (a, b)]
@@ -129,7 +129,7 @@ def _compare_sides(a: Side, b: Side) -> dict[str, Any]:
         **{
             label: {
                 "run": str(side.summary.run.path),
-                "step": side.step,
+                "step": side.weights_step,
                 "differs_by": _own_overrides(side.summary, both),
             }
             for label, side in zip("ab", (a, b), strict=True)
@@ -145,11 +145,11 @@ def _own_overrides(summary: RunSummary, both: list[RunSummary]) -> list[str]:
 
 
 def _step_to_compare(summary: RunSummary, name: str, asked: int | None) -> int:
-    steps = summary.run.sample_steps(name)
+    steps = summary.scored_steps(name)
     if asked is not None and asked not in steps and len(steps) > 1:
-        raise GenexpError(f"{summary.run.path} has eval.{name} at steps {steps}, not {asked}")
+        raise GenexpError(f"{summary.run.path} has eval.{name} at steps {list(steps)}, not {asked}")
     wanted = summary.best_step if asked is None else asked
-    return wanted if wanted is not None and wanted in steps else steps[-1]
+    return steps[wanted if wanted is not None and wanted in steps else max(steps)]
 
 
 def _flips(rows_a: Samples, rows_b: Samples, field: str, higher: bool) -> list[dict[str, Any]]:

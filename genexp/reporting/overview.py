@@ -35,7 +35,8 @@ def overview(summary: RunSummary) -> dict[str, Any]:
         "changes": [change for side in shown.values() for change in _changes(side, steps[side.name][0])],
         "curves": {key: _curve(summary.events, key) for key in ("train/loss", *declared)},
         "evaluators": {
-            name: {step: _breakdown(Side(summary, name, step)) for step in each} for name, each in steps.items() if each
+            name: {step: _breakdown(Side(summary, name, saved)) for step, saved in summary.scored_steps(name).items()}
+            for name in shown
         },
         "config": (run / "config.yaml").read_text(encoding="utf-8"),
     }
@@ -56,7 +57,7 @@ def _changes(side: Side, first_step: int) -> list[dict[str, Any]]:
     first = side._replace(step=first_step)
     draws = (first.any_draws(_RESAMPLES), side.any_draws(_RESAMPLES)) if first != side else ({}, {})
     return [
-        {"key": f"eval/{side.name}/{metric}", "from": first.step, "to": side.step, **each}
+        {"key": f"eval/{side.name}/{metric}", "from": first.weights_step, "to": side.weights_step, **each}
         for metric, each in paired(first, side, draws).items()
         if not metric.startswith("by/")
     ]

@@ -26,6 +26,11 @@ class Side(NamedTuple):
     name: str
     step: int
 
+    @property
+    def weights_step(self) -> int:
+        steps = self.summary.scored_steps(self.name)
+        return next((step for step in steps if steps[step] == self.step), self.step)
+
     def values(self) -> dict[str, float]:
         prefix = f"eval/{self.name}/"
         events = (event for event in self.summary.events if event["step"] == self.step)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from genexp.reporting.summary import RunSummary, deciding_metric, varying_overrides
 
-SEED_KEYS = ("seed", "trainer.seed", "trainer.data_seed")
+_SEED_KEYS = ("seed", "trainer.seed", "trainer.data_seed")
 
 
 class Spread(NamedTuple):
@@ -65,14 +65,25 @@ class Ranking:
         return f"{best.label} wins: {margin}" if lead > noise else f"No winner: {best.label} is first, but {margin}"
 
 
+def seed_keys(summaries: list[RunSummary]) -> list[str]:
+    """Of the overrides that vary, those that set the seed, also by way of `vars`."""
+
+    def is_the_seed(key: str) -> bool:
+        return key.startswith("vars.") and all(
+            job.overrides.get(key) == str(job.run.config().get("seed")) for job in summaries
+        )
+
+    return [key for key in varying_overrides(summaries) if key in _SEED_KEYS or is_the_seed(key)]
+
+
 def rank(summaries: list[RunSummary]) -> Ranking:
     key, better = deciding_metric(summaries) or (None, None)
 
     def badness(value: float) -> float:
         return math.inf if math.isnan(value) else -value if better == "higher" else value
 
-    keys = [each for each in varying_overrides(summaries) if each not in SEED_KEYS]
-    by_seed = any(each in SEED_KEYS for each in varying_overrides(summaries))
+    by_seed = seed_keys(summaries)
+    keys = [each for each in varying_overrides(summaries) if each not in by_seed]
     settings: dict[object, Setting] = {}
     for job in sorted(
         summaries, key=lambda job: (job.status != "finished", badness(job.selected.get(key or "", math.nan)))

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from genexp.core.errors import GenexpError
+from genexp.core.files import DamagedError
 from genexp.data.images import load_image
 from genexp.reporting.pairing import row_score
 from genexp.reporting.summary import RunSummary
+from genexp.runs.folder import RunFolder
 
 # These keep the page quick to open.
 _MOST_ANSWERS = 100_000
@@ -46,7 +48,7 @@ class Pictures:
 
 def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures) -> dict[str, Any] | None:
     run, steps = summary.run, summary.run.sample_steps(name)
-    rows = run.samples(name, steps[-1]) if steps else []
+    rows = next(filter(None, (_readable(run, name, step) for step in reversed(steps))), [])
     if all(row["prediction"] is None for row in rows):
         return None
     field, higher = row_score(summary.manifest["evaluators"][name], rows[0]) or (None, True)
@@ -54,8 +56,9 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
     examples, answers, means, notices = rows[::every], list[list[Any]](), [], []
     written: list[Any] = [None] * len(examples)
     for step in list(steps):
-        if len(at_step := run.samples(name, step)) != len(rows):
-            notices.append(f"Step {step} is left out: its file has {len(at_step):,} of {len(rows):,} rows.")
+        if len(at_step := _readable(run, name, step)) != len(rows):
+            problem = f"has {len(at_step):,} of {len(rows):,} rows" if at_step else "is damaged"
+            notices.append(f"Step {step} is left out: its file {problem}.")
             steps.remove(step)
             continue
         scores = [score for row in at_step if (score := _score(row, field)) is not None]
@@ -82,7 +85,7 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
             f"{lacking:,} pictures are not shown: their files have moved, or they follow the first {_MOST_PICTURES}."
         )
     return {
-        "steps": steps,
+        "steps": [step for step, saved in summary.scored_steps(name).items() if saved in steps],
         "score": field,
         "higherIsBetter": higher,
         "means": means,
@@ -90,6 +93,13 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
         "examples": shown,
         "answers": answers,
     }
+
+
+def _readable(run: RunFolder, name: str, step: int) -> list[dict[str, Any]]:
+    try:
+        return run.samples(name, step)
+    except DamagedError:
+        return []
 
 
 def _limits(rows: list[dict[str, Any]], steps: int, share: float) -> tuple[int, int | None]:

@@ -47,6 +47,12 @@ class RunSummary:
             if metric["better"]
         }
 
+    def scored_steps(self, name: str) -> dict[int, int]:
+        """For each step of the weights, the step that names its files. They differ under `every: end`."""
+        late = (each for each in self.events if "selected_step" in each and f"eval/{name}/n" in each)
+        of_weights = {each["step"]: each["selected_step"] for each in late}
+        return {of_weights.get(step, step): step for step in self.run.sample_steps(name)}
+
 
 def summarise(run: RunFolder) -> RunSummary:
     manifest, results, events = whole_manifest(run), run.results(), all_events(run)

@@ -14,12 +14,13 @@ from genexp.tracking import console
 
 _NOTE = "Written by genexp. Each cell is the mean and the standard deviation over seeds."
 _MARKS = {"summary.csv": '"job","rank","status"', "report.html": " | genexp</title>"}
+_HYDRAS_RECORD = "multirun.yaml"
 _NEWER_MARKS = {"summary.md": f"<!-- {_NOTE} -->\n\n", "summary.tex": f"% {_NOTE}\n"}
 
 
-def check_sweep_folder(folder: Path) -> None:
+def check_sweep_folder(folder: Path, starting: bool = False) -> None:
     """A sweep replaces these files, so any that is there must be an earlier sweep's."""
-    for name, mark in _MARKS.items():
+    for name, mark in (_MARKS | ({_HYDRAS_RECORD: "genexp"} if starting else {})).items():
         if not _is_replaceable(folder / name, mark):
             raise GenexpError(f"{folder / name} is not genexp's, and a sweep would replace it. Move it first.")
 

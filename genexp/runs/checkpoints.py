@@ -39,7 +39,7 @@ def prune(run: Path, limit: int | None, best_step: int | None) -> None:
         if checkpoint.info["scheduled"] and (not limit or len(kept) < limit):
             kept.add(checkpoint.step)
         if checkpoint.step not in kept:
-            files.remove_files(own_files(checkpoint.path), run)
+            files.remove_files(files.or_its_link(checkpoint.path, own_files(checkpoint.path)), run)
 
 
 def remove_unfinished(run: Path) -> None:

@@ -19,7 +19,7 @@ from genexp.runs.folder import LATER, SET_ASIDE, RunFolder
 from genexp.runs.later import LaterRecord, whole_manifest
 
 _EXPORTS = ("model", "merged")
-_WORK = ("metrics.jsonl", "results.json", "samples", "tables", "checkpoints", SET_ASIDE, *_EXPORTS)
+_WORK = ("metrics.jsonl", "results.json", "samples", "tables", "resamples", "checkpoints", LATER, SET_ASIDE, *_EXPORTS)
 _RECORDS = ("run.json", "config.yaml", "report.html", "logs", "wandb")
 _LOG = re.compile(r"rank\d+\.log|failure-rank\d+\.json|failed|heartbeat")
 _STEP_FILE = re.compile(r"step-\d+\.jsonl?")
@@ -74,11 +74,11 @@ def _work_in(root: Path, run: RunFolder) -> Iterator[Path]:
         for instance in manifest.get("evaluators", ()):
             yield from (path for path in (root / kind / instance).glob("*") if _STEP_FILE.fullmatch(path.name))
     for folder in checkpoints.folders_in(root):
-        yield from own_files(folder)
+        yield from files.or_its_link(folder, own_files(folder))
     for unfinished in (root / "checkpoints").glob(".checkpoint-*"):
         yield from (path for path in unfinished.rglob("*") if path.is_file())
     for name in _EXPORTS if manifest.get("exported", True) else ():
-        yield from files.saved_files(root / name)
+        yield from files.or_its_link(root / name, files.saved_files(root / name))
     for attempt in (root / SET_ASIDE).glob("[0-9]*"):
         yield from _work_in(attempt, run)
 
@@ -102,7 +102,11 @@ def _inputs(config: RunConfig) -> Iterator[tuple[str, Iterable[Path]]]:
     with suppress(OSError, ValueError, KeyError):
         adapter = Path(config.model.name).expanduser() / "adapter_config.json"
         models.append(json.loads(adapter.read_bytes())["base_model_name_or_path"] or "")
-    yield from ((name, files.saved_files(Path(name).expanduser())) for name in models if name)
+    for name in filter(None, models):
+        folder = Path(name).expanduser()
+        yield name, [folder, *files.saved_files(folder)]
+    if (template := config.model.chat_template) and "{" not in template:
+        yield template, [Path(template).expanduser()]
     for spec in (*(part.spec for part in config.data.parts), *(each.data for each in config.evaluators.values())):
         yield from _data_inputs(spec)
 

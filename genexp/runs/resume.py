@@ -3,7 +3,7 @@
 import dataclasses
 import glob
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +96,12 @@ def check_can_go_further(run: RunFolder, config: RunConfig) -> None:
                 f"{run.path} finished at step {results['step']} with no checkpoint there, so it can't go further: "
                 f"{error}. Start a new run from its weights, with model.name={run / 'model'}"
             ) from None
+
+
+def with_new_length(saved: Sequence[str], given: Sequence[str]) -> list[str]:
+    """The run's overrides after a resume. One that trains for longer is another setting of its sweep."""
+    longer = [each for each in given if each.partition("=")[0] in _LENGTH_KEYS]
+    return list({each.partition("=")[0]: each for each in (*saved, *longer)}.values()) if longer else list(saved)
 
 
 def check_secrets_given(values: Mapping[str, Any]) -> None:

@@ -34,7 +34,8 @@ class Selection:
         """`metrics` go by their logged names. A score that a failing judge has cost says nothing about the model."""
         if not self.objective or (value := metrics.get(self.objective.key)) is None:
             return None
-        return None if math.isnan(value) and metrics.get(f"eval/{self.objective.instance}/failed") else value
+        lost = any(metrics.get(f"eval/{self.objective.instance}/{cause}") for cause in ("failed", "unparsed"))
+        return None if math.isnan(value) and lost else value
 
     @property
     def exhausted(self) -> bool:

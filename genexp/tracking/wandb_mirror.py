@@ -134,6 +134,8 @@ class WandbMirror:
         offline = mode == "offline"
         if offline:
             os.environ["WANDB_ERROR_REPORTING"] = "false"
+        if project := os.environ.get("WANDB_PROJECT"):  # wandb checks it even where another is given
+            os.environ["WANDB_PROJECT"] = _project_name(project)
         import wandb
 
         # From the saved values, in which secrets are redacted.
@@ -143,7 +145,7 @@ class WandbMirror:
             dir=self._folder.path,
             id=manifest["wandb_id"],
             resume=None if offline else "allow",
-            project=_accepted("project", settings.project, re.sub(r"[/\\#?%:]", "-", settings.project)[:_LONGEST_NAME]),
+            project=_accepted("project", settings.project, _project_name(settings.project)),
             entity=settings.entity,
             group=settings.group or os.environ.get("WANDB_RUN_GROUP") or manifest["sweep"],
             name=settings.name or os.environ.get("WANDB_NAME") or manifest["name"][-_LONGEST_NAME:],
@@ -185,6 +187,10 @@ class WandbMirror:
 
     def _how_to_sync(self) -> str:
         return f"To upload the run: wandb sync {' '.join(map(console.for_shell, self._folder.wandb_folders()))}"
+
+
+def _project_name(given: str) -> str:
+    return re.sub(r"[/\\#?%:]", "-", given)[:_LONGEST_NAME]
 
 
 def _accepted(key: str, given: str, accepted: str) -> str:

@@ -1,8 +1,11 @@
 """From training examples to the sequences that carry loss."""
 
 import itertools
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -47,6 +50,16 @@ def training_sequences(
         plain_text = ", or `text`" if isinstance(codec, CausalCodec) else ""
         raise GenexpError(f"a {codec.kind} model trains on `prompt` and `target`, or `messages`{plain_text}")
     return _encoded(spec, codec, audit, keys)
+
+
+@contextmanager
+def training_key_file(spec: DataSpec, codec: Codec) -> Iterator[Path]:
+    """What `training_sequences` writes to `keys`, with nothing tokenised."""
+    with tempfile.NamedTemporaryFile() as keys:
+        for part in spec.parts:
+            keys.writelines(map(training_keys, streamed(with_usual_columns(part.spec, codec))))
+        keys.flush()
+        yield Path(keys.name)
 
 
 def labels_in(config: RunConfig) -> DataLabels | None:

@@ -21,6 +21,7 @@ from genexp.codecs.vision import PlaceholderCodec
 from genexp.core import heartbeat, ranks
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import IGNORED_LABEL
+from genexp.core.wrappers import replaced
 from genexp.models import saved_weights
 from genexp.models.checkpoint import Checkpoint
 from genexp.models.gathering import is_sharded
@@ -59,8 +60,10 @@ class RunTrainer(transformers.Trainer):
         log.info("Training runs %s.", f"the model's own forward pass ({obstacle})" if obstacle else "with shortcuts")
         # Trainer insists on an evaluation dataset, and evaluators bring their own.
         given = {"model": model, "args": args, "data_collator": Collator(self._codec), "train_dataset": rows}
-        super().__init__(**given, eval_dataset=(), **user.arguments)
-        # Given to Trainer itself, the tokenizer would rewrite the model's special tokens.
+        self._users_processor = context.blueprint.processor if user.trainer else None
+        super().__init__(**given, eval_dataset=(), processing_class=self._users_processor, **user.arguments)
+        # `train` starts by rewriting the model's special tokens to match it, so it is away until the batches are made.
+        self.processing_class = None
         self.callback_handler.processing_class = context.blueprint.processor
         self.model_accepts_loss_kwargs = True  # then it counts the global batch's labels, for `compute_loss`
         shuffled = args.train_sampling_strategy == "random"
@@ -84,8 +87,8 @@ class RunTrainer(transformers.Trainer):
 
     def get_train_dataloader(self) -> DataLoader[Inputs]:
         args = self.args
-        has_own_order = self._user.overrides("get_train_dataloader", "_get_train_sampler")
-        if args.train_sampling_strategy in ("random", "sequential") and not has_own_order:
+        self.processing_class = self._users_processor
+        if args.train_sampling_strategy in ("random", "sequential") and not self._user.orders_the_rows:
             names = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
             options = {
                 name: vars(args)[key] for name in (*names, "in_order") if (key := f"dataloader_{name}") in vars(args)
@@ -129,7 +132,7 @@ class RunTrainer(transformers.Trainer):
                 own = functools.partial(own, num_items_in_batch=labelled)  # it divides a sum by that
             loss = own(model(**inputs), labels)
         elif self.label_smoother is None or self._user.overrides("compute_loss"):
-            loss = super().compute_loss(model, inputs)
+            loss = self._inherited_loss(model, inputs, labelled)
         else:  # Trainer decides by the class's name whether to shift the labels, and FSDP renames the class
             logits = model(**inputs).logits
             if self._codec.kind != "classifier":
@@ -140,6 +143,13 @@ class RunTrainer(transformers.Trainer):
         if not torch.isfinite(loss):
             raise self._diverged("loss", loss.item())
         return loss
+
+    def _inherited_loss(self, model: PreTrainedModel, inputs: Inputs, labelled: torch.Tensor) -> torch.Tensor:
+        """The batch's mean. A subclass may divide a sum by the count, but Trainer itself must not scale by it."""
+        compute = super().compute_loss
+        takes_count = inspect.signature(compute).parameters.keys() & {"num_items_in_batch", "kwargs"}
+        with replaced(self, model_accepts_loss_kwargs=False):
+            return compute(model, inputs, **({"num_items_in_batch": labelled} if takes_count else {}))
 
     # No callback sees the norm before it is clipped, and no argument says how to read a checkpoint.
     # tests/training/test_upstream.py guards these private methods.

@@ -23,6 +23,10 @@ class UserParts:
     callbacks: list[transformers.TrainerCallback]
     loss: Callable[..., Any] | None
 
+    @property
+    def orders_the_rows(self) -> bool:
+        return self.overrides("get_train_dataloader", "_get_train_sampler")
+
     def overrides(self, *methods: str) -> bool:
         own = self.trainer or transformers.Trainer
         return any(getattr(own, name) is not getattr(transformers.Trainer, name) for name in methods)

@@ -120,3 +120,11 @@ def test_an_evaluator_that_failed_can_be_corrected_under_its_name(tmp_path, copy
     command(*mine, "eval.mine.function=m.py:wrong", cwd=tmp_path, status=1)
     command(*mine, "eval.mine.function=m.py:right", cwd=tmp_path)
     assert curve(LaterRecord.of(copy), "mine/right") == {6: 1}
+
+
+def test_a_test_set_added_afterwards_is_scored_once_and_checked_for_overlap(tmp_path, copy):
+    test_set = ["eval.test.type=perplexity", "eval.test.data=${data}", "eval.test.every=end"]
+    output = command("evaluate", "run", *test_set, cwd=tmp_path)
+    assert copy.sample_steps("test") == [copy.results()["best"]["step"]]
+    assert all(row["seen_in_training"] for row in copy.samples("test", *copy.sample_steps("test")))
+    assert "occur in the training data" in output

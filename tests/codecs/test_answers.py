@@ -1,6 +1,7 @@
 """Taking an answer apart, and knowing where it ends."""
 
 import functools
+import json
 
 import pytest
 from hypothesis import given, settings
@@ -94,3 +95,63 @@ def test_calls_compare_as_json_values_in_any_order(prediction, scores):
     data = {"rows": [{"messages": [user("Go"), answer], "prediction": prediction}]}
     metrics = genexp.evaluate(None, None, {"c": {"type": "tool_calls", "data": data}})
     assert tuple(metrics[f"eval/c/{name}"] for name in ("call_accuracy", "name_accuracy", "parsed")) == scores
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "glm4moe"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "10115"),
+        ({"type": "str, optional"}, "10115"),
+        ({"enum": ["1", "2"]}, "2"),
+        ({"type": ["string", "null"]}, None),
+        ({"type": ["string", "integer"]}, 7),
+        ({"type": "List[str]"}, ["7"]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("flat", [False, True])
+def test_the_schema_tells_text_from_a_number_however_it_is_written(name, schema, value, flat):
+    properties, wanted = {"post code": schema}, {"name": "fn", "arguments": {"post code": value}}
+    tools = [{"name": "fn", "parameters": properties if flat else {"type": "object", "properties": properties}}]
+    row = {"m": [user("Hi"), assistant(tool_calls=[wanted])], "tools": tools}
+    (sequence,) = training_sequences(DataSpec(rows=[row], messages="m"), family(name))
+    assert generated(name, with_loss(sequence, family(name).tokenizer), {"tools": tools})[0].tool_calls == (wanted,)
+
+
+def test_a_finished_answer_is_not_the_start_of_a_mark():
+    assert generated("qwen3", "<think>\n\n</think>\n\n<<|im_end|>")[0].text == "<"
+    assert generated("qwen3", "<", max_new_tokens=1) == (Answer(""), True)
+
+
+def test_reasoning_with_no_opening_tag_is_split_as_its_reference_is():
+    assert generated("llama3", "Seven threes.</think>21<|eot_id|>")[0] == Answer("21", "Seven threes.")
+
+
+CALL = {"name": "fn", "arguments": {"a": 1}}
+
+
+def call_accuracy(row, **data):
+    data = {"rows": [row | {"tools": [tool("fn", a="integer")]}], **data}
+    return genexp.evaluate(None, None, {"c": {"type": "tool_calls", "data": data}})["eval/c/call_accuracy"]
+
+
+@pytest.mark.parametrize("written", [json.dumps([CALL]), f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"])
+@pytest.mark.parametrize("prediction", [json.dumps(CALL), CALL, [CALL], [{"function": CALL}], "No idea.", []], ids=str)
+def test_calls_that_the_reference_writes_as_text_are_expected(written, prediction):
+    expected = prediction not in ("No idea.", [])
+    assert call_accuracy({"a": written, "prediction": prediction}, target="a") == expected
+    assert call_accuracy({"messages": [user("Go"), assistant(written)], "prediction": prediction}) == expected
+
+
+@pytest.mark.parametrize("written", ["[fn(a=1)]", "{'name': 'fn', 'arguments': {}}", "<tool_call>fn</tool_call>"])
+def test_a_reference_whose_call_cannot_be_read_is_refused(written):
+    with pytest.raises(genexp.GenexpError, match="row 1: the answer seems to call a tool"):
+        call_accuracy({"messages": [user("Go"), assistant(written)], "prediction": "No idea."})
+
+
+@pytest.mark.parametrize(("prediction", "scores"), [("<think>7?</think> 42", (1, 0)), ("<think>42, or", (0, 1))])
+def test_a_saved_answers_reasoning_is_never_scored(prediction, scores):
+    data = {"rows": [{"prediction": prediction, "references": "42"}]}
+    metrics = genexp.evaluate(None, None, {"e": {"type": "exact_match", "data": data, "extract": r"(\d+)"}})
+    assert (metrics["eval/e/exact_match"], metrics["eval/e/truncated"]) == scores

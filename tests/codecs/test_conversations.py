@@ -207,3 +207,30 @@ def test_saved_answers_lose_their_reasoning_too():
     rows = [{"m": [user("a"), assistant("<think>x</think>9")], "prediction": "<think>y</think>\n9"}]
     metrics = genexp.evaluate(None, None, {"e": {"type": "exact_match", "data": {"rows": rows, "messages": "m"}}})
     assert metrics["eval/e/exact_match"] == 1
+
+
+def test_presets_read_and_prompt_as_training_does_while_the_path_is_the_same():
+    keys = {"instruction": "Say:", "system": "S", "chat": True, "sheet": "new", "sample_by": "paragraph", "fewshot": 2}
+    overrides = ["data.path=x", "eval=[classification,multiple_choice]", "eval.classification.data.path=y"]
+    evaluators = composed(*overrides, *(f"data.{key}={value}" for key, value in keys.items())).evaluators
+    assert {key: getattr(evaluators["multiple_choice"].data, key) for key in keys} == keys
+    assert all(getattr(evaluators["classification"].data, key) == getattr(DataSpec, key) for key in keys)
+
+
+@pytest.mark.parametrize(("column", "spec"), [("system", {}), ("persona", {"system": "{{ persona }}"})])
+def test_a_rows_own_system_prompt_and_functions(column, spec):
+    row = {column: "Be terse.", "functions": [tool("tide", port="string")["function"]]}
+    shown = text([user("a"), assistant("b")], row=row, **spec)
+    assert shown.startswith("<|im_start|>system\nBe terse.")
+    assert '"name": "tide"' in shown
+    assert "Tools" not in text([user("a"), assistant("b")], row={"functions": "sin, cos"})
+
+
+def test_a_long_rows_trained_turn_outlasts_those_after_it():
+    (kept,) = trained([user("q " * 99), assistant("Yes."), user("And?"), assistant("No.", weight=0)], max_length=170)
+    assert kept == "Yes.<|im_end|>"
+
+
+def test_every_reasoning_part_is_trained():
+    parts = [{"type": kind, "text": each} for kind, each in (("thinking", "A."), ("thinking", "B."), ("text", "C."))]
+    assert "A.\n\nB." in trained([user("a"), assistant(parts)], codec_of(family_tokenizer("qwen3")))[0]

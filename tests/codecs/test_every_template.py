@@ -122,7 +122,7 @@ def _check_text(context, written, finished, codec, kind):
 def _check_reading(codec, context, written, message, tools, without_reasoning):
     stops = (*codec.chat.endings.written, *codec.chat.endings.of_next_turn, codec.tokenizer.eos_token)
     written = re.sub(f"({'|'.join(map(re.escape, stops))})$", "", written)
-    answer = codec.answers.read(written, codec.chat.reasoning.is_open(context), tools)
+    answer = codec.answers.read(written, codec.chat.reasoning.is_open(context), tools, is_whole=True)
     said = marks(message)
     assert answer.text.strip() == "".join(each for each in said if "TEXT" in each)
     assert answer.reasoning == "".join(each for each in said if "THOUGHT" in each and not without_reasoning)

@@ -66,3 +66,29 @@ def test_an_index_into_rows_that_were_shuffled_otherwise_is_refused(tmp_path, pr
     assert score(tmp_path, saved, shuffle=True, **prompt)["exact_match"] == 1
     with pytest.raises(genexp.GenexpError, match="answers another prompt than rows, row 1.*`shuffle`"):
         score(tmp_path, saved, **prompt)
+
+
+def test_an_index_that_cannot_be_checked_is_warned_of(tmp_path, caplog):
+    saved = [{"index": at, "prompt": f"Question {row['id']}?", "prediction": "a"} for at, row in enumerate(ROWS)]
+    score(tmp_path, saved)
+    assert not caplog.text
+    score(tmp_path, saved, shuffle=True)
+    assert "may answer another row" in caplog.text
+
+
+def test_a_limit_does_not_hide_lines_that_are_out_of_step(tmp_path):
+    (lines := tmp_path / "lines.txt").write_text("".join(f"{row['answer']}\n" for row in ROWS))
+    assert score(tmp_path, [], prediction_path=lines, limit=4)["exact_match"] == 1
+    with pytest.raises(genexp.GenexpError, match="line 9 is not in the data"):
+        score(tmp_path, [], prediction_path=lines, limit=4, where="id != 'q0'")
+
+
+def test_labels_that_may_count_from_one_are_warned_of(caplog):
+    rows = [{"choices": list("wxyz"), "label": each, "prediction": 0} for each in (1, 2, 3)]
+    evaluated(None, {"type": "multiple_choice", "data": {"rows": rows}})
+    assert "none of these 3 is 0" in caplog.text
+
+
+def test_scoring_samples_again_keeps_their_prompts():
+    rows = [{"prompt": "Why?", "prediction": "a", "references": ["a"]}]
+    assert evaluated(None, {"type": "exact_match", "data": {"rows": rows}}).samples[0]["prompt"] == "Why?"

@@ -91,7 +91,8 @@ def test_validation_finds_val_in_a_dataset_and_a_glob(tmp_path):
     ("names", "joined"),
     [
         (["test", "test_predictions", "predictions_test", "test (1)"], 1),
-        (["qa_test", "qa_test_outputs"], 1),
+        (["qa_test", "qa_test_outputs", "predictions_qa_test"], 1),
+        (["test", "predictions/test"], 1),
         (["test-00000-of-00002", "test-00001-of-00002"], 2),
         (["test_part1", "test_part2"], 2),
         (["algebra_test", "biology_test", "college_biology_test"], 3),
@@ -130,3 +131,26 @@ def test_evaluating_on_training_rows_is_warned_of(tmp_path, monkeypatch, caplog,
     save(tmp_path / "a.jsonl", ROWS)
     preflight(composed("data.path=a.jsonl", "data.prompt=q", "data.target=a", "eval=[exact_match]", *overrides))
     assert f"{shared} of its rows are training rows" in caplog.text if shared else not caplog.text
+
+
+def test_dev_and_val_are_two_splits_where_both_exist(tmp_path):
+    rows = [{"q": name, "a": "x", "split": name} for name in ("dev", "val")]
+    for row in rows:
+        save(tmp_path / row["q"] / f"anatomy_{row['q']}.jsonl", [{"q": row["q"], "a": "x"}])
+    for source in ({"path": tmp_path}, {"rows": rows}):
+        assert [prompts(**source, split=name) for name in ("dev", "val")] == [["dev"], ["val"]]
+        with pytest.raises(GenexpError, match="dev (or|and) val"):
+            prompts(**source, split="validation")
+
+
+def test_parallel_references_are_of_the_sources_split(tmp_path):
+    for name in ("train.src", "train.tgt", "test.src", "test.tgt"):
+        (tmp_path / name).write_text(name)
+
+    def pairs(split, targets):
+        spec = DataSpec(path=tmp_path / "*.src", target_path=str(tmp_path / targets), split=split)
+        return [(each.prompt, *each.references) for each in iter_examples(spec)]
+
+    assert pairs("train", "*.tgt") == [("train.src", "train.tgt")]
+    with pytest.raises(GenexpError, match="train.tgt is of another split than .*test.src"):
+        pairs("test", "train.tgt")

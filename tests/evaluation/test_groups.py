@@ -6,6 +6,9 @@ import pytest
 
 import genexp
 from genexp.core.errors import GenexpError
+from genexp.data.loading import iter_examples
+from genexp.data.overlap import seen_in, training_keys
+from genexp.data.spec import DataSpec
 from tests.support.jobs import forbid_loading, run
 from tests.support.models import causal_model, evaluated, texts
 from tests.support.ranks import on_ranks
@@ -93,3 +96,12 @@ def test_a_selected_metric_that_the_data_does_not_yield_is_refused_before_loadin
     evaluator = {"type": "perplexity", "data": {"rows": CASES["perplexity"]}, "group_by": "topic"}
     with pytest.raises(GenexpError, match="select: .*(Did you mean 'qa/by/law/loss'|only if some rows)"):
         run(tmp_path, {"eval": {"qa": evaluator}, "select": select}, before=forbid_loading)
+
+
+@pytest.mark.parametrize("prompt", ["{{a}} + {{b}} =", "Add {{a}} {{b}}"])
+def test_numbers_that_split_otherwise_are_another_question(tmp_path, prompt):
+    def examples(*pairs):
+        return list(iter_examples(DataSpec(rows=[{"a": a, "b": b} for a, b in pairs], prompt=prompt)))
+
+    (tmp_path / "keys").write_bytes(training_keys(*examples((68, 5))))
+    assert seen_in([tmp_path / "keys"], examples((6, 85), (68, 5))) == {1}

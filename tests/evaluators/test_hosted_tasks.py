@@ -5,8 +5,10 @@ import math
 import pytest
 import transformers
 
+from genexp.app.resolvers import direction_of
 from genexp.core.errors import GenexpError
 from genexp.models.export import export_checkpoint
+from genexp.runs.config import parse_config
 from tests.support.commands import command
 from tests.support.harness import assert_as_lm_eval, by_lm_eval, public_tasks, write_group, write_rows, write_task
 from tests.support.jobs import SHARDED, forbid_loading, run
@@ -119,3 +121,19 @@ def test_public_benchmarks_equal_lm_eval_on_one_process_and_two_ranks(tmp_path, 
     expected = expected_of(lambda: pretrained(model), config)
     for size in (1, 2):
         assert_as_lm_eval(*hosted(size, lambda: pretrained(model), config), expected)
+
+
+def test_a_metric_of_errors_keeps_its_direction_in_sweeps_and_samples(tmp_path):
+    (tmp_path / "errors.py").write_text("def scores(doc, results):\n    return {'wer': 0.25}")
+    metric = [{"metric": "wer", "aggregation": "mean", "higher_is_better": False}]
+    fields = {"test_split": "test", "doc_to_text": "q", "doc_to_target": "q", "process_results": "PLACEHOLDER"}
+    write_task(tmp_path, "spell", {"test": write_rows(tmp_path / "a.jsonl", ROWS[:2])}, metric_list=metric, **fields)
+    task = tmp_path / "spell.yaml"
+    task.write_text(task.read_text().replace("PLACEHOLDER", "!function errors.scores"))
+    config = {"type": "lm_eval", "include_path": str(tmp_path), "tasks": "spell", "generate": {"max_new_tokens": 1}}
+
+    def work():
+        job = parse_config({"mode": "eval", "eval": {"b": config}, "select": "b/spell/wer"})
+        return direction_of(job), evaluated(causal_model(), config).samples[0]["score"]
+
+    assert on_ranks(1, work) == [("minimize", 0.75)]

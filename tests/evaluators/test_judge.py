@@ -79,6 +79,10 @@ def test_the_answer_stays_data():
         ("Score: 2. Final score: 3", None),
         ('{"score": true}', None),
         ("", None),
+        ("<think>Maybe score: 2, but wait", None),
+        ("Score: 4/10", None),
+        ("Score: 4 out of 5", 4),
+        ("Rating: 1-5 scale, I give 4", None),
     ],
 )
 def test_reading_a_verdict(reply, score):
@@ -89,6 +93,19 @@ def test_a_server_that_is_down_stops_the_run_before_loading(tmp_path):
     evaluator = judge(f"http://127.0.0.1:{free_port()}/v1", data=HELD_OUT, retries=0)
     with pytest.raises(GenexpError, match="eval.graded.base_url: the judge at .* doesn't answer"):
         run(tmp_path / "run", {"eval": {"graded": evaluator}}, before=forbid_loading)
+
+
+def test_a_server_that_lists_the_model_and_refuses_the_settings_fails_the_check():
+    with mock_judge(lambda text: "3", trial=400) as server, pytest.raises(GenexpError, match="base_url: .*400"):
+        judged(server.url, ["a"])
+
+
+def test_an_empty_reply_is_asked_for_again(caplog):
+    replies = iter([None, "3"])
+    with mock_judge(lambda text: next(replies)) as server:
+        assert math.isnan(judged(server.url, ["a"]).metrics["score"])
+        assert judged(server.url, ["a"]).metrics["score"] == 3
+    assert "no verdict that can be read" in caplog.text
 
 
 def test_an_outage_costs_one_score_and_the_key_is_never_saved(tmp_path):

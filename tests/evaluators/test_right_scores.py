@@ -35,6 +35,11 @@ def test_rows_that_share_an_image_are_one_example(data):
     assert found["n"] == data.get("limit", 3)
 
 
+def test_an_image_is_the_same_however_its_path_is_spelled():
+    rows = [{"image": each, "references": "a boat", "prediction": "a"} for each in ("a.jpg", "./a.jpg", "b.jpg")]
+    assert scores("captioning", rows)["n"] == 2
+
+
 def test_two_predictions_for_one_image_are_refused():
     with pytest.raises(genexp.GenexpError, match="row 2: another prediction for the image"):
         scores("captioning", [{"image": "a.jpg", "references": "a", "prediction": each} for each in "ab"])

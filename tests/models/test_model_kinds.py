@@ -293,3 +293,19 @@ def test_images_inside_a_conversation(tmp_path, layout):
         list(
             training_sequences(DataSpec(rows=[{"messages": plain[:2] + conversation(asking(None, "x"), 0)[:2]}]), codec)
         )
+
+
+@pytest.mark.slow
+def test_rows_with_and_without_an_image_mix_and_no_image_vanishes(tmp_path):
+    codec = open_model(ModelSettings(name="HuggingFaceTB/SmolVLM-256M-Instruct")).codec
+    first, second = (row["image"] for row in captioned_images(tmp_path, 2))
+
+    def images(*rows):
+        rows = [{"messages": [user(question), assistant("Red.")], **more} for question, more in rows]
+        return [each.image and str(each.image) for each in training_sequences(DataSpec(rows=rows), codec)]
+
+    assert images(("<image>\nWhat?", {"image": first}), ("Blood?", {})) == [first, None]
+    with pytest.raises(GenexpError, match="has an <image> tag and no image"):
+        images(("<image>\nWhat?", {"img": first}))
+    with pytest.raises(GenexpError, match="the image column has another"):
+        images(([{"type": "image", "image": first}], {"images": [second]}))

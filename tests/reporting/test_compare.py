@@ -53,3 +53,13 @@ def test_a_nan_is_not_within_noise(tmp_path):
 
     (comparison,) = compare_runs([choosing("a", [1, 0]).path, choosing("b", [math.nan, 0]).path], None)
     assert comparison["metrics"]["accuracy"]["verdict"] == "not a number"
+
+
+def test_a_final_evaluator_is_compared_at_the_step_of_its_weights(tmp_path):
+    done = scoring_run(tmp_path / "run", ["yes", "no"])
+    (event,) = done.events()
+    (done / "metrics.jsonl").unlink()
+    done.append_event(event | {"step": 12, "selected_step": 4})
+    done.samples_path("qa", 0).rename(done.samples_path("qa", 12))
+    (comparison,) = compare_runs([tmp_path / "run@4", done.path], None)
+    assert (comparison["a"]["step"], comparison["b"]["step"]) == (4, 4)

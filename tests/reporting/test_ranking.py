@@ -5,10 +5,11 @@ import statistics
 import pytest
 
 from genexp.evaluation.base import Table
+from genexp.reporting.listing import list_runs
 from genexp.reporting.sweep import summarise_sweep
 from genexp.reporting.tables import as_latex, as_markdown
 from genexp.runs.later import LaterRecord
-from tests.support.jobs import scoring_run
+from tests.support.jobs import run, scoring_run
 
 
 @pytest.mark.parametrize(("rival", "verdict"), [((1, 2), "size=a wins"), ((1, 9), "No winner: size=a is first")])
@@ -44,3 +45,26 @@ def test_cells_stay_text():
         r"a\_b \\",
         r"\textbackslash{}input\{x\} \& 5\% \textbar{} \textless{}b\textgreater{} {[}y](z) \\",
     ]
+
+
+def test_a_seed_that_is_swept_through_vars_is_a_seed(tmp_path):
+    for seed in (1, 2):
+        done = scoring_run(tmp_path / str(seed), ["yes"], overrides=[f"vars.s={seed}", "seed=${vars.s}"], sweep="it")
+        done.write_config(done.config() | {"seed": seed})
+    summarise_sweep(tmp_path)
+    assert "\n| 2 | 1.0000 ± 0.0000 |" in (tmp_path / "summary.md").read_text()
+
+
+def test_a_job_that_was_resumed_for_longer_says_so(tmp_path):
+    run(tmp_path, {"trainer": {"save_steps": 2}}, overrides=["trainer.max_steps=4", "seed=0"])
+    longer = {"resume": "auto", "trainer": {"max_steps": 5}}
+    done = run(tmp_path, longer, overrides=["launch.nproc=1", "trainer.max_steps=5"])
+    assert done.manifest()["overrides"] == ["trainer.max_steps=5", "seed=0"]
+
+
+def test_runs_names_the_setting_that_differs_within_a_list(tmp_path):
+    for weight in (1, 9):
+        done = scoring_run(tmp_path / str(weight), ["yes"])
+        done.write_config(done.config() | {"data": {"mix": [{"path": "a.jsonl", "weight": weight}]}})
+    columns, rows = list_runs(tmp_path)
+    assert [row[columns.index("data.mix.0.weight")] for row in rows] == ["1", "9"]

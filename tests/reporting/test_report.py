@@ -245,3 +245,9 @@ def test_nothing_is_dropped_without_a_word(tmp_path, open_report):
     page.select_option("#filter", "changed")
     page.fill("#search", "two")
     assert column(page, "samples", 1) == ["1"]
+
+
+def test_a_damaged_samples_file_costs_only_its_step(tmp_path):
+    done = over_steps(tmp_path / "in/run", {"type": "exact_match"}, [answered("y", "n")] * 3)
+    done.samples_path("qa", 20).write_text('{"index": 0, "pro')
+    assert "Step 20 is left out: its file is damaged." in write_run_report(done).read_text()

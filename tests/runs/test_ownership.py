@@ -32,7 +32,17 @@ def finished(tmp_path_factory):
 
 @pytest.mark.parametrize("flags", [{}, OVERWRITE, {"resume": "auto"}], ids=str)
 @pytest.mark.parametrize(
-    "name", ["logs/a.txt", "wandb/settings", "model/net.py", "samples/a.png", "config.yaml", "run.json", "report.html"]
+    "name",
+    [
+        "logs/a.txt",
+        "wandb/settings",
+        "model/net.py",
+        "samples/a.png",
+        "config.yaml",
+        "run.json",
+        "report.html",
+        "resamples/a.json",
+    ],
 )
 def test_a_folder_with_a_name_that_would_clash_is_refused(tmp_path, name, flags):
     mine = put(tmp_path, name)
@@ -121,3 +131,21 @@ def test_an_empty_folder_of_the_users_outlives_a_refused_job(tmp_path):
     (tmp_path / "mine").mkdir()
     command("+experiment=smoke", "seed=-1", "hydra.run.dir=mine", cwd=tmp_path, status=1)
     assert (tmp_path / "mine").is_dir()
+
+
+def test_overwriting_keeps_a_template_that_it_reads_and_what_lies_behind_a_link(tmp_path, finished):
+    folder, other = (shutil.copytree(finished, tmp_path / name) for name in ("run", "other"))
+    with pytest.raises(GenexpError, match="which this run reads"):
+        run(folder, OVERWRITE, {"model": {"chat_template": str(folder / "model/chat_template.jinja")}})
+    before = {path: path.read_bytes() for path in other.rglob("*") if path.is_file()}
+    for name in ("model", "checkpoints/checkpoint-2"):
+        shutil.rmtree(folder / name)
+        (folder / name).symlink_to(other / name)
+    assert run(folder, OVERWRITE).results()
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_sweep_keeps_another_programs_hydra_record(tmp_path):
+    mine = put(tmp_path, "multirun.yaml")
+    assert "is not genexp's" in command("-m", *QUICK_SMOKE, "seed=1,2", "hydra.sweep.dir=.", cwd=tmp_path, status=1)
+    assert contents(tmp_path, mine) == mine

@@ -8,20 +8,20 @@ from types import SimpleNamespace
 
 
 @contextmanager
-def mock_judge(reply):
+def mock_judge(reply, trial="OK"):
     """`reply` gets the last message, and gives the judge's text or an HTTP status."""
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(200, {"data": []})
+            self.send(200, {"data": [{"id": "judge"}]})
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             text = request["messages"][-1]["content"]
             if text != "Say OK.":
                 asked.append(request | {"key": self.headers["Authorization"]})
-            answer = "OK" if text == "Say OK." else reply(text)
+            answer = trial if text == "Say OK." else reply(text)
             if isinstance(answer, int):
                 self.send(answer, {"error": {"message": f"refused {self.headers['Authorization']}"}})
             else:

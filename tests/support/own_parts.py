@@ -44,3 +44,16 @@ class Counting(transformers.TrainerCallback, ExportableState):
 def scaled_loss(outputs, labels, factor):
     assert outputs.logits.shape[:2] == labels.shape
     return factor * torch.nn.functional.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:])
+
+
+class Summing(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        assert self.processing_class.eos_token_id is not None
+        logits, labels = model(**inputs).logits[:, :-1].transpose(1, 2), inputs["labels"][:, 1:]
+        summed = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        return summed / num_items_in_batch + super().compute_loss(model, inputs, False, num_items_in_batch)
+
+
+class InOrder(transformers.Trainer):
+    def _get_train_sampler(self, train_dataset=None):
+        return torch.utils.data.SequentialSampler(self.train_dataset)

@@ -129,7 +129,8 @@ def test_online_that_cannot_be_had_says_so_at_both_ends(tmp_path, cause):
 
 
 def test_names_that_wandb_refuses_are_mended(tmp_path):
-    done = run(tmp_path, OFFLINE, {"wandb": {"project": "team/llm", "tags": ["t" * 70]}})
+    layer = {"wandb": {"project": "team/llm", "tags": ["t" * 70]}}
+    done = run(tmp_path, OFFLINE, layer, before=lambda: os.environ.update(WANDB_PROJECT="team/llm"))
     started = wandb_records(done)["run"][0]
     assert (started["project"], started["tags"]) == ("team-llm", ["t" * 64])
     assert "wandb would refuse 'team/llm'" in (done / "logs/rank0.log").read_text()

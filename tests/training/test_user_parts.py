@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from genexp.core.errors import GenexpError
-from tests.support.jobs import EVALUATORS, ROOT, SHARDED, forbid_loading, run
+from tests.support.jobs import EVALUATORS, ROOT, SHARDED, TINY_JOB, forbid_loading, run
 from tests.support.weights import assert_same_weights, curve, losses
 
 OWN = f"{ROOT}/tests/support/own_parts.py"
@@ -20,8 +20,12 @@ def plain(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "own",
-    [{"_target_": f"{OWN}:Scaled", "factor": 2}, {"loss": {"_target_": f"{OWN}:scaled_loss", "factor": 2}}],
-    ids=["trainer", "loss"],
+    [
+        {"_target_": f"{OWN}:Scaled", "factor": 2},
+        {"loss": {"_target_": f"{OWN}:scaled_loss", "factor": 2}},
+        {"_target_": f"{OWN}:Summing"},
+    ],
+    ids=["trainer", "loss", "count"],
 )
 def test_twice_the_loss_at_half_the_rate_takes_the_same_steps(tmp_path, plain, own):
     trainer = {"optimizer": "torch.optim.SGD", "max_grad_norm": 0, "learning_rate": 0.05, "max_steps": 3}
@@ -61,3 +65,9 @@ def test_own_parts_run_on_every_rank_and_across_a_resume(tmp_path):
 def test_a_mistake_is_refused_before_the_weights_load(tmp_path, layer, message):
     with pytest.raises(GenexpError, match=message):
         run(tmp_path, layer, before=forbid_loading)
+
+
+def test_a_sampler_that_would_ignore_a_mixs_weights_is_refused(tmp_path):
+    job = TINY_JOB | {"data": {"mix": [TINY_JOB["data"]] * 2}}
+    with pytest.raises(GenexpError, match="trainer._target_: .*ignore the weights of data.mix"):
+        run(tmp_path, {"trainer": {"_target_": f"{OWN}:InOrder"}}, base=job, before=forbid_loading)

@@ -23,19 +23,21 @@ class AnswerReader:
     def __init__(self, chat: ChatTemplate, tokenizer: PreTrainedTokenizerBase) -> None:
         self._chat, self._tokenizer = chat, tokenizer
 
-    def read(self, written: str, in_reasoning: bool, tools: Tools | None) -> Answer:
+    def read(self, written: str, in_reasoning: bool, tools: Tools | None, is_whole: bool) -> Answer:
         """`written` has its special tokens. Calls are looked for only where the conversation has `tools`."""
         marks = self._chat.reasoning
         written = written.removeprefix(self._header)  # after a tool's reply, some templates leave it to the model
         reasoning, text = marks.split(written, in_reasoning)
         if reasoning is None:
-            reasoning, text = Reasoning().split(written)
+            reasoning, text = Reasoning(known=True).split(written)  # as a reference is split
         shown = self._without_special_tokens(reasoning or "").strip()
         # A text that is cut off may hold only the start of a mark.
-        marks_to_come = (marks.open, marks.before_answer) if marks.known else ()
+        marks_to_come = (
+            (marks.open, marks.before_answer) if marks.known and not (is_whole and (text or "").strip()) else ()
+        )
         if text is None or (written and any(each.startswith(text.strip()) for each in filter(None, marks_to_come))):
             return Answer("", shown, unfinished=text is None)
-        found = Found(text, [], False) if tools is None else self._calls(text, tools)
+        found = Found(text, [], False) if tools is None else self.calls(text, tools)
         text = found.text.rstrip() if found.text != text else text
         if marks.before_answer:
             _, opened, after = text.partition(marks.before_answer)
@@ -59,7 +61,7 @@ class AnswerReader:
 
         return learn_syntax(written(1), written(2), self._chat.reasoning.before_answer)
 
-    def _calls(self, text: str, tools: Tools) -> Found:
+    def calls(self, text: str, tools: Tools) -> Found:
         found = self._syntax.read(text, tools)
         if not found.calls and getattr(self._tokenizer, "response_template", None):
             with suppress(Exception):  # it raises on a malformed call, which the first reading has judged already

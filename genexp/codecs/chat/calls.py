@@ -20,6 +20,10 @@ _NAME = r"(?P<name>[\w.\-/]+)"
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _CONSTANTS = {"true": True, "false": False, "null": None}
+_JSON_TYPES = {"str": "string", "bool": "boolean", "list": "array", "dict": "object"}
+_JSON_TYPES |= dict.fromkeys(("int", "integer", "float"), "number") | dict.fromkeys(
+    ("nonetype", "none", "optional"), "null"
+)
 # gpt-oss was trained to name the function after its channel, though its template names it before.
 _HARMONY = rf"(?:<\|channel\|>\w+\s*)?to=functions\.{_NAME}[^{{]*?<\|message\|>"
 
@@ -117,8 +121,9 @@ class _Marked(_Named):
         for match in re.compile(f"(?s){self.pair}|{self.end}|(?P<next>{self.head})").finditer(text, start):
             if match["key"] is None:
                 return None if match["next"] else arguments, match.start()
-            is_text = match["text"] is not None if self.says_type else "string" in types.get(match["key"], "")
-            arguments[match["key"]] = match["value"] if is_text else _value(match["value"])
+            said = {"string"} if match["text"] is not None else set()
+            allowed = said if self.says_type else types.get(match["key"], set())
+            arguments[match["key"]] = _typed(match["value"], allowed)
         return None, start
 
 
@@ -150,7 +155,7 @@ def learn_syntax(one: str, two: str, before_answer: str) -> Syntax:
     if len(tags) < 2:
         return Syntax(marker)
     separator = f"(?:(?P<text>{_tightly(to_value)})|{_tightly(to_number)})"
-    pair = rf"{_loosely(_from_a_whole_tag(_common_end(after, to_key)))}(?P<key>[^\s<>\"]+){separator}"
+    pair = rf"{_loosely(_from_a_whole_tag(_common_end(after, to_key)))}(?P<key>[^\n<>\"]+?){separator}"
     pair += "(?P<value>.*?)" + (r"\n?" if closing.startswith("\n") else "") + re.escape(tags[0])
     return _Marked(marker, opener + _NAME, pair, re.escape(tags[1]), says_type=to_value != to_number)
 
@@ -195,8 +200,28 @@ def _literal(node: ast.expr) -> Any:
     return json.loads(json.dumps(ast.literal_eval(Constants().visit(node))))
 
 
-def _types(tools: Tools, name: str) -> dict[str, Any]:
+def _types(tools: Tools, name: str) -> dict[str, set[str]]:
     with suppress(StopIteration, KeyError, TypeError, AttributeError):
-        function = next(each["function"] for each in tools if each["function"]["name"] == name)
-        return {key: each.get("type") or "" for key, each in function["parameters"]["properties"].items()}
+        parameters = next(each["function"] for each in tools if each["function"]["name"] == name)["parameters"]
+        # xLAM's tools list their parameters with no object around them.
+        return {key: _allowed(each) for key, each in parameters.get("properties", parameters).items()}
     return {}
+
+
+def _allowed(schema: Any) -> set[str]:
+    """The types in a JSON schema, or in a Python annotation that stands for one."""
+    if not isinstance(schema, Mapping):
+        return set()
+    words = re.findall(r"\w+", re.sub(r"(?i)(list|dict|tuple|set)\[.*\]", r"\1", str(schema.get("type") or "")).lower())
+    found = {_JSON_TYPES.get(each, each) for each in words}
+    values = [*(schema.get("enum") or ()), *([schema["const"]] if "const" in schema else [])]
+    return found.union(map(_type_of, values), *map(_allowed, schema.get("anyOf") or schema.get("oneOf") or ()))
+
+
+def _type_of(value: Any) -> str:
+    return _JSON_TYPES[type(value).__name__.lower()]
+
+
+def _typed(text: str, allowed: set[str]) -> Any:
+    value = _value(text)
+    return text if "string" in allowed and (isinstance(value, str) or _type_of(value) not in allowed) else value

@@ -56,9 +56,10 @@ class ChatSequences:
             return sequences[::-1]
 
         conversation = conversation_of(example, answer)
-        if not trained_turns(conversation.messages):
+        if not (trained := trained_turns(conversation.messages)):
             raise GenexpError(f"{example.origin}: every assistant turn has `weight` 0, so nothing carries loss")
-        return self._fitted(example, conversation, encode, limit)
+        # What follows the last trained turn is never read, so it mustn't take that turn's room.
+        return self._fitted(example, conversation.up_to(trained[-1] + 1), encode, limit)
 
     def choice(self, example: Example, text: str, limit: int) -> Encoded:
         def encode(conversation: Conversation) -> list[_Sequence]:

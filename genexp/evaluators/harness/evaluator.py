@@ -80,6 +80,10 @@ class LmEval(Evaluator):
     def expected_metric(self, name: str) -> Metric:
         return Metric("lower" if name.endswith(_LOWER_IS_BETTER) else "higher")
 
+    def true_direction(self, name: str) -> str | None:
+        """It loads the tasks. `name` may be a subset's metric."""
+        return next((each.better for own, each in self._metrics.items() if f"/{name}".endswith(f"/{own}")), None)
+
     def own_examples(self, codec: "Codec") -> Sequence[Example]:
         from genexp.core.randomness import random_state_kept
 
@@ -132,7 +136,12 @@ class LmEval(Evaluator):
         except Exception as error:
             raise GenexpError(f"{example.origin}: the task's scoring raised {describe(error)}") from error
         scores = _plain(scores)
-        shares = (each for each in scores.values() if isinstance(each, numbers.Real) and 0 <= float(each) <= 1)
+        # The report calls a row right or wrong by its first share, so one of errors is turned round.
+        shares = (
+            1 - float(each) if task.higher_is_better().get(key.rpartition(",")[0]) is False else each
+            for key, each in scores.items()
+            if isinstance(each, numbers.Real) and 0 <= float(each) <= 1
+        )
         return {
             "task": task.task_name,
             "doc_id": instances[0].doc_id,

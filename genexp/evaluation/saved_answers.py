@@ -1,0 +1,82 @@
+"""Answers that the data holds, as predictions or references, taken apart as a model's are."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from genexp.codecs.chat.calls import Found, Syntax, Tools
+from genexp.codecs.chat.marks import Reasoning
+from genexp.core.errors import GenexpError
+from genexp.core.requests import Answer, Generate, Generation
+from genexp.data.conversations import read_calls
+from genexp.data.example import Example
+from genexp.data.row import is_nan
+
+# With no template to ask, calls are read as JSON objects.
+_JSON = Syntax().read
+
+
+def expected_calls(example: Example) -> list[dict[str, Any]]:
+    """From the conversation, or from a samples file."""
+    return example.tool_calls or list(example.row.get("reference_calls") or ())
+
+
+def with_reference_calls(example: Example, read: Callable[[str, Tools], Found] | None = None) -> Example:
+    """Many datasets write the calls into the answer's text."""
+    if len(example.references) != 1 or expected_calls(example):
+        return example
+    text, calls, malformed = (read or _JSON)(example.references[0], example.tools or ())
+    if malformed or not calls:
+        return example
+    return replace(example, references=(text.rstrip(),), row={**example.row, "reference_calls": calls})
+
+
+def with_calls(answer: Answer) -> Answer:
+    text, calls, malformed = _JSON(answer.text, ())
+    found = (calls or malformed) and not answer.tool_calls
+    return answer._replace(text=text.rstrip(), tool_calls=tuple(calls), malformed=malformed) if found else answer
+
+
+def saved_generation(example: Example, generate: Generate) -> Generation:
+    saved = example.prediction
+    own_row = example.row if example.spec.prediction == "prediction" else {}
+    saved = own_row.get("predictions", saved)  # a samples file keeps all of a prompt's samples beside the first
+    texts = saved if isinstance(saved, list) and saved and not _are_calls(saved) else [saved or _text(saved)]
+    if len(texts) != generate.num_return_sequences:
+        raise GenexpError(
+            f"{example.origin}: {len(texts)} predictions, "
+            f"and `generate.num_return_sequences` is {generate.num_return_sequences}"
+        )
+    answers = [_answer(each, example) for each in texts]
+    if reasoning := own_row.get("reasoning"):
+        answers[0] = answers[0]._replace(reasoning=str(reasoning))
+    if "predicted_calls" in own_row:
+        calls, malformed = tuple(own_row["predicted_calls"]), bool(own_row.get("malformed_call"))
+        answers[0] = answers[0]._replace(tool_calls=calls, malformed=malformed)
+    answers = [each._replace(text=generate.cut_at_stop(each.text)) for each in answers]
+    unfinished = sum(each.unfinished for each in answers) / len(answers)
+    return Generation.of(answers, float(example.row.get("truncated") or unfinished))
+
+
+def _answer(saved: Any, example: Example) -> Answer:
+    if _are_calls(saved):
+        try:
+            return Answer("", tool_calls=tuple(each["function"] for each in read_calls(saved)))
+        except (GenexpError, AttributeError):
+            return Answer("", malformed=True)
+    answer = Answer(_text(saved))
+    # A run's own samples are parsed already, and a reference with tags wants them in the answer too.
+    is_raw = "truncated" not in example.row and not any(Reasoning().close in each for each in example.references)
+    if example.messages or is_raw:
+        reasoning, text = Reasoning(known=bool(example.messages)).split(answer.text)
+        answer = Answer(text or "", (reasoning or "").strip(), unfinished=text is None)
+    return with_calls(answer) if example.tools or expected_calls(example) else answer
+
+
+def _are_calls(value: Any) -> bool:
+    calls = value if isinstance(value, list) else [value]
+    return all(isinstance(each, Mapping) and ("function" in each or "arguments" in each) for each in calls)
+
+
+def _text(value: Any) -> str:
+    return "" if value in (None, []) or is_nan(value) else str(value)
