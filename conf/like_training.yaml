@@ -3,22 +3,24 @@ path: ${genexp_preset_path:}
 name: ${oc.select:data.name,null}
 split: test
 too_long: ${genexp_preset_too_long:}
+where: ${oc.select:data.where,null}
+columns: ${oc.select:data.columns,null}
+list_cells: ${oc.select:data.list_cells,null}
+unanswerable: ${oc.select:data.unanswerable,false}
+source_language: ${oc.select:data.source_language,null}
+target_language: ${oc.select:data.target_language,null}
 # These, only while it reads the same path.
 revision: ${genexp_like_training:revision}
 data_files: ${genexp_like_training:data_files}
 streaming: ${genexp_like_training:streaming}
-where: ${genexp_like_training:where}
 format: ${genexp_like_training:format}
 encoding: ${genexp_like_training:encoding}
 delimiter: ${genexp_like_training:delimiter}
 quoted: ${genexp_like_training:quoted}
-columns: ${genexp_like_training:columns}
 sheet: ${genexp_like_training:sheet}
 sample_by: ${genexp_like_training:sample_by}
 target_path: ${genexp_like_training:target_path}
 image_root: ${genexp_like_training:image_root}
-list_cells: ${genexp_like_training:list_cells}
-unanswerable: ${genexp_like_training:unanswerable}
 on_empty: ${genexp_like_training:on_empty}
 prefix: ${genexp_like_training:prefix}
 instruction: ${genexp_like_training:instruction}
@@ -28,5 +30,3 @@ chat: ${genexp_like_training:chat}
 system: ${genexp_like_training:system}
 tools: ${genexp_like_training:tools}
 template_args: ${genexp_like_training:template_args}
-source_language: ${genexp_like_training:source_language}
-target_language: ${genexp_like_training:target_language}

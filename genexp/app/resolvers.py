@@ -41,7 +41,13 @@ def _like_training(key: str, _parent_: DictConfig, _root_: DictConfig) -> Any:
         return default
     if key == "chat" and OmegaConf.select(_root_, "data.messages"):
         return True
-    return OmegaConf.select(_root_, f"data.{key}", default=default)
+    value = OmegaConf.select(_root_, f"data.{key}", default=default)
+    if key == "fewshot" and value:  # the same shots, which would otherwise come out of the test split
+        shots = dict(value) if isinstance(value, DictConfig) else {"n": value}
+        return OmegaConf.create(
+            shots if shots.get("path") else {"split": OmegaConf.select(_root_, "data.split")} | shots
+        )
+    return value
 
 
 def _too_long_in_presets(_root_: DictConfig) -> str:

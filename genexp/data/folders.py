@@ -16,7 +16,11 @@ from genexp.data.splits import STANDARD, standard_name
 log = logging.getLogger(__name__)
 
 _NOT_DATA = re.compile(r"\.|~\$|__MACOSX|(readme|licen[sc]e)\b", re.IGNORECASE)
-_WRITTEN_BY_MODELS = {"prediction", "predictions", "pred", "preds", "outputs", "results", "generations"}
+_WRITTEN_BY_MODELS = {
+    word + plural
+    for word in ("prediction", "pred", "output", "result", "generation", "submission")
+    for plural in ("", "s")
+}
 _SHARD = re.compile(r"([-_. ]*(part|shard|chunk|of)?[-_. ]*(?<![a-z])(\d+|(?=\D*\d)[0-9a-f]{16,}))+$")
 
 
@@ -71,10 +75,8 @@ def _of_split(files: list[Path], root: Path, split: str) -> Found:
     named = [path for path in files if _words(split) <= _words(path.relative_to(root))]
     if not named:
         raise GenexpError(f"{root}: {unknown('split', split, _splits_among(files, root))}")
-    spellings = {path: _as_spelled(path.relative_to(root), split) for path in named}
-    named = [path for path in named if _as_spelled(split, split) <= spellings[path]] or named
-    if len(alike := {min(spellings[path]) for path in named if spellings[path]}) > 1 and split.lower() not in alike:
-        raise GenexpError(f"{root}: the split {split!r} could be {' or '.join(sorted(alike))}. Name one.")
+    spellings = {path: _validation_words(path.relative_to(root)) for path in named}
+    named = [path for path in named if _validation_words(split) <= spellings[path]] or named
     stems = {path: _SHARD.sub("", uncompressed_name(path).stem.lower()) for path in named}
     bases = {(path.parent, stem) for path, stem in stems.items() if _words(split) <= _words(stem)}
 
@@ -88,24 +90,32 @@ def _of_split(files: list[Path], root: Path, split: str) -> Found:
             if _words(stems[path]) != _words(split) or not stems[path].isalpha()
         )
 
-    written = [path for path in named if _words(path.relative_to(root)) & _WRITTEN_BY_MODELS]
-    if derived := [path for path in named if is_derived(path) or (path in written and written != named)]:
+    words = {path: frozenset(_words(path.parent.relative_to(root) / stems[path])) for path in named}
+    sources = {each for each in words.values() if not each & _WRITTEN_BY_MODELS}
+    written = {path for path in named if words[path] not in sources and words[path] - _WRITTEN_BY_MODELS in sources}
+    if derived := [path for path in named if is_derived(path) or path in written]:
         left_out = ", ".join(str(path.relative_to(root)) for path in derived)
         log.warning("%s: the split %r leaves out %s. To join them, name the files by a glob.", root, split, left_out)
-    return Found([path for path in named if path not in derived], by_split=True)
+    kept = [path for path in named if path not in derived]
+    if _validation_words(split) and kept and not set.intersection(*(spellings[path] for path in kept)):
+        alike = sorted({word for path in kept for word in spellings[path]})
+        raise GenexpError(f"{root}: the split {split!r} could be {' or '.join(alike)}. Name one.")
+    return Found(kept, by_split=True)
 
 
 def _splits_among(files: list[Path], root: Path) -> set[str]:
     return {word for path in files for word in _words(path.relative_to(root))} & STANDARD
 
 
-def splits_named(path: Path) -> set[str]:
-    return _words(path.name) & STANDARD
+def split_named(path: Path) -> str | None:
+    """As the file's name spells it, or else its folder's."""
+    words = re.findall(r"[a-z]+", f"{path.name} {path.parent.name}".lower())
+    return next((word for word in words if standard_name(word) in STANDARD), None)
 
 
-def _as_spelled(name: str | Path, split: str) -> set[str]:
-    """The words that stand for the split. MMLU has both `dev` and `val`."""
-    return {word for word in re.findall(r"[a-z]+", str(name).lower()) if standard_name(word) in _words(split)}
+def _validation_words(name: str | Path) -> set[str]:
+    """Those can be different splits: MMLU has both `dev` and `val`."""
+    return {word for word in re.findall(r"[a-z]+", str(name).lower()) if standard_name(word) == "validation"}
 
 
 def _words(name: str | Path) -> set[str]:

@@ -1,6 +1,7 @@
 """Making examples from rows."""
 
 import ast
+import itertools
 import json
 import logging
 import re
@@ -17,13 +18,15 @@ from genexp.data.example import Example
 from genexp.data.fields import Field
 from genexp.data.images import image_path
 from genexp.data.row import Row, cell, is_blank, matching_columns
+from genexp.data.sources import read_rows
 from genexp.data.spec import DataSpec
 
 log = logging.getLogger(__name__)
 
 FIELD_KEYS = ("text", "text_pair", "prompt", "target", "messages", "tools", "image", "label", "prediction")
 _MAY_BE_EMPTY = ("image", "tools", "template_args", "system", "prediction")
-_MAY_BE_MISSING = (*chat_rows.IMAGE_COLUMNS, "tools")
+_MAY_BE_MISSING = ("image", "tools", "template_args")
+_ROWS_TO_LOOK_IN = 100_000
 _MAY_BE_LISTS = ("target", "choices", "label", "prediction")
 _QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
 _LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
@@ -52,6 +55,7 @@ class Renderer:
         choices = (spec.choices,) if isinstance(spec.choices, str) else spec.choices or ()
         self._choices = [Field("choices", source) for source in choices]
         self._warned_of_lists = False
+        self._in_other_rows: dict[str, bool] = {}
         self._joined = self._fields.pop("prediction", None) if spec.prediction_path else None
         inputs = [each for each in (*self._fields.values(), *self._choices) if each.key != "prediction"]
         self.empty_cells: Counter[tuple[str, str]] = Counter()
@@ -66,7 +70,7 @@ class Renderer:
     def inputs(self, example: Example) -> list[Any]:
         """The cells that the example was made from, apart from any prediction."""
         row = Row(example.row, example.origin)
-        return [None if self._lacks(row, name) else cell(row, name) for name in self.input_columns]
+        return [cell(row, name) for name in self.input_columns if matching_columns(name, row.values)]
 
     def __call__(self, row: Row, index: int, prefix: str = "") -> Example:
         spec, origin = self.spec, row.origin
@@ -114,7 +118,12 @@ class Renderer:
 
     def _lacks(self, row: Row, column: str) -> bool:
         """Conversations with and without images or tools share a file."""
-        return bool(self.spec.messages) and column in _MAY_BE_MISSING and not matching_columns(column, row.values)
+        if not self.spec.messages or matching_columns(column, row.values):
+            return False
+        if column not in self._in_other_rows:
+            others = itertools.islice(read_rows(self.spec), _ROWS_TO_LOOK_IN)
+            self._in_other_rows[column] = any(matching_columns(column, each.values) for each in others)
+        return self._in_other_rows[column]
 
     def _questions(self, row: Row, *texts: str | None) -> tuple[str, ...]:
         if not (rendered := "".join(filter(None, texts))):
@@ -170,7 +179,7 @@ class Renderer:
         return replace(example, row={**saved.values, **example.row}, prediction=prediction)
 
     def _value(self, source: Field, row: Row) -> Any:
-        if source.is_column and self._lacks(row, source.columns[0]):
+        if source.is_column and source.key in _MAY_BE_MISSING and self._lacks(row, source.columns[0]):
             return None
         key, value = source.key, source(row)
         if row.table and source.is_column and key in _MAY_BE_LISTS and isinstance(value, str):

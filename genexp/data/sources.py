@@ -10,7 +10,7 @@ from pathlib import Path
 from genexp.core.errors import GenexpError, SettingError
 from genexp.data import generated, hub
 from genexp.data.conditions import Condition
-from genexp.data.folders import find_files, splits_named
+from genexp.data.folders import find_files, split_named
 from genexp.data.formats import read_file
 from genexp.data.formats.plain_text import read_parallel
 from genexp.data.row import Row, numbered
@@ -114,10 +114,11 @@ def _file_rows(files: list[Path], source: Source, wanted: Collection[str], likel
 
 def _target_files(source: Source, sources: Path) -> list[Path]:
     """Of the split that the file of sources is named for."""
-    splits = splits_named(sources)
-    found = [find_files(replace(source, path=path), min(splits, default=None)).files for path in source.target_paths]
+    split = split_named(sources)
+    found = [find_files(replace(source, path=path), split).files for path in source.target_paths]
     for path in (targets := list(itertools.chain.from_iterable(found))):
-        if splits and splits_named(path) and not splits & splits_named(path):
+        names = {standard_name(each) for each in (split, split_named(path)) if each}
+        if "train" in names and len(names) > 1:
             raise SettingError("target_path", f"{path} is of another split than {sources}")
     return targets
 

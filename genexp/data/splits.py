@@ -77,7 +77,7 @@ def _with_value(rows: Iterator[Row], column: str, name: str, source: str, exactl
     for row in rows:
         seen.add(value := _spelling(row, column))
         if standard_name(value) == standard_name(name):
-            if (taken := taken or value) == value:
+            if (taken := taken or value) == value or standard_name(name) != "validation":
                 yield row
             elif taken != name.lower():
                 raise GenexpError(f"{source}: the column {column!r} has both {taken} and {value}. Pick one by `where`.")

@@ -1,16 +1,20 @@
 """Answers that the data holds, as predictions or references, taken apart as a model's are."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from genexp.codecs.chat.calls import Found, Syntax, Tools
+from genexp.codecs.chat.calls import Syntax
 from genexp.codecs.chat.marks import Reasoning
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Generate, Generation
 from genexp.data.conversations import read_calls
 from genexp.data.example import Example
 from genexp.data.row import is_nan
+
+if TYPE_CHECKING:
+    from genexp.codecs.codec import Codec
 
 # With no template to ask, calls are read as JSON objects.
 _JSON = Syntax().read
@@ -21,11 +25,12 @@ def expected_calls(example: Example) -> list[dict[str, Any]]:
     return example.tool_calls or list(example.row.get("reference_calls") or ())
 
 
-def with_reference_calls(example: Example, read: Callable[[str, Tools], Found] | None = None) -> Example:
-    """Many datasets write the calls into the answer's text."""
+def with_reference_calls(example: Example, codec: "Codec | None" = None) -> Example:
+    """Many datasets write the calls into the answer's text. With a codec, they are read as its answers are."""
     if len(example.references) != 1 or expected_calls(example):
         return example
-    text, calls, malformed = (read or _JSON)(example.references[0], example.tools or ())
+    read = codec.answers.calls if codec else _JSON
+    text, calls, malformed = read(example.references[0], example.tools or ())
     if malformed or not calls:
         return example
     return replace(example, references=(text.rstrip(),), row={**example.row, "reference_calls": calls})
@@ -61,16 +66,16 @@ def saved_generation(example: Example, generate: Generate) -> Generation:
 def _answer(saved: Any, example: Example) -> Answer:
     if _are_calls(saved):
         try:
-            return Answer("", tool_calls=tuple(each["function"] for each in read_calls(saved)))
+            return Answer("\n".join(json.dumps(each["function"], ensure_ascii=False) for each in read_calls(saved)))
         except (GenexpError, AttributeError):
-            return Answer("", malformed=True)
+            return Answer(str(saved), malformed=True)
     answer = Answer(_text(saved))
     # A run's own samples are parsed already, and a reference with tags wants them in the answer too.
     is_raw = "truncated" not in example.row and not any(Reasoning().close in each for each in example.references)
     if example.messages or is_raw:
         reasoning, text = Reasoning(known=bool(example.messages)).split(answer.text)
         answer = Answer(text or "", (reasoning or "").strip(), unfinished=text is None)
-    return with_calls(answer) if example.tools or expected_calls(example) else answer
+    return answer
 
 
 def _are_calls(value: Any) -> bool:

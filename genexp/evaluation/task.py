@@ -16,10 +16,9 @@ from genexp.data.images import check_image
 from genexp.data.loading import iter_examples, with_default_columns
 from genexp.data.row import Row, cell
 from genexp.data.spec import DataSpec
-from genexp.evaluation.base import Evaluator, GenerationEvaluator, Metric, Sample, data_spec, grouped_by
+from genexp.evaluation.base import Evaluator, Metric, Sample, data_spec, grouped_by
 from genexp.evaluation.groups import groups_of
 from genexp.evaluation.predict import Predictor, Requests, Saved
-from genexp.evaluation.saved_answers import with_reference_calls
 from genexp.evaluation.summarise import with_subsets
 
 log = logging.getLogger(__name__)
@@ -124,9 +123,6 @@ def _read(name: str, evaluator: Evaluator, spec: DataSpec, codec: Codec | None) 
     if codec and evaluator.brings_its_examples:
         return evaluator.own_examples(codec)
     examples = list(iter_examples(spec, one_per_image=evaluator.one_example_per_image))
-    if isinstance(evaluator, GenerationEvaluator) and (codec is None or codec.continues_prompt):
-        read = codec.answers.calls if codec else None
-        examples = [with_reference_calls(each, read) if each.tools else each for each in examples]
     left_out, findings = evaluator.left_out(examples, codec), Findings()
     for index, reason in left_out.items():
         findings.add(reason, examples[index].origin)

@@ -4,7 +4,7 @@ import copy
 import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import regex
 
@@ -13,11 +13,14 @@ from genexp.core.requests import Answer, Generation
 from genexp.data.example import Example
 from genexp.evaluation.base import GenerationEvaluator, Metric, Samples
 from genexp.evaluation.reductions import Reduction, Sum
-from genexp.evaluation.saved_answers import expected_calls
+from genexp.evaluation.saved_answers import expected_calls, with_calls, with_reference_calls
 from genexp.metrics import answers
 from genexp.metrics.answers import Normalization
 from genexp.metrics.calls import same_calls
 from genexp.metrics.maths import Expression, read_expression
+
+if TYPE_CHECKING:
+    from genexp.codecs.codec import Codec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,15 @@ class ExactMatch(GenerationEvaluator):
     def metrics(self) -> Mapping[str, Metric]:
         names = ("exact_match", "token_f1", *(f"pass@{k}" for k in self._ks), *["majority"] * self._has_majority)
         return {name: Metric(mean_of=name) for name in names} | {"truncated": Metric(None, mean_of="truncated")}
+
+    def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
+        reads_calls = codec is None or codec.continues_prompt
+        return [with_reference_calls(each, codec) if each.tools and reads_calls else each for each in examples]
+
+    def saved_prediction(self, example: Example) -> Generation:
+        saved = super().saved_prediction(example)
+        may_call = example.tools or expected_calls(example)
+        return Generation.of(list(map(with_calls, saved.answers)), saved.truncated) if may_call else saved
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         # A reference may be a worked solution to extract from, or already the bare answer.

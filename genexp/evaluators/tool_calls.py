@@ -35,7 +35,7 @@ class ToolCalls(GenerationEvaluator):
         return {**super().usual_columns(with_model), **({} if self.data.target else {"messages": ("messages",)})}
 
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
-        examples = list(map(with_reference_calls, examples))
+        examples = [with_reference_calls(with_reference_calls(each, codec)) for each in examples]  # or as plain JSON
         for example in examples:
             if not expected_calls(example) and _seems_to_call(example):
                 raise GenexpError(
@@ -64,9 +64,9 @@ class ToolCalls(GenerationEvaluator):
 
 
 def _seems_to_call(example: Example) -> bool:
-    names = [rf"\W*{re.escape(each['function']['name'])}['\"]?\s*[(:{{]" for each in example.tools or ()]
-    pattern = re.compile("|".join([r"(?s).*<tool_call>", r"""\W*\{\s*['"](name|function)['"]""", *names]))
-    return any(map(pattern.match, example.references))
+    name = "|".join(re.escape(each["function"]["name"]) for each in example.tools or ()) or "(?!)"
+    ways = (".*<tool_call>", rf"\W*({name})[({{]", rf"""\s*[\[{{].*['"]({name}|arguments)['"]""")
+    return any(re.match("|".join(ways), each, re.DOTALL) for each in example.references)
 
 
 def _scores(answer: Answer, expected: list[dict[str, Any]]) -> tuple[bool, bool, bool]:

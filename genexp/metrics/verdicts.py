@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 # With what it is out of. The start of a range, as in 1-5, is the scale and no score.
-_NUMBER = r"(-?\d++(?:\.\d+)?+)(?!\s*(?:-|\u2013|to)\s*\d)(?:\s*(?:/|out of)\s*(\d+))?"
+_NUMBER = r"(-?\d++(?:\.\d+)?+)(?!(?:-|\u2013| to )\d)(?:\s*(?:/|out of)\s*(\d+))?"
 _STATED = re.compile(rf"""(?:\b(?:score|rating)["'*\s]*(?:[:=]|is\b|of\b)["'*\s]*|\[\[){_NUMBER}""", re.IGNORECASE)
 
 

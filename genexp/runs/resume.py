@@ -24,6 +24,7 @@ _FREE = re.compile(
     r"""resume | overwrite | (launch|wandb|fsdp|early_stopping|vars)\..*
     | model\.(wrap|attention|lora\.merge|export_dtype|fast_training)
     | (eval\.[^.]+\.)?data\.(mix\.\d+\.)?(fewshot\.)?(path|target_path|prediction_path|image_root)
+    | eval\.[^.]+\.data\.(format|encoding|delimiter|quoted|sheet|sample_by|on_empty)
     | eval\.[^.]+\.(batch_size|every|bootstrap|_target_|keep_columns|include_path|concurrency|timeout|retries)
     | trainer\.( max_steps | num_train_epochs | per_device_train_batch_size | gradient_accumulation_steps
                | (logging|save|eval|ddp|hub|log)_.* | report_to | run_name | disable_tqdm

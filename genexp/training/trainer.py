@@ -61,7 +61,8 @@ class RunTrainer(transformers.Trainer):
         # Trainer insists on an evaluation dataset, and evaluators bring their own.
         given = {"model": model, "args": args, "data_collator": Collator(self._codec), "train_dataset": rows}
         self._users_processor = context.blueprint.processor if user.trainer else None
-        super().__init__(**given, eval_dataset=(), processing_class=self._users_processor, **user.arguments)
+        given |= {"processing_class": self._users_processor} if _takes(super().__init__, "processing_class") else {}
+        super().__init__(**given, eval_dataset=(), **user.arguments)
         # `train` starts by rewriting the model's special tokens to match it, so it is away until the batches are made.
         self.processing_class = None
         self.callback_handler.processing_class = context.blueprint.processor
@@ -147,9 +148,9 @@ class RunTrainer(transformers.Trainer):
     def _inherited_loss(self, model: PreTrainedModel, inputs: Inputs, labelled: torch.Tensor) -> torch.Tensor:
         """The batch's mean. A subclass may divide a sum by the count, but Trainer itself must not scale by it."""
         compute = super().compute_loss
-        takes_count = inspect.signature(compute).parameters.keys() & {"num_items_in_batch", "kwargs"}
+        count = {"num_items_in_batch": labelled} if _takes(compute, "num_items_in_batch") else {}
         with replaced(self, model_accepts_loss_kwargs=False):
-            return compute(model, inputs, **({"num_items_in_batch": labelled} if takes_count else {}))
+            return compute(model, inputs, **count)
 
     # No callback sees the norm before it is clipped, and no argument says how to read a checkpoint.
     # tests/training/test_upstream.py guards these private methods.
@@ -180,6 +181,11 @@ def trainer_class(user: UserParts) -> type[RunTrainer]:
         return RunTrainer
     bases: tuple[Any, ...] = (RunTrainer, user.trainer)
     return type(bases[1].__name__, bases, {})
+
+
+def _takes(method: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(method).parameters
+    return name in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
 
 
 def _start_loader_worker(seed: Callable[[int], None], number: int) -> None:

@@ -155,3 +155,17 @@ def test_a_saved_answers_reasoning_is_never_scored(prediction, scores):
     data = {"rows": [{"prediction": prediction, "references": "42"}]}
     metrics = genexp.evaluate(None, None, {"e": {"type": "exact_match", "data": data, "extract": r"(\d+)"}})
     assert (metrics["eval/e/exact_match"], metrics["eval/e/truncated"]) == scores
+
+
+def test_an_answer_that_is_ordinary_json_calls_nothing():
+    born = '{"name": "Ada", "born": 1815}'
+    assert call_accuracy({"messages": [user("Who?"), assistant(born)], "prediction": born}) == 1
+
+
+@pytest.mark.parametrize(("name", "expected"), [("fn", 1), ("other", 0)])
+def test_only_evaluators_that_compare_calls_take_them_out_of_the_text(name, expected):
+    row = {"messages": [user("Go"), assistant(json.dumps(CALL))], "tools": [tool("fn", a="integer")]}
+    data = {"rows": [row | {"prediction": json.dumps(CALL | {"name": name})}], "messages": "messages"}
+    own = {"type": "function", "function": lambda text, references, row: text in references, "keys": ["same"]}
+    metrics = genexp.evaluate(None, None, {"e": {"type": "exact_match", "data": data}, "f": own | {"data": data}})
+    assert metrics["eval/e/exact_match"] == metrics["eval/f/same"] == expected

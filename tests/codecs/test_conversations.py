@@ -13,7 +13,7 @@ from genexp.codecs.audit import Audit
 from genexp.codecs.kinds import make_codec
 from genexp.core.errors import GenexpError
 from genexp.data.loading import iter_examples
-from genexp.data.spec import DataSpec
+from genexp.data.spec import DataSpec, FewShot
 from genexp.models.tiny import tiny_config, tiny_tokenizer
 from genexp.training.dataset import prepare_dataset
 from genexp.training.sequences import training_sequences
@@ -210,11 +210,21 @@ def test_saved_answers_lose_their_reasoning_too():
 
 
 def test_presets_read_and_prompt_as_training_does_while_the_path_is_the_same():
-    keys = {"instruction": "Say:", "system": "S", "chat": True, "sheet": "new", "sample_by": "paragraph", "fewshot": 2}
+    keys = {"instruction": "Say:", "system": "S", "chat": True, "sheet": "new", "sample_by": "paragraph"}
     overrides = ["data.path=x", "eval=[classification,multiple_choice]", "eval.classification.data.path=y"]
+    overrides += ["data.split=train", "data.fewshot=2", "data.columns=[q,a]"]
     evaluators = composed(*overrides, *(f"data.{key}={value}" for key, value in keys.items())).evaluators
     assert {key: getattr(evaluators["multiple_choice"].data, key) for key in keys} == keys
     assert all(getattr(evaluators["classification"].data, key) == getattr(DataSpec, key) for key in keys)
+    assert evaluators["multiple_choice"].data.fewshot == FewShot(n=2, split="train")
+    assert evaluators["classification"].data.columns == ("q", "a")
+
+
+def test_tools_may_be_missing_from_some_rows_but_not_from_all():
+    rows = [{"m": [user("a")]}, {"m": [user("b")], "offered": [tool("tide")]}]
+    assert [bool(each.tools) for each in iter_examples(DataSpec(rows=rows, messages="m", tools="offered"))] == [0, 1]
+    with pytest.raises(GenexpError, match="unknown column 'tools'"):
+        list(iter_examples(DataSpec(rows=rows, messages="m", tools="tools")))
 
 
 @pytest.mark.parametrize(("column", "spec"), [("system", {}), ("persona", {"system": "{{ persona }}"})])

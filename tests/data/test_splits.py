@@ -92,7 +92,8 @@ def test_validation_finds_val_in_a_dataset_and_a_glob(tmp_path):
     [
         (["test", "test_predictions", "predictions_test", "test (1)"], 1),
         (["qa_test", "qa_test_outputs", "predictions_qa_test"], 1),
-        (["test", "predictions/test"], 1),
+        (["test", "predictions/test", "output/test"], 1),
+        (["test/anatomy", "test/lab_results"], 2),
         (["test-00000-of-00002", "test-00001-of-00002"], 2),
         (["test_part1", "test_part2"], 2),
         (["algebra_test", "biology_test", "college_biology_test"], 3),
@@ -143,14 +144,27 @@ def test_dev_and_val_are_two_splits_where_both_exist(tmp_path):
             prompts(**source, split="validation")
 
 
-def test_parallel_references_are_of_the_sources_split(tmp_path):
-    for name in ("train.src", "train.tgt", "test.src", "test.tgt"):
-        (tmp_path / name).write_text(name)
+@pytest.mark.parametrize(
+    ("split", "names"), [("validation", ["val/code_eval", "val/maths"]), ("train", ["train", "training/extra"])]
+)
+def test_one_split_may_be_spelled_two_ways(tmp_path, split, names):
+    for name in names:
+        save(tmp_path / f"{name}.jsonl", [{"q": name, "a": "x"}])
+    assert sorted(prompts(path=tmp_path, split=split)) == names
 
-    def pairs(split, targets):
-        spec = DataSpec(path=tmp_path / "*.src", target_path=str(tmp_path / targets), split=split)
+
+@pytest.mark.parametrize("layout", ["{}.{}", "{}/{}.txt"])
+def test_parallel_references_are_of_the_sources_split(tmp_path, layout):
+    for split in ("train", "dev", "val"):
+        for side in ("src", "tgt"):
+            (path := tmp_path / layout.format(split, side)).parent.mkdir(exist_ok=True)
+            path.write_text(f"{split} {side}")
+
+    def pairs(split, of_targets):
+        paths = {"path": layout.format("*", "src"), "target_path": layout.format(of_targets, "tgt")}
+        spec = DataSpec(**{key: str(tmp_path / each) for key, each in paths.items()}, split=split)
         return [(each.prompt, *each.references) for each in iter_examples(spec)]
 
-    assert pairs("train", "*.tgt") == [("train.src", "train.tgt")]
-    with pytest.raises(GenexpError, match="train.tgt is of another split than .*test.src"):
-        pairs("test", "train.tgt")
+    assert pairs("dev", "*") == [("dev src", "dev tgt")]
+    with pytest.raises(GenexpError, match="train.tgt.* is of another split than .*dev.src"):
+        pairs("dev", "train")

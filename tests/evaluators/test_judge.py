@@ -82,6 +82,8 @@ def test_the_answer_stays_data():
         ("<think>Maybe score: 2, but wait", None),
         ("Score: 4/10", None),
         ("Score: 4 out of 5", 4),
+        ("Score: 1\n- 3 facts are wrong", 1),
+        ("Score: 4 - 1 small slip", 4),
         ("Rating: 1-5 scale, I give 4", None),
     ],
 )

@@ -21,8 +21,9 @@ class Tempered(transformers.GPT2LMHeadModel):
 
 
 class Scaled(transformers.Trainer):
-    def __init__(self, *args, factor, **kwargs):
-        super().__init__(*args, **kwargs)
+    def __init__(self, model, args, data_collator, train_dataset, eval_dataset, optimizer_cls_and_kwargs, factor):
+        data = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
+        super().__init__(model, args, data_collator, **data, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs)
         self.factor = factor
 
     def compute_loss(self, model, inputs, *args, **kwargs):
