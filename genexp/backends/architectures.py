@@ -42,6 +42,11 @@ PACKED_ARCHITECTURES = frozenset(
 # These don't run packed, but their `generate` gives the same tokens with and without left padding.
 LEFT_PADDED_ARCHITECTURES = PACKED_ARCHITECTURES | {"bloom", "falcon", "gpt_neo", "gptj", "mpt", "opt", "qwen3_5_text"}
 
+_READ_BY = {
+    "logit_scale": {"cohere"},
+    "logits_scaling": {"granite"},
+    "final_logit_softcapping": {"gemma2", "gemma3_text"},
+}
 _SHARDING = ("torch.distributed.fsdp", "genexp.models.sharding")
 
 UNPROVEN = "it has not been tested packed"
@@ -63,8 +68,14 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
         return "the adapter is not LoRA"
     if depends_on_batch_length(config):
         return "its positions depend on the sequence length"
-    if any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention")):
+    sees_more = any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention"))
+    if sees_more or not getattr(config, "is_causal", True):
         return "its attention is not purely causal"
+    has_windows = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+    if has_windows and getattr(config, "sliding_window", None) and not getattr(config, "use_sliding_window", True):
+        return "its masks have a window that its layers don't"
+    if _has_copied_attention(base, config):
+        return "some of its attention layers are copies"
     return None if base.config.model_type in PACKED_ARCHITECTURES else UNPROVEN
 
 
@@ -106,13 +117,25 @@ class LogitsRule(NamedTuple):
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> LogitsRule:
-        scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
+        def read(name: str) -> float | None:
+            # A config may carry keys that its architecture ignores. An unknown one is checked at run time.
+            applies = config.model_type in _READ_BY[name] or config.model_type not in PACKED_ARCHITECTURES
+            return getattr(config, name, None) if applies else None
+
+        scale = read("logit_scale") or 1 / (read("logits_scaling") or 1)
+        return cls(scale, read("final_logit_softcapping"))
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         if self.scale != 1:
             logits = logits.mul_(self.scale)
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+
+
+def _has_copied_attention(model: PreTrainedModel, config: PreTrainedConfig) -> bool:
+    """peft copies a module with its config, and the config is what switches a layer's attention."""
+    owners = (each for each in model.modules() if hasattr(each, "layer_idx") or hasattr(each, "main_input_name"))
+    configs = (getattr(each, "config", None) for each in owners)
+    return len({id(each) for each in configs if type(each) is type(config)}) > 1
 
 
 def _is_stock(model: PreTrainedModel) -> bool:

@@ -75,7 +75,9 @@ class ModelHandle:
                 yield from decoder.run(draws, todo)
 
         def plain(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
-            pads = (settings.keys() <= ALLOW_PADDING or not self.codec.continues_prompt) and self._pads_safely()
+            # Of an encoder-decoder's settings, only the encoder's own read the prompt.
+            reading = [name for name in settings if self.codec.continues_prompt or name.startswith("encoder_")]
+            pads = ALLOW_PADDING.issuperset(reading) and self._pads_safely()
             tokens = _ROOM_WITHOUT_LOGITS * self.budget.tokens // options.num_beams
             for batch in self._plan([draws[each].prompt for each in todo], tokens, pads, options.max_new_tokens):
                 chosen = [draws[todo[each]] for each in batch]

@@ -103,11 +103,12 @@ def _attention(
         growth = ((packed_step.positions.float() + 1) / module.floor_scale).floor().log1p() * module.attn_scale + 1
         query = (query * growth[:, None, None]).to(value.dtype)
     chunk = getattr(getattr(module, "config", None), "attention_chunk_size", None)
-    if chunk and module.config.layer_types[module.layer_idx] != "chunked_attention":
+    kinds = getattr(module.config, "layer_types", None) if chunk else None
+    if not kinds or kinds[module.layer_idx] != "chunked_attention":
         chunk = None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     rule = LayerRule(module.layer_idx, scale, sliding_window, chunk, softcap, s_aux)
-    return packed_step.attend(query, key, value, rule)[None], None
+    return packed_step.attend(query, key, value, rule)[None].contiguous(), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)

@@ -94,6 +94,7 @@ def generate_batch(
         logits_processor=processors,
         stopping_criteria=StoppingCriteriaList([_EachStep(ending, codec, inputs, draws)]),
         use_cache=True,
+        prompt_lookup_num_tokens=None,  # it changes no answer, and takes one row at a time
         synced_gpus=False,
         return_dict_in_generate=False,
     )

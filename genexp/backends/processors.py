@@ -19,7 +19,7 @@ _OVERRIDDEN = frozenset(
     "bos_token_id eos_token_id pad_token_id decoder_start_token_id max_length max_new_tokens do_sample temperature "
     "top_k top_p min_p typical_p num_beams num_return_sequences length_penalty early_stopping use_cache "
     "cache_implementation output_attentions output_hidden_states output_scores return_dict_in_generate "
-    "transformers_version".split()
+    "transformers_version prompt_lookup_num_tokens".split()
 )
 _NEUTRAL = {"repetition_penalty": 1.0, "encoder_repetition_penalty": 1.0, "guidance_scale": 1.0}
 _OPTIONS = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
@@ -36,6 +36,8 @@ def logits_settings(model: PreTrainedModel, options: Generate) -> dict[str, Any]
     configured = getattr(base_of(model), "generation_config", None)
     settings = configured.to_diff_dict() if configured is not None else {}
     settings |= {name: getattr(options, name) for name in _OPTIONS if getattr(options, name) is not None}
+    if settings.get("min_new_tokens") is not None:  # also 0 takes its place
+        settings.pop("min_length", None)
     return {name: value for name, value in settings.items() if _alters_logits(name, value)}
 
 
@@ -50,7 +52,7 @@ def for_one_row(
         "repetition_penalty": lambda penalty: tf.RepetitionPenaltyLogitsProcessor(float(penalty)),
         "no_repeat_ngram_size": tf.NoRepeatNGramLogitsProcessor,
         "bad_words_ids": lambda words: tf.NoBadWordsLogitsProcessor(words, ends),
-        "min_length": lambda least: tf.MinLengthLogitsProcessor(0 if "min_new_tokens" in settings else least, ends),
+        "min_length": lambda least: tf.MinLengthLogitsProcessor(least, ends),
         "min_new_tokens": lambda least: tf.MinNewTokensLengthLogitsProcessor(prompt, least, ends),
         "forced_bos_token_id": tf.ForcedBOSTokenLogitsProcessor,
         "forced_eos_token_id": lambda token: tf.ForcedEOSTokenLogitsProcessor(prompt + new_tokens, token, device),

@@ -17,6 +17,7 @@ from tests.support.models import (
     plain_generations,
     plain_nll,
     predictions,
+    seq2seq_model,
     texts,
 )
 from tests.support.vision import save_vision_model
@@ -103,6 +104,8 @@ def test_an_adapted_head_is_not_bypassed():
         {"forced_eos_token_id": 0},
         {"suppress_tokens": list(range(60, 200)), "begin_suppress_tokens": list(range(50))},
         {"min_length": 25, "eos_token_id": list(range(100, 257))},
+        {"min_length": 25, "min_new_tokens": 0, "eos_token_id": list(range(100, 257))},
+        {"prompt_lookup_num_tokens": 3},
     ],
     ids=lambda setting: ",".join(setting),
 )
@@ -134,6 +137,7 @@ def test_prompts_of_any_length_share_a_batch_where_there_is_no_packed_path(name)
     [
         ("olmo", {}, True),
         ("cohere2", {"sliding_window": 30}, True),
+        ("jetmoe", {"num_local_experts": 4, "kv_channels": 8}, True),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
     ],
 )
@@ -214,3 +218,30 @@ def test_a_small_cache_and_small_passes_change_no_answer(monkeypatch):
     model, prompts = causal_model("mistral"), texts([120, 100, 3, 4, 5, 6, 7, 8, 9, 10, 50, 11])
     result = evaluated(model, generation_of(prompts, max_new_tokens=6))
     assert predictions(result) == plain_generations(model, prompts, max_new_tokens=6)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "lora"),
+    [
+        ("llama", {}, {"modules_to_save": ["self_attn"]}),
+        ("llama", {}, {"layer_replication": [(0, 2), (0, 2)]}),
+        ("llama", {"is_causal": False}, None),
+        ("llama", {"final_logit_softcapping": 2.0, "logit_scale": 0.3, "attention_chunk_size": 8}, None),
+        ("smollm3", {"use_sliding_window": False}, None),
+    ],
+    ids=str,
+)
+def test_unusual_forms_of_a_known_architecture(name, config, lora):
+    model, documents = causal_model(name, **config), texts([30, 23])
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"], **lora)).eval()
+    result = evaluated(model, {"type": "perplexity", "data": {"rows": [{"text": text} for text in documents]}})
+    expected = [plain_nll(model, [EOS, *encode(text)], len(text)) for text in documents]
+    assert [row["nll"] for row in result.samples] == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_encoders_penalty_does_not_read_the_padding():
+    model = seq2seq_model()
+    model.generation_config.encoder_repetition_penalty = 2.0
+    together, alone = (evaluated(model, generation_of(PROMPTS) | {"batch_size": size}) for size in ("auto", 1))
+    assert predictions(together) == predictions(alone)
