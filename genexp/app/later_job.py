@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, SettingError
+from genexp.evaluation.base import Evaluator
 from genexp.reporting.report import write_run_report
 from genexp.runs import checkpoints, failures, resume
-from genexp.runs.config import parse_config
+from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
 from genexp.runs.later import LaterRecord
 from genexp.runs.manifest import new_wandb_id
@@ -50,10 +51,15 @@ def as_evaluation(run: RunFolder, values: dict[str, Any], request: Request) -> d
     ).items():
         advice = "Add an evaluator under another name." if key.startswith("eval.") else "It has to stay the run's."
         raise GenexpError(f"evaluate can't change {change}. {advice}")
-    own = run.config().get("eval", {})
-    if all(each.every == "end" and own.get(name) for name, each in config.evaluators.items()):
+    if not evaluators_to_run(run, config):
         raise SettingError("eval", "every evaluator has `every: end`, which keeps it for the selected weights")
     return values
+
+
+def evaluators_to_run(run: RunFolder, config: RunConfig) -> dict[str, Evaluator]:
+    """The run itself scores those of its own that have `every: end`."""
+    own = run.config().get("eval", {})
+    return {name: each for name, each in config.evaluators.items() if each.every != "end" or not own.get(name)}
 
 
 def begin(record: LaterRecord) -> None:

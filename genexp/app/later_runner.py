@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from genexp.app.later_job import Request, added_evaluators
+from genexp.app.later_job import Request, added_evaluators, evaluators_to_run
 from genexp.app.model_setup import blueprint_of, load_backend
 from genexp.app.watchdog import Watchdog
 from genexp.backends.local import LocalBackend
@@ -49,10 +49,7 @@ class LaterRunner:
         self._config, self._saved_values, self._record, self._device = config, saved_values, record, device
         self._run, self._recorder = record.run, Recorder(config, record, device, watchdog.fail)
         watchdog.before_exit.append(self._recorder.abort)
-        own = self._run.config().get("eval", {})
-        self._evaluators = {
-            name: each for name, each in config.evaluators.items() if each.every != "end" or not own.get(name)
-        }
+        self._evaluators = evaluators_to_run(self._run, config)
         self._backend: LocalBackend | None = None
         self._tasks: list[Task] = []
 
@@ -114,9 +111,9 @@ class LaterRunner:
 
     def _wanted(self, request: Request, found: dict[int, Checkpoint], is_live: bool) -> set[int]:
         numbers = {int(each) for each in request.steps if each.isdecimal()}
-        for step in sorted(numbers - found.keys() - {0}) if not request.watch else ():
-            if self._lacking({step})[step]:
-                raise SettingError("--steps", f"there is no checkpoint of step {step}, only of {sorted(found)}")
+        lacking = {} if request.watch else self._lacking(numbers - found.keys() - {0})
+        if gone := list(filter(lacking.get, lacking)):
+            raise SettingError("--steps", f"there is no checkpoint of step {min(gone)}, only of {sorted(found)}")
         named = {"all": set(found), "last": set(sorted(found)[-1:])}
         best = {summarise(self._run).best_step} if "best" in request.steps else set()
         wanted = numbers.union(best, *(named.get(each, ()) for each in request.steps))
@@ -211,5 +208,4 @@ class LaterRunner:
 
 
 def _is_lost(metrics: Mapping[str, float], prefix: str = "") -> bool:
-    has_cause = metrics.get(f"{prefix}failed") or metrics.get(f"{prefix}unparsed")
-    return bool(has_cause) and math.isnan(metrics.get(f"{prefix}score", 0))
+    return concerns.lacks_verdicts(metrics, prefix) and math.isnan(metrics.get(f"{prefix}score", 0))

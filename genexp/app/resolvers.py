@@ -6,13 +6,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from genexp.core.errors import SettingError
 from genexp.data.spec import DataSpec
-from genexp.evaluators.harness.evaluator import LmEval
 from genexp.runs.config import RunConfig, parse_config
 
 _DIRECTIONS = {"higher": "maximize", "lower": "minimize"}
 
 
 def direction_of(config: RunConfig) -> str:
+    from genexp.evaluators.harness.evaluator import LmEval  # only a sweeper asks, so other commands needn't load it
+
     if config.objective is None:
         raise SettingError("select", "this sweeper needs an objective, such as select=<evaluator>/<metric>")
     evaluator = config.evaluators[config.objective.instance]

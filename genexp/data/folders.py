@@ -77,6 +77,18 @@ def _of_split(files: list[Path], root: Path, split: str) -> Found:
         raise GenexpError(f"{root}: {unknown('split', split, _splits_among(files, root))}")
     spellings = {path: _validation_words(path.relative_to(root)) for path in named}
     named = [path for path in named if _validation_words(split) <= spellings[path]] or named
+    if derived := _derived(named, root, split):
+        left_out = ", ".join(str(path.relative_to(root)) for path in derived)
+        log.warning("%s: the split %r leaves out %s. To join them, name the files by a glob.", root, split, left_out)
+    kept = [path for path in named if path not in derived]
+    if _validation_words(split) and kept and not set.intersection(*(spellings[path] for path in kept)):
+        alike = sorted({word for path in kept for word in spellings[path]})
+        raise GenexpError(f"{root}: the split {split!r} could be {' or '.join(alike)}. Name one.")
+    return Found(kept, by_split=True)
+
+
+def _derived(named: list[Path], root: Path, split: str) -> list[Path]:
+    """Of a split's files, those that were made from another."""
     stems = {path: _SHARD.sub("", uncompressed_name(path).stem.lower()) for path in named}
     bases = {(path.parent, stem) for path, stem in stems.items() if _words(split) <= _words(stem)}
 
@@ -93,14 +105,7 @@ def _of_split(files: list[Path], root: Path, split: str) -> Found:
     words = {path: frozenset(_words(path.parent.relative_to(root) / stems[path])) for path in named}
     sources = {each for each in words.values() if not each & _WRITTEN_BY_MODELS}
     written = {path for path in named if words[path] not in sources and words[path] - _WRITTEN_BY_MODELS in sources}
-    if derived := [path for path in named if is_derived(path) or path in written]:
-        left_out = ", ".join(str(path.relative_to(root)) for path in derived)
-        log.warning("%s: the split %r leaves out %s. To join them, name the files by a glob.", root, split, left_out)
-    kept = [path for path in named if path not in derived]
-    if _validation_words(split) and kept and not set.intersection(*(spellings[path] for path in kept)):
-        alike = sorted({word for path in kept for word in spellings[path]})
-        raise GenexpError(f"{root}: the split {split!r} could be {' or '.join(alike)}. Name one.")
-    return Found(kept, by_split=True)
+    return [path for path in named if is_derived(path) or path in written]
 
 
 def _splits_among(files: list[Path], root: Path) -> set[str]:

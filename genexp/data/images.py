@@ -39,7 +39,11 @@ def image_path(value: Any, row: Row, root: str | None) -> Path:
     if "://" in str(value):
         raise GenexpError(f"{row.origin}: images are not downloaded. Give a local path in place of {value}.")
     folder = Path(root).expanduser() if root else row.folder or Path()
-    return (folder / str(value).strip().replace("\\", "/")).absolute()
+    return (folder / as_path_text(str(value))).absolute()
+
+
+def as_path_text(cell: str) -> str:
+    return cell.strip().replace("\\", "/")
 
 
 def load_image(path: Path, origin: str, *, at_most: int | None = None) -> "Image":

@@ -38,9 +38,8 @@ def seen_in(files: Iterable[Path], examples: Sequence[Example]) -> frozenset[int
 
 def _keys(example: Example, texts: Iterable[str]) -> bytes:
     pictures = "".join(file_hash(each) for each in example.images if each.is_file())
-    plain = {pictures + "".join(_BETWEEN_NUMBERS.sub("\0", text).casefold().split()) for text in set(texts) or {""}} - {
-        ""
-    }
+    bare = ("".join(_BETWEEN_NUMBERS.sub("\0", text).casefold().split()) for text in set(texts) or {""})
+    plain = {pictures + text for text in bare} - {""}
     return b"".join(
         hashlib.blake2b(each.encode(errors="replace"), digest_size=_KEY.itemsize).digest() for each in plain
     )

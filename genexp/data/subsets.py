@@ -8,6 +8,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from genexp.data.images import as_path_text
 from genexp.data.row import Row, cell, is_blank, matching_columns
 from genexp.data.spec import Source
 
@@ -47,4 +48,4 @@ def select_by_image(
 
 
 def _one_spelling(cell: Any) -> Any:
-    return posixpath.normpath(cell.strip().replace("\\", "/")) if isinstance(cell, str) and cell.strip() else cell
+    return posixpath.normpath(as_path_text(cell)) if isinstance(cell, str) and cell.strip() else cell

@@ -36,7 +36,11 @@ def with_reference_calls(example: Example, codec: "Codec | None" = None) -> Exam
     return replace(example, references=(text.rstrip(),), row={**example.row, "reference_calls": calls})
 
 
-def with_calls(answer: Answer) -> Answer:
+def with_calls(generation: Generation) -> Generation:
+    return Generation.of(list(map(_with_calls, generation.answers)), generation.truncated)
+
+
+def _with_calls(answer: Answer) -> Answer:
     text, calls, malformed = _JSON(answer.text, ())
     found = (calls or malformed) and not answer.tool_calls
     return answer._replace(text=text.rstrip(), tool_calls=tuple(calls), malformed=malformed) if found else answer
@@ -46,7 +50,7 @@ def saved_generation(example: Example, generate: Generate) -> Generation:
     saved = example.prediction
     own_row = example.row if example.spec.prediction == "prediction" else {}
     saved = own_row.get("predictions", saved)  # a samples file keeps all of a prompt's samples beside the first
-    texts = saved if isinstance(saved, list) and saved and not _are_calls(saved) else [saved or _text(saved)]
+    texts = saved if isinstance(saved, list) and not _are_calls(saved) else [saved]
     if len(texts) != generate.num_return_sequences:
         raise GenexpError(
             f"{example.origin}: {len(texts)} predictions, "
@@ -69,7 +73,7 @@ def _answer(saved: Any, example: Example) -> Answer:
             return Answer("\n".join(json.dumps(each["function"], ensure_ascii=False) for each in read_calls(saved)))
         except (GenexpError, AttributeError):
             return Answer(str(saved), malformed=True)
-    answer = Answer(_text(saved))
+    answer = Answer("" if saved is None or is_nan(saved) else str(saved))
     # A run's own samples are parsed already, and a reference with tags wants them in the answer too.
     is_raw = "truncated" not in example.row and not any(Reasoning().close in each for each in example.references)
     if example.messages or is_raw:
@@ -81,7 +85,3 @@ def _answer(saved: Any, example: Example) -> Answer:
 def _are_calls(value: Any) -> bool:
     calls = value if isinstance(value, list) else [value]
     return all(isinstance(each, Mapping) and ("function" in each or "arguments" in each) for each in calls)
-
-
-def _text(value: Any) -> str:
-    return "" if value in (None, []) or is_nan(value) else str(value)

@@ -61,8 +61,7 @@ class ExactMatch(GenerationEvaluator):
 
     def saved_prediction(self, example: Example) -> Generation:
         saved = super().saved_prediction(example)
-        may_call = example.tools or expected_calls(example)
-        return Generation.of(list(map(with_calls, saved.answers)), saved.truncated) if may_call else saved
+        return with_calls(saved) if example.tools or expected_calls(example) else saved
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         # A reference may be a worked solution to extract from, or already the bare answer.

@@ -52,12 +52,11 @@ class ToolCalls(GenerationEvaluator):
         return [replace(each, tools=each.tools or ()) for each in super().requests(example, codec)]
 
     def saved_prediction(self, example: Example) -> Generation:
-        saved = super().saved_prediction(example)
-        return Generation.of(list(map(with_calls, saved.answers)), saved.truncated)
+        return with_calls(super().saved_prediction(example))
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         # A reference that spells its calls as plain JSON teaches the model to.
-        answers = prediction.answers if example.tool_calls else map(with_calls, prediction.answers)
+        answers = (prediction if example.tool_calls else with_calls(prediction)).answers
         each_sample = [_scores(answer, expected_calls(example)) for answer in answers]
         means = (sum(column) / len(column) for column in zip(*each_sample, strict=True))
         return {**dict(zip(_SCORES, means, strict=True)), "truncated": prediction.truncated}

@@ -39,3 +39,8 @@ def about_training_data(counts: Mapping[str, int]) -> list[str]:
         f"data: {counts['train_too_long']:,} rows don't fit `max_length` and were cut or left out, which is a large "
         f"share: {counts['train_rows']:,} sequences are trained on."
     ]
+
+
+def lacks_verdicts(metrics: Mapping[str, float], prefix: str = "") -> bool:
+    """Then a NaN score is the judge's fault, and says nothing about the model."""
+    return any(metrics.get(prefix + cause) for cause in ("failed", "unparsed"))

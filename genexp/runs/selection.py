@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from genexp.runs.concerns import lacks_verdicts
 from genexp.runs.config import EarlyStopping, Objective
 
 
@@ -34,8 +35,7 @@ class Selection:
         """`metrics` go by their logged names. A score that a failing judge has cost says nothing about the model."""
         if not self.objective or (value := metrics.get(self.objective.key)) is None:
             return None
-        lost = any(metrics.get(f"eval/{self.objective.instance}/{cause}") for cause in ("failed", "unparsed"))
-        return None if math.isnan(value) and lost else value
+        return None if math.isnan(value) and lacks_verdicts(metrics, f"eval/{self.objective.instance}/") else value
 
     @property
     def exhausted(self) -> bool:

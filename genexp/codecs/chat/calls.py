@@ -223,5 +223,5 @@ def _type_of(value: Any) -> str:
 
 
 def _typed(text: str, allowed: set[str]) -> Any:
-    value = _value(text)
+    value = text if allowed == {"string"} else _value(text)
     return text if "string" in allowed and (isinstance(value, str) or _type_of(value) not in allowed) else value
