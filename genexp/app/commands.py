@@ -42,6 +42,11 @@ def run(arguments: list[str]) -> None:
     )
     compare.add_argument("--flips", type=int, default=10, help="how many flipped examples to print (default: 10)")
     compare.add_argument("--json", action="store_true", help="print everything as JSON")
+    compare.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="import the evaluator classes that the runs' configs name, for intervals that the runs didn't save",
+    )
     compare.set_defaults(command=_compare)
 
     export = commands.add_parser("export", description="Write a checkpoint as a model that from_pretrained loads.")
@@ -96,7 +101,7 @@ def _report(options: argparse.Namespace) -> None:
 def _compare(options: argparse.Namespace) -> None:
     from genexp.reporting.compare import compare_runs, print_comparison
 
-    comparisons = compare_runs(options.folders, options.step)
+    comparisons = compare_runs(options.folders, options.step, options.trust_code)
     if options.json:
         print(json.dumps(comparisons, indent=2))
     else:

@@ -19,6 +19,7 @@ from genexp.app.command_line import Arguments, parse_arguments
 from genexp.app.job import LEDGER, evaluate_job, run_job
 from genexp.app.later_job import Request, base_config
 from genexp.core import secrets
+from genexp.core.appending import whole_lines
 from genexp.core.errors import GenexpError, unknown
 from genexp.reporting.sweep import check_sweep_folder, summarise_sweep
 from genexp.runs.folder import RunFolder
@@ -78,8 +79,8 @@ def run_app(command_line: list[str], later: Request | None = None) -> None:
         if sweep := NoteFolders.sweep:
             _close_sweep(sweep, arguments)
     if sweep:
-        lines = (sweep / LEDGER).read_text().splitlines() if (sweep / LEDGER).exists() else []
-        outcomes = dict(line.split() for line in lines)  # a requeued job's last word counts
+        lines = whole_lines(sweep / LEDGER)
+        outcomes = dict(line.decode().split() for line in lines)  # a requeued job's last word counts
         if not outcomes:
             raise GenexpError("none of the sweep's jobs ran")
         if set(outcomes.values()) != {"finished"}:

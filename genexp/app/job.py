@@ -1,6 +1,5 @@
 """One Hydra job: check its config, give it a folder and fresh ranks, and return its objective."""
 
-import fcntl
 import math
 import os
 import signal
@@ -21,6 +20,7 @@ from genexp.app.resolvers import direction_of
 from genexp.app.supervisor import supervise
 from genexp.app.watchdog import WARNING_SIGNALS
 from genexp.core import secrets
+from genexp.core.appending import append_line
 from genexp.core.errors import GenexpError, SettingError
 from genexp.runs import resume
 from genexp.runs.config import RunConfig, parse_config
@@ -107,10 +107,7 @@ def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
 
 
 def _note_in_ledger(hydra: Any, outcome: str) -> None:
-    with (Path(hydra.sweep.dir) / LEDGER).open("a") as ledger:
-        fcntl.flock(ledger, fcntl.LOCK_EX)
-        ledger.seek(0, os.SEEK_END)
-        print(hydra.job.num, outcome, file=ledger, flush=True)
+    append_line(Path(hydra.sweep.dir) / LEDGER, f"{hydra.job.num} {outcome}")
 
 
 def _resolve(composed: DictConfig, job: Job) -> RunConfig:

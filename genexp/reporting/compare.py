@@ -8,8 +8,8 @@ from genexp.core.errors import GenexpError
 from genexp.evaluation.base import Samples
 from genexp.reporting.pairing import Side, paired, row_score
 from genexp.reporting.ranking import rank, seed_keys
-from genexp.reporting.summary import RunSummary, summarise, varying_overrides
-from genexp.runs.folder import RunFolder, runs_in
+from genexp.reporting.summary import RunSummary, summarise, summarise_jobs, varying_overrides
+from genexp.runs.folder import RunFolder
 from genexp.tracking import console
 
 _RESAMPLES = 2000
@@ -22,10 +22,13 @@ class _Chosen(NamedTuple):
     """If it was named with the run."""
 
 
-def compare_runs(folders: Sequence[Path], step: int | None) -> list[dict[str, Any]]:
-    """Each later run against the first. A sweep folder stands for its second-best setting and its best."""
+def compare_runs(folders: Sequence[Path], step: int | None, trust_code: bool = False) -> list[dict[str, Any]]:
+    """Each later run against the first. A sweep folder stands for its second-best setting and its best.
+
+    Only with `trust_code` is an evaluator class imported that a run's config names.
+    """
     baseline, *others = _two_best(folders[0]) if len(folders) == 1 else map(_chosen, folders)
-    return [each for other in others for each in _compare(baseline, other, step)]
+    return [each for other in others for each in _compare(baseline, other, step, trust_code)]
 
 
 def _chosen(folder: Path) -> _Chosen:
@@ -37,7 +40,7 @@ def _chosen(folder: Path) -> _Chosen:
 
 def _two_best(sweep: Path) -> list[_Chosen]:
     """With the same seed, if both settings have one in common."""
-    settings = [each.finished for each in rank([summarise(run) for run in runs_in(sweep)]).settings if each.finished]
+    settings = [each.finished for each in rank(summarise_jobs(sweep)).settings if each.finished]
     settings = [[job] for job in settings[0]] if len(settings) == 1 else settings
     if len(settings) < 2:
         raise GenexpError("give two run folders, or a sweep with two finished jobs")
@@ -74,7 +77,7 @@ def print_comparison(comparison: dict[str, Any], most_flips: int) -> None:
                     console.say(f"    {label}: {_short(flip[key])}")
 
 
-def _compare(a: _Chosen, b: _Chosen, step: int | None) -> list[dict[str, Any]]:
+def _compare(a: _Chosen, b: _Chosen, step: int | None, trust_code: bool) -> list[dict[str, Any]]:
     def has(chosen: _Chosen, name: str) -> bool:
         steps = chosen.summary.scored_steps(name)
         return bool(steps) if chosen.step is None else chosen.step in steps
@@ -101,7 +104,7 @@ def _compare(a: _Chosen, b: _Chosen, step: int | None) -> list[dict[str, Any]]:
         ]
         for name in shared
     )
-    return [_compare_sides(*each) for each in sides]
+    return [_compare_sides(side_a, side_b, trust_code) for side_a, side_b in sides]
 
 
 def _own_metrics(declared: dict[str, Any]) -> frozenset[str]:
@@ -110,11 +113,12 @@ def _own_metrics(declared: dict[str, Any]) -> frozenset[str]:
     )
 
 
-def _compare_sides(a: Side, b: Side) -> dict[str, Any]:
-    rows, evaluator = [a.rows(), b.rows()], a.evaluator(plugins=True)
-    draws_a, draws_b = (
-        {**each.saved_draws(), **(each.fresh_draws(evaluator, _RESAMPLES) if evaluator else {})} for each in (a, b)
-    )
+def _compare_sides(a: Side, b: Side, trust_code: bool) -> dict[str, Any]:
+    rows, evaluator = [a.rows(), b.rows()], a.evaluator(plugins=trust_code)
+    if evaluator:
+        draws_a, draws_b = ({**side.saved_draws(), **side.fresh_draws(evaluator, _RESAMPLES)} for side in (a, b))
+    else:
+        draws_a, draws_b = ({**side.saved_draws(), **side.draws_of_means(_RESAMPLES)} for side in (a, b))
     metrics = paired(a, b, (draws_a, draws_b))
     for mark, prefixes in (("seen_in_training", ("unseen/",)), ("group", ("by/", "macro/"))):
         if any(

@@ -69,6 +69,19 @@ class Side(NamedTuple):
     def fresh_draws(self, evaluator: Evaluator, resamples: int) -> Draws:
         return statistics.bootstrap(evaluator.for_samples(rows := self.rows()), rows, resamples)
 
+    def draws_of_means(self, resamples: int) -> Draws:
+        """Resample the metrics that are a field's mean, which needs no evaluator, unless the run saved its own."""
+        if self.saved_draws():
+            return {}
+        declared, rows = self.summary.manifest["evaluators"][self.name], self.rows()
+        draws = {}
+        for name, metric in declared.items():
+            if metric["better"] and metric["mean_of"] and len(rows) > 1:
+                values = np.array([row[metric["mean_of"]] for row in rows], dtype=np.float64)
+                counts = statistics.draws_of(len(rows), resamples)
+                draws[name] = np.array([times_drawn @ values / len(rows) for times_drawn in counts])
+        return draws
+
     def any_draws(self, resamples: int) -> Draws:
         """Runs of genexp 0.1 saved none."""
         with suppress(GenexpError):

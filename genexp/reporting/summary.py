@@ -1,13 +1,18 @@
 """A run in a few figures, whether or not it has finished."""
 
 import itertools
+import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from genexp.core.files import DamagedError
 from genexp.runs.config import EarlyStopping, Objective
-from genexp.runs.folder import Event, RunFolder, metrics_in
+from genexp.runs.folder import Event, RunFolder, metrics_in, runs_in
 from genexp.runs.later import all_events, whole_manifest
 from genexp.runs.selection import Selection
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,21 @@ def summarise(run: RunFolder) -> RunSummary:
     step = results["step"] if results else events[-1]["step"] if events else None
     best = {} if best_step is None else metrics_in(events, best_step)
     return RunSummary(run, manifest, status, step, metrics_in(events), best_step, best, events)
+
+
+def summarise_jobs(sweep: Path) -> list[RunSummary]:
+    """Summarise a sweep's jobs. A damaged one is left out with a warning, so that it doesn't cost the others."""
+    summaries, problems = [], []
+    for run in runs_in(sweep):
+        try:
+            summaries.append(summarise(run))
+        except DamagedError as error:
+            problems.append(error)
+    if not summaries:
+        raise problems[0]
+    for problem in problems:
+        log.warning("%s. That job is left out.", problem)
+    return summaries
 
 
 def deciding_metric(summaries: list[RunSummary]) -> tuple[str, str] | None:

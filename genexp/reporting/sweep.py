@@ -8,8 +8,7 @@ from genexp.evaluation.base import Table
 from genexp.reporting import tables
 from genexp.reporting.ranking import Ranking, Setting, rank
 from genexp.reporting.report import write_report, write_run_report
-from genexp.reporting.summary import RunSummary, summarise, varying_overrides
-from genexp.runs.folder import runs_in
+from genexp.reporting.summary import RunSummary, summarise_jobs, varying_overrides
 from genexp.tracking import console
 
 _NOTE = "Written by genexp. Each cell is the mean and the standard deviation over seeds."
@@ -27,7 +26,7 @@ def check_sweep_folder(folder: Path, starting: bool = False) -> None:
 
 def summarise_sweep(folder: Path) -> None:
     check_sweep_folder(folder)
-    ranking = rank([summarise(run) for run in runs_in(folder)])
+    ranking = rank(summarise_jobs(folder))
     files.write_text(folder / "summary.csv", tables.as_csv(_every_job(folder, ranking)))
     settings, verdict = _every_setting(ranking), ranking.verdict()
     texts = {

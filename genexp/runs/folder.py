@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from typing import Any, ClassVar
 import yaml
 
 from genexp.core import files
+from genexp.core.appending import append_line, whole_lines
 from genexp.core.errors import GenexpError
 
 Event = dict[str, Any]
@@ -100,14 +100,7 @@ class RunFolder:
         return read_events(self / "metrics.jsonl")
 
     def append_event(self, event: Event) -> None:
-        path = self / "metrics.jsonl"
-        try:
-            with path.open("a", encoding="utf-8") as stream:
-                stream.write(json.dumps(event) + "\n")
-                stream.flush()
-                os.fsync(stream.fileno())
-        except OSError as error:
-            raise files.write_error(path, error) from error
+        append_line(self / "metrics.jsonl", json.dumps(event))
 
     def latest_metrics(self, step: int | None = None) -> dict[str, float]:
         return metrics_in(self.events(), step)
@@ -155,10 +148,9 @@ def evaluated_in(events: Iterable[Event]) -> set[tuple[str, int]]:
 def read_events(path: Path, strict: bool = True) -> list[Event]:
     """Unless `strict`, the events up to the first damaged one."""
     events = []
-    lines = path.read_bytes().split(b"\n") if path.is_file() else []
-    for number, line in enumerate(lines[:-1], 1):  # a last line with no break was cut off by a crash
+    for number, line in enumerate(whole_lines(path), 1):
         try:
-            event = json.loads(line)
+            event = json.loads(_without_torn_start(line))
             event["step"] = int(event["step"])
         except (ValueError, TypeError, KeyError):
             if strict:
@@ -166,6 +158,12 @@ def read_events(path: Path, strict: bool = True) -> list[Event]:
             break
         events.append(event)
     return events
+
+
+def _without_torn_start(line: bytes) -> bytes:
+    """After a full disk, genexp 0.2 appended an event to the unfinished one. Events are flat, and start with `step`."""
+    is_two_events = line.startswith(b"{") and (start := line.rfind(b'{"step": ')) > 0
+    return line[start:] if is_two_events else line
 
 
 def write_events(path: Path, events: Iterable[Event]) -> None:

@@ -1,6 +1,8 @@
 """Paired comparisons of runs."""
 
+import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import scipy.stats
 from genexp.app import commands
 from genexp.core.errors import GenexpError
 from genexp.reporting.compare import compare_runs
+from tests.support.commands import command
 from tests.support.jobs import run, scoring_run
 
 
@@ -63,3 +66,43 @@ def test_a_final_evaluator_is_compared_at_the_step_of_its_weights(tmp_path):
     done.samples_path("qa", 0).rename(done.samples_path("qa", 12))
     (comparison,) = compare_runs([tmp_path / "run@4", done.path], None)
     assert (comparison["a"]["step"], comparison["b"]["step"]) == (4, 4)
+
+
+PLUGIN = """
+from dataclasses import dataclass
+from pathlib import Path
+
+from genexp import GenerationEvaluator, Metric, Sum
+
+Path(__file__).with_name("imported").touch()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Length(GenerationEvaluator):
+    reduce = {"length": Sum()}
+    metrics = {"length": Metric(mean_of="length")}
+
+    def score(self, example, prediction):
+        return {"length": len(prediction.text)}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saved_resamples", [True, False])
+def test_looking_at_a_run_runs_none_of_its_code_unless_asked(tmp_path, saved_resamples):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    for name, word in (("a", "x"), ("b", "xxx")):
+        rows = [{"prediction": word * length, "references": ["x"]} for length in range(1, 9)]
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+        evaluator = ["eval.it._target_=plugin.py:Length", f"eval.it.data.path={name}.json"]
+        command("mode=score", "wandb.mode=disabled", *evaluator, f"hydra.run.dir=runs/{name}", cwd=tmp_path)
+        if not saved_resamples:
+            shutil.rmtree(tmp_path / "runs" / name / "resamples")
+    (tmp_path / "imported").unlink()
+
+    assert "B is better" in command("compare", "runs/a", "runs/b", cwd=tmp_path)
+    for arguments in (["report", "runs/a"], ["report", "runs"], ["runs", "runs"]):
+        command(*arguments, cwd=tmp_path)
+    assert not (tmp_path / "imported").exists()
+    assert "B is better" in command("compare", "runs/a", "runs/b", "--trust-code", cwd=tmp_path)
+    assert (tmp_path / "imported").exists()
