@@ -9,6 +9,7 @@ from genexp.app import commands
 from genexp.core import files
 from genexp.reporting.compare import compare_runs
 from genexp.runs.folder import RunFolder, read_events
+from tests.support.commands import command
 from tests.support.jobs import ROOT, run
 from tests.support.weights import assert_same_weights, curve, losses, sampled, without_timings
 
@@ -60,3 +61,28 @@ def test_an_unfinished_one_reports_resumes_and_compares(tmp_path):
         assert {key: event[key] for key in expected} == pytest.approx(expected, rel=1e-5)
     chat, _ = compare_runs([stored.path, copy.path], None)
     assert (chat["a"]["step"], chat["b"]["step"], chat["metrics"]["loss"]["verdict"]) == (2, 6, "B is better")
+
+
+@pytest.mark.slow
+def test_one_with_groups_and_a_later_evaluation_reports_resumes_and_is_scored_further(tmp_path):
+    """genexp 0.2 wrote it. It failed in its fourth step, and `evaluate` then added the evaluator `again`."""
+    stored = RunFolder(ROOT / "tests/stored_runs/version-1-grouped")
+    copy = RunFolder(shutil.copytree(stored.path, tmp_path / "copy"))
+    commands.run(["report", str(copy.path)])
+    report = (copy / "report.html").read_text()
+    assert "eval/again/macro/loss" in report
+    assert "eval.sums: 100% of the answers were cut off" in report
+
+    run(copy.path, {"resume": "auto"}, base=stored.config())
+    uninterrupted = read_events(stored.path.with_suffix(".uninterrupted.jsonl"))
+    for event, expected in zip(copy.events(), map(without_timings, uninterrupted), strict=True):
+        scores = {key: value for key, value in expected.items() if not key.endswith(("_ci_low", "_ci_high"))}
+        assert {key: event[key] for key in scores} == pytest.approx(scores, rel=1e-5)
+
+    command("evaluate", copy.path, cwd=tmp_path)
+    added = read_events(copy / "evaluated_later/metrics.jsonl")
+    assert added[:2] == read_events(stored / "evaluated_later/metrics.jsonl")
+    scores = {event["step"]: event["eval/again/by/large/loss"] for event in added}
+    assert scores == pytest.approx(curve(copy, "loss/by/large/loss"), rel=1e-5)
+    comparisons = {comparison["evaluator"]: comparison for comparison in compare_runs([stored.path, copy.path], None)}
+    assert comparisons["again"]["metrics"]["loss"]["verdict"] == "B is better"
