@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError, SettingError
-from genexp.core.requests import Encoded, Generate, Generation, Kind
+from genexp.core.requests import Answer, Encoded, Generate, Generation, Kind
 from genexp.core.settings import Settings
 from genexp.data.example import Example
 from genexp.data.loading import first_row, with_default_columns
@@ -206,6 +206,20 @@ class GenerationEvaluator(Evaluator):
             "reference_calls": expected_calls(example),
         }
         return {"prediction": first.text} | {name: value for name, value in columns.items() if value}
+
+
+class RightOrWrong:
+    """A `GenerationEvaluator` whose main metric calls each answer right or wrong, and which so has a `ceiling`."""
+
+    def is_right(self, example: Example, answer: Answer, reference: str | None) -> bool:
+        """Whether the main metric gives `answer` full marks. `reference` is the one that it was made from, if any."""
+        raise NotImplementedError
+
+    @property
+    def has_ceiling(self) -> bool:
+        """False for a plugin that extends a built-in and scores in its own way, or has its own metric of that name."""
+        owner = next(cls for cls in type(self).__mro__ if "score" in vars(cls))
+        return "is_right" in vars(owner) and "ceiling" not in self.metrics  # type: ignore[attr-defined]
 
 
 def encoded_parts(request: Any) -> list[Encoded]:

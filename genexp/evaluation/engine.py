@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from genexp.backends.protocol import Backend
 from genexp.core import heartbeat, ranks
@@ -42,13 +43,15 @@ def run_task(task: Task, backend: Backend | None, observer: Observer = Observer(
     start = time.perf_counter()
     with random_state_kept(), heartbeat.timed():
         predictions, path = task.predictor.predict(backend, observer)
-        own = attempt(lambda: _scored(task, predictions, observer), observer)
-        shares = ranks.gather_on_first(own.agreed())
-        samples = sorted((row for share in shares for row in share), key=lambda row: row["index"])
-        summary = attempt(
-            lambda: summarise(task.evaluator, samples, bool(task.groups)) if shares else Summary({}, {}, {}, {}),
-            observer,
-        ).agreed()
+        # Trainer's autocast is for the model. An evaluator's own arithmetic must give the same in every mode.
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            own = attempt(lambda: _scored(task, predictions, observer), observer)
+            shares = ranks.gather_on_first(own.agreed())
+            samples = sorted((row for share in shares for row in share), key=lambda row: row["index"])
+            summary = attempt(
+                lambda: summarise(task.evaluator, samples, bool(task.groups)) if shares else Summary({}, {}, {}, {}),
+                observer,
+            ).agreed()
     metrics, tables, declared, resampled = ranks.from_first(summary)
     times, paths = zip(*ranks.all_gather((time.perf_counter() - start, path)), strict=True)
     path = max(paths, key=len)

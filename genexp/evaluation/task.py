@@ -8,15 +8,17 @@ from dataclasses import dataclass, field, replace
 from genexp.codecs.audit import Audit, Findings, warn_of_unused_keys
 from genexp.codecs.codec import Codec
 from genexp.core.errors import GenexpError, under_key
+from genexp.core.requests import Encoded
 from genexp.data.chat_rows import IMAGE_COLUMNS
 from genexp.data.example import Example
 from genexp.data.fields import Field
 from genexp.data.fingerprints import fingerprint
 from genexp.data.images import check_image
 from genexp.data.loading import iter_examples, with_default_columns
-from genexp.data.row import Row, cell
+from genexp.data.row import Row, cell, is_blank, matching_columns
 from genexp.data.spec import DataSpec
-from genexp.evaluation.base import Evaluator, Metric, Sample, data_spec, grouped_by
+from genexp.evaluation import ceiling
+from genexp.evaluation.base import Evaluator, GenerationEvaluator, Metric, Sample, data_spec, grouped_by
 from genexp.evaluation.groups import groups_of
 from genexp.evaluation.predict import Predictor, Requests, Saved
 from genexp.evaluation.summarise import with_subsets
@@ -48,9 +50,8 @@ class Task:
     def marks(self, index: int) -> Sample:
         """What a sample keeps of its row, and what is known about it."""
         example = self.examples[index]
-        own_id = [name for name in ("id",) if isinstance(example.row.get(name), str | int)]
-        columns = [*own_id, *self.evaluator.keep_columns, *self.group_columns]
-        marks = {name: cell(Row(example.row, example.origin), name) for name in columns}
+        columns = [*self.evaluator.keep_columns, *self.group_columns]
+        marks = _own_id(example) | {name: cell(Row(example.row, example.origin), name) for name in columns}
         if self.groups:
             marks |= (
                 {"source_group": marks["group"]} if marks.get("group", self.groups[index]) != self.groups[index] else {}
@@ -61,6 +62,17 @@ class Task:
     @property
     def fingerprint(self) -> dict[str, str]:
         return fingerprint(self.examples)
+
+
+def _own_id(example: Example) -> Sample:
+    """Return {"id": the row's id}, or nothing if it has none. The column's name is matched as any other's is."""
+    for column in matching_columns("id", example.row)[:1]:
+        value = example.row[column]
+        if isinstance(value, float) and value.is_integer():  # pandas writes whole numbers so, once one is missing
+            return {"id": int(value)}
+        if not is_blank(value) and not isinstance(value, list | tuple | Mapping):
+            return {"id": value if isinstance(value, str | int | float) else str(value)}
+    return {}
 
 
 def make_tasks(evaluators: Mapping[str, Evaluator], codec: Codec | None) -> list[Task]:
@@ -107,16 +119,39 @@ def _for_model(name: str, evaluator: Evaluator, codec: Codec) -> Task:
     if audit.findings.unknown_tokens:
         counts["unknown_tokens"] = audit.findings.unknown_tokens
     if requests.cut and spec.too_long == "skip":
-        prepared = _prepared(evaluator, _without(examples, requests.cut, "are too long for the model"), codec)
+        examples = _without(examples, requests.cut, "are too long for the model")
+        prepared = _prepared(evaluator, examples, codec)
         requests = Requests(name, evaluator, prepared, codec, Audit(codec, spec))
+    rows = [
+        ceiling.Row(examples[unit.example], prepared[unit.example], unit.request)
+        for unit in requests.units
+        if isinstance(unit.request, Encoded)
+    ]
+    if len(rows) == len(examples):  # a plugin may ask in some other way
+        counts |= _check_references(name, evaluator, rows, codec)
     return Task(name, evaluator, prepared, requests, counts)
+
+
+def _check_references(
+    name: str, evaluator: Evaluator, rows: Sequence[ceiling.Row], codec: Codec | None
+) -> dict[str, float]:
+    """Warn of references that no model could score with, and return the `ceiling` metric if the evaluator has one."""
+    if not isinstance(evaluator, GenerationEvaluator):
+        return {}
+    value, warnings = ceiling.find_ceiling(name, evaluator, rows, codec)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return {} if value is None else {"ceiling": value}
 
 
 def _for_saved_predictions(name: str, evaluator: Evaluator) -> Task:
     if evaluator.brings_its_examples:
         raise GenexpError(f"{type(evaluator).__name__} needs a model, so it can't run with mode=score")
-    examples = _prepared(evaluator, _read(name, evaluator, data_spec(evaluator, with_model=False), None), None)
-    return Task(name, evaluator, examples, Saved(evaluator, examples))
+    examples = _read(name, evaluator, data_spec(evaluator, with_model=False), None)
+    prepared = _prepared(evaluator, examples, None)
+    rows = [ceiling.Row(source, example, None) for source, example in zip(examples, prepared, strict=True)]
+    counts = {"too_long": 0} | _check_references(name, evaluator, rows, None)
+    return Task(name, evaluator, prepared, Saved(evaluator, prepared), counts)
 
 
 def _read(name: str, evaluator: Evaluator, spec: DataSpec, codec: Codec | None) -> Sequence[Example]:
