@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Encoded
-from genexp.data.choices import chosen, correct_choice
+from genexp.data.choices import chosen, chosen_in_column, correct_choices
 from genexp.data.example import Example
 from genexp.evaluation.base import Evaluator, Metric
 from genexp.evaluation.reductions import Sum
@@ -36,7 +36,11 @@ class MultipleChoice(Evaluator):
                 raise GenexpError(
                     f"{example.origin}: needs two or more choices, none empty, not {list(example.choices)}"
                 )
-        prepared = [replace(example, context=correct_choice(example)) for example in examples]
+        positions = correct_choices(examples)
+        prepared = [replace(example, context=position) for example, position in zip(examples, positions, strict=True)]
+        if codec is None and (picks := chosen_in_column(examples)):
+            pairs = zip(prepared, picks, strict=True)
+            prepared = [replace(example, prediction=_scores_for(picked, example)) for example, picked in pairs]
         numbered = all(each.context and str(each.label) == str(each.context) for each in prepared)
         if numbered and len(prepared) > 2 and "{" not in (self.data.label or ""):
             advice = "If they count from 1, write {{ label | int - 1 }}."
@@ -54,8 +58,7 @@ class MultipleChoice(Evaluator):
     def saved_prediction(self, example: Example) -> list[float]:
         """A log-likelihood per choice, or the chosen one, given as a label is."""
         if not isinstance(example.prediction, list):
-            picked = chosen(example, example.prediction)
-            return [0.0 if position == picked else -1.0 for position in range(len(example.choices))]
+            return _scores_for(chosen(example, example.prediction), example)
         if len(example.prediction) != len(example.choices):
             raise GenexpError(f"{example.origin}: {len(example.prediction)} scores for {len(example.choices)} choices")
         return [float(each) for each in example.prediction]
@@ -77,6 +80,10 @@ class MultipleChoice(Evaluator):
             "label": example.context,
             "loglikelihoods": prediction,
         }
+
+
+def _scores_for(picked: int, example: Example) -> list[float]:
+    return [0.0 if position == picked else -1.0 for position in range(len(example.choices))]
 
 
 def _best(scores: Sequence[float]) -> int:
