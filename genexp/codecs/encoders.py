@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import functools
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -17,7 +16,7 @@ from genexp.codecs.codec import Codec, Inputs, Processor, pad
 from genexp.core.errors import GenexpError, SettingError, unknown
 from genexp.core.requests import Encoded
 from genexp.data.example import Example
-from genexp.data.labels import UNLABELLED, class_names, label_names, number_in
+from genexp.data.labels import UNLABELLED, as_number, class_names, label_names, number_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -87,6 +86,7 @@ class ClassifierCodec(Codec):
         self.regression = config.num_labels == 1
         self.classes = [str(config.id2label[position]) for position in range(config.num_labels)]
         self._positions = {"".join(label_names(name)): position for position, name in enumerate(self.classes)}
+        self._numbers = [number for number in map(as_number, self.classes) if number is not None]
         self._matched: dict[tuple[str, ...], list[int]] = {(): []}
         self.multi_label = config.problem_type == "multi_label_classification"
 
@@ -105,35 +105,73 @@ class ClassifierCodec(Codec):
         return not self.regression and label_names(example.label) == [UNLABELLED] and UNLABELLED not in self._positions
 
     def class_positions(self, example: Example) -> list[int]:
-        """The row's classes. A label is a class's name or, failing that, its position."""
-        if isinstance(example.label, list) and not self.multi_label:
-            raise GenexpError(f"{example.origin}: a list of labels needs a multi-label model (`model.multi_label`)")
-        named, positions = self._by_name(class_names(example.label)), []
-        for name in label_names(example.label):
-            if named:
-                positions.append(named[int(name)])
-            elif name in self._positions:
-                positions.append(self._positions[name])
-            elif name.isdecimal() and int(name) < len(self.classes):
-                positions.append(int(name))
-            else:
-                raise GenexpError(f"{example.origin}: {unknown('label', name, self.classes)}")
+        """Return the positions of the row's classes. A label that the model has no class for is refused."""
+        positions = []
+        for name in self._label_names(example):
+            if (position := self._position(name, example)) is None:
+                raise self._unknown_label(name, example)
+            positions.append(position)
         return positions
 
+    def true_classes(self, example: Example) -> list[str]:
+        """Return the names of the row's classes, for scoring.
+
+        A number between two of the model's own is a class that its training data lacked, and keeps its name.
+        """
+        names = []
+        for name in self._label_names(example):
+            position, number = self._position(name, example), as_number(name)
+            if position is not None:
+                names.append(self.classes[position])
+            elif self._numbers and number is not None and min(self._numbers) < number < max(self._numbers):
+                names.append(name)
+            else:
+                raise self._unknown_label(name, example)
+        return names
+
+    def _label_names(self, example: Example) -> list[str]:
+        if isinstance(example.label, list) and not self.multi_label:
+            raise GenexpError(f"{example.origin}: a list of labels needs a multi-label model (`model.multi_label`)")
+        return label_names(example.label)
+
+    def _position(self, name: str, example: Example) -> int | None:
+        """A label is a class's name. It can be a position only where no class has a number for its name."""
+        if named := self._by_name(class_names(example.label)):
+            return named[int(name)] if name.isdecimal() and int(name) < len(named) else None
+        if name in self._positions:
+            return self._positions[name]
+        if not self._numbers and name.isdecimal() and int(name) < len(self.classes):
+            return int(name)
+        return None
+
+    def _unknown_label(self, name: str, example: Example) -> GenexpError:
+        return GenexpError(
+            f"{example.origin}: {unknown('label', name, self.classes)} "
+            "If it is a class that the training data lacks, list all the classes in `model.labels`."
+        )
+
     def _by_name(self, names: tuple[str, ...]) -> list[int]:
-        """Where the model has each of a dataset's classes, if it has them all."""
+        """Return the model's position for each of a dataset's classes, or nothing if their numbers are to be read."""
         if names not in self._matched:
-            own = {name.casefold(): position for position, name in enumerate(self.classes)} | self._positions
-            found = [own.get(name, own.get(name.casefold())) for name in names]
-            self._matched[names] = [] if None in found else [each for each in found if each is not None]
-            if None in found and not all(re.fullmatch(r"(LABEL_)?\d+", name) for name in self.classes):
-                if any(each not in (None, position) for position, each in enumerate(found)):
-                    raise GenexpError(
-                        f"the data's classes {list(names)} match only some of the model's {self.classes}, in another "
-                        "order. Set `model.labels` to the data's names, in the model's order."
-                    )
-                log.warning("The data's classes %s are taken for the model's %s, in order.", list(names), self.classes)
+            self._matched[names] = self._match(names)
         return self._matched[names]
+
+    def _match(self, names: tuple[str, ...]) -> list[int]:
+        own = {name.casefold(): position for position, name in enumerate(self.classes)} | self._positions
+        positions = [own.get(name, own.get(name.casefold())) for name in names]
+        if None not in positions:
+            return [position for position in positions if position is not None]
+        if all(name in (str(position), f"LABEL_{position}") for position, name in enumerate(self.classes)):
+            return []  # The model's classes have no names to go by.
+        if len(self._numbers) == len(self.classes) != len(names):
+            return []  # It was trained on some of the dataset's numbers.
+        if any(matched not in (None, position) for position, matched in enumerate(positions)):
+            raise GenexpError(
+                f"the data's classes {list(names)} match only some of the model's {self.classes}, in another "
+                "order. Set `model.labels` to the data's names, in the model's order."
+            )
+        log.warning("The data's classes %s are taken for the model's %s, in order.", list(names), self.classes)
+        return list(range(min(len(names), len(self.classes))))
 
     def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
         inputs = super().prompt_inputs(batch)

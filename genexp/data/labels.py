@@ -48,6 +48,8 @@ def minus_one_is_a_class(names: Collection[str]) -> bool:
 
 
 def as_number(value: Any) -> float | None:
+    if isinstance(value, str) and "_" in value:
+        return None  # Python alone reads `1_2` as twelve.
     try:
         return number if math.isfinite(number := float(value)) else None
     except (TypeError, ValueError):

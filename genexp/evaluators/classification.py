@@ -1,5 +1,6 @@
 """Sequence classification, single- or multi-label. Ranks exchange counts, never logits."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +18,8 @@ from genexp.metrics import classes
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
+
+log = logging.getLogger(__name__)
 
 
 class _Truth(NamedTuple):
@@ -52,14 +55,23 @@ class Classification(Evaluator):
         if codec is not None and codec.regression:
             raise GenexpError("this model predicts a score. Use `type: regression`, or list classes in `model.labels`.")
         if codec is not None:
-            labels = [[codec.classes[each] for each in codec.class_positions(example)] for example in examples]
-            decisions = len(codec.classes) if codec.multi_label else 0
+            labels = [codec.true_classes(example) for example in examples]
+            unseen = {name for names in labels for name in names} - set(codec.classes)
+            if unseen:
+                log.warning(
+                    "%s: the model has no class for the labels %s, so their %d rows are always wrong. "
+                    "To give it one, list all the classes in `model.labels`.",
+                    self.data.source,
+                    sorted(unseen),
+                    sum(not unseen.isdisjoint(names) for names in labels),
+                )
+            decisions = len(codec.classes) + len(unseen) if codec.multi_label else 0
         else:
             labels = [_named(example.label, example) for example in examples]
             seen = {name for each in (*labels, *map(self.saved_prediction, examples)) for name in each}
             # A samples file knows the model's class count; other files reveal only the classes they use.
             multi_label = any(isinstance(example.label, list) for example in examples)
-            decisions = max(len(seen), int(examples[0].row.get("decisions") or 0)) if multi_label else 0
+            decisions = max(len(seen), _classes_in_samples(examples[0])) if multi_label else 0
         return [
             replace(example, context=_Truth(each, decisions)) for example, each in zip(examples, labels, strict=True)
         ]
@@ -107,6 +119,12 @@ class Classification(Evaluator):
             cells = [[label, prediction, count] for (label, prediction), count in totals["pairs"].items()]
             tables["confusion_matrix"] = Table(["label", "prediction", "count"], cells)
         return tables
+
+
+def _classes_in_samples(example: Example) -> int:
+    """Return the class count that a run's samples record, or 0. In any other file, `decisions` is the user's own."""
+    is_sample = {"index", "prediction", "references", "decisions"} <= example.row.keys()
+    return int(example.row["decisions"] or 0) if is_sample else 0
 
 
 def _named(label: Any, example: Example) -> list[str]:

@@ -63,7 +63,7 @@ def training_key_file(spec: DataSpec, codec: Codec) -> Iterator[Path]:
 
 
 def labels_in(config: RunConfig) -> DataLabels | None:
-    """The classes in labelled training data: numbers by value, from 0, and names in alphabetical order."""
+    """The classes in labelled training data: numbers by value, and names in alphabetical order."""
     classifies = any(each.model_kinds == ("classifier",) for each in config.evaluators.values())
     specs = [part.spec for part in config.data.parts]
     specs = list(map(_with_label_columns, specs)) if classifies or config.model.kind == "classifier" else specs
@@ -82,8 +82,7 @@ def labels_in(config: RunConfig) -> DataLabels | None:
     if not minus_one_is_a_class(names):
         names.discard(UNLABELLED)
     if names and all(name.isdecimal() and name == str(int(name)) for name in names):
-        numbers = sorted(map(int, names))
-        return DataLabels([str(each) for each in (range(numbers[-1] + 1) if numbers[0] == 0 else numbers)], several)
+        return DataLabels(sorted(names, key=int), several)
     return DataLabels(sorted(names), several)
 
 
