@@ -1,5 +1,6 @@
 """`group_by`: which group each example is in."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from genexp.core.errors import SettingError
@@ -14,13 +15,27 @@ _NO_GROUP = "(none)"
 
 def groups_of(examples: Sequence[Example], field: str) -> list[str]:
     value_in = Field("group_by", field)
-    groups = [_name(value_in(Row(each.row, each.origin)), each.origin) for each in examples]
+    values = [value_in(Row(example.row, example.origin)) for example in examples]
+    names = [_name(value, example.origin) for value, example in zip(values, examples, strict=True)]
+    groups = _with_texts_apart(values, names)
     if (count := len(set(groups))) > MOST_GROUPS:
         raise SettingError(
             "group_by",
             f"{field!r} has {count:,} different values, and {MOST_GROUPS} groups are the most. "
             "Name a category, or make one with a template such as {{ length | int // 100 }}.",
         )
+    return groups
+
+
+def _with_texts_apart(values: Sequence[object], names: Sequence[str]) -> list[str]:
+    """`3.0` is named `3`, as the number is. But texts that would share a name so, such as versions, stay as typed."""
+    spellings = defaultdict(set)
+    for value, name in zip(values, names, strict=True):
+        if not is_blank(value):
+            spellings[name].add(value.strip() if isinstance(value, str) else name)
+    groups = []
+    for value, name in zip(values, names, strict=True):
+        groups.append(value.strip() if isinstance(value, str) and len(spellings[name]) > 1 else name)
     return groups
 
 

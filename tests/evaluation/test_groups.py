@@ -105,3 +105,17 @@ def test_numbers_that_split_otherwise_are_another_question(tmp_path, prompt):
 
     (tmp_path / "keys").write_bytes(training_keys(*examples((68, 5))))
     assert seen_in([tmp_path / "keys"], examples((6, 85), (68, 5))) == {1}
+
+
+@pytest.mark.parametrize(
+    ("values", "sizes"),
+    [
+        (["3", "3.0", "3.00", "3.0"], {"3": 1, "3.0": 2, "3.00": 1}),
+        ([3, 3.0, "3", "3.0"], {"3": 3, "3.0": 1}),
+        (["3.0", "4.0", " 3.0"], {"3": 2, "4": 1}),
+    ],
+)
+def test_different_texts_are_different_groups(values, sizes):
+    rows = [{"version": value, "prediction": "a", "references": ["a"]} for value in values]
+    metrics = metrics_of("exact_match", rows, group_by="version")
+    assert {name[3:-2]: size for name, size in metrics.items() if name.endswith("/n")} == sizes
