@@ -15,7 +15,8 @@ _TRUTHS = {"true": True, "false": False}
 
 class Condition:
     def __init__(self, where: str) -> None:
-        self._field = Field("where", where.strip() if "{{" in where else f"{{{{ {where} }}}}")
+        self.template = where.strip() if "{{" in where else f"{{{{ {where} }}}}"
+        self._field = Field("where", self.template)
         self._field.require_one_expression()
         self.columns = self._field.columns
 
@@ -31,7 +32,7 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[["_Either", Any
 
 
 def _arithmetic(name: str) -> Callable[["_Either", Any], Any]:
-    return lambda self, other: getattr(self.value, name)(getattr(other, "value", other))
+    return lambda self, other: getattr(float(self.value), name)(getattr(other, "value", other))
 
 
 class _Either(str):
@@ -54,12 +55,20 @@ def _typed(cell: Any, in_table: bool) -> Any:
     """In a table every cell is text, and a class has both a name and a number."""
     if isinstance(cell, int) and (names := class_names(cell)):
         text, value = names[cell], float(cell)
-    elif in_table and (number := _TRUTHS.get(str(cell).strip().lower(), as_number(cell))) is not None:
-        text, value = cell, float(number)
-    elif in_table and cell == "":
-        text, value = cell, math.nan  # neither above nor below any number
+    elif in_table and (number := _number_in_table(str(cell).strip())) is not None:
+        text, value = cell, number
     else:
         return None if is_nan(cell) else cell
     either = _Either(text)
     either.value = value
     return either
+
+
+def _number_in_table(text: str) -> float | None:
+    if not text:
+        return math.nan  # An empty cell is neither above nor below any number.
+    if text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
+    number = as_number(text)
+    # A float would round a long id to that of its neighbours.
+    return int(text) if number is not None and text.removeprefix("-").isdecimal() else number

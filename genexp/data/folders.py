@@ -1,21 +1,27 @@
-"""Finding the data files that a path names: a file, a folder or a glob."""
+"""Finding the data files that a path names: a file, a folder or a glob. docs/data.md states the rules."""
 
 import glob
+import itertools
 import logging
+import mimetypes
 import os
 import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple
 
 from genexp.core.errors import GenexpError, unknown
-from genexp.data.formats import format_of, uncompressed_name
-from genexp.data.spec import Source
+from genexp.data.formats import FORMATS, format_of, uncompressed_name
+from genexp.data.row import Row, matching_columns
+from genexp.data.spec import FileOptions, Source
 from genexp.data.splits import STANDARD, standard_name
 
 log = logging.getLogger(__name__)
 
-_NOT_DATA = re.compile(r"\.|~\$|__MACOSX|(readme|licen[sc]e)\b", re.IGNORECASE)
+_HIDDEN = (".", "~$", "__MACOSX")
+_DOCUMENT_NAMES = ("readme", "license", "licence")
+_DESCRIPTION_NAMES = ("metadata", "dataset_info", "dataset_infos")
 _WRITTEN_BY_MODELS = {
     word + plural
     for word in ("prediction", "pred", "output", "result", "generation", "submission")
@@ -24,98 +30,205 @@ _WRITTEN_BY_MODELS = {
 _SHARD = re.compile(r"([-_. ]*(part|shard|chunk|of)?[-_. ]*(?<![a-z])(\d+|(?=\D*\d)[0-9a-f]{16,}))+$")
 
 
-class Found(NamedTuple):
+@dataclass
+class FoundFiles:
     files: list[Path]
     by_split: bool = False
     """Whether the split's name picked them."""
+    left_out: dict[Path, str] = field(default_factory=dict)
+    """Each other file of the folder or the glob, with the reason why it is not read."""
+
+    def leave_out(self, paths: Iterable[Path], reason: str, *, warn: bool = False) -> None:
+        """`warn` is for files that could well hold rows that the user wants."""
+        reasons = dict.fromkeys(paths, reason)
+        self.left_out |= reasons
+        self.files = [path for path in self.files if path not in reasons]
+        if warn and reasons:
+            names = ", ".join(map(str, itertools.islice(reasons, 5))) + (", ..." if len(reasons) > 5 else "")
+            log.warning("Not read (%s): %s. To choose the files yourself, name them by a glob.", reason, names)
+
+    def keep_only(self, paths: Iterable[Path], reason: str) -> None:
+        kept = set(paths)
+        self.leave_out([path for path in self.files if path not in kept], reason)
 
 
-def find_files(source: Source, split: str | None) -> Found:
+def find_files(source: Source, split: str | None) -> FoundFiles:
     path = Path(source.source).expanduser()
     if path.is_file():
-        return Found([path])
+        return FoundFiles([path])
     if path.is_dir():
         return _in_folder(path, source, split)
-    if matches := sorted(Path(each) for each in glob.glob(str(path), recursive=True) if os.path.isfile(each)):
-        root = Path(os.path.commonpath(matches))
-        several = len(_splits_among(matches, root)) > 1
-        return _of_split(matches, root, split) if split and several else Found(matches)
+    if matches := sorted(Path(match) for match in glob.glob(str(path), recursive=True) if os.path.isfile(match)):
+        found, root = FoundFiles(matches), Path(os.path.commonpath(matches))
+        if split and len(_splits_among(matches, root)) > 1:
+            _keep_split(found, root, split)
+        return found
     siblings = os.listdir(path.parent) if path.parent.is_dir() else []
     close = get_close_matches(path.name, siblings, n=1)
     raise GenexpError(f"{path}: no such file." + (f" Did you mean '{path.with_name(close[0])}'?" if close else ""))
 
 
-def _in_folder(folder: Path, source: Source, split: str | None) -> Found:
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if (format_of(path) or source.format)
-        and path.is_file()
-        and not any(_NOT_DATA.match(part) for part in path.relative_to(folder).parts)
-    ]
-    files = [path for path in files if path.name.lower().startswith("metadata.")] or files
-    # Arrow files beside others are usually a cache of them.
-    files = [path for path in files if format_of(path) != "arrow" or source.format == "arrow"] or files
-    splits, by_split = _splits_among(files, folder), False
-    if split and (splits or any(_words(split) <= _words(path.relative_to(folder)) for path in files)):
-        files, by_split = _of_split(files, folder, split)
-    elif len(splits) > 1:
-        raise GenexpError(f"{folder} holds the splits {sorted(splits)}. Set `split`, or name one file.")
-    formats = {format_of(path) for path in files}
-    if len(formats) > 1:
-        if source.format is None:
-            raise GenexpError(f"{folder} mixes {' and '.join(sorted(map(str, formats)))} files. Set `format`.")
-        files = [path for path in files if format_of(path) == source.format]
-    if not files:
-        raise GenexpError(f"{folder}: no data files. An image folder needs a metadata.jsonl or metadata.csv.")
-    return Found(files, by_split)
-
-
-def _of_split(files: list[Path], root: Path, split: str) -> Found:
-    named = [path for path in files if _words(split) <= _words(path.relative_to(root))]
-    if not named:
-        raise GenexpError(f"{root}: {unknown('split', split, _splits_among(files, root))}")
-    spellings = {path: _validation_words(path.relative_to(root)) for path in named}
-    named = [path for path in named if _validation_words(split) <= spellings[path]] or named
-    if derived := _derived(named, root, split):
-        left_out = ", ".join(str(path.relative_to(root)) for path in derived)
-        log.warning("%s: the split %r leaves out %s. To join them, name the files by a glob.", root, split, left_out)
-    kept = [path for path in named if path not in derived]
-    if _validation_words(split) and kept and not set.intersection(*(spellings[path] for path in kept)):
-        alike = sorted({word for path in kept for word in spellings[path]})
-        raise GenexpError(f"{root}: the split {split!r} could be {' or '.join(alike)}. Name one.")
-    return Found(kept, by_split=True)
-
-
-def _derived(named: list[Path], root: Path, split: str) -> list[Path]:
-    """Of a split's files, those that were made from another."""
-    stems = {path: _SHARD.sub("", uncompressed_name(path).stem.lower()) for path in named}
-    bases = {(path.parent, stem) for path, stem in stems.items() if _words(split) <= _words(stem)}
-
-    def is_derived(path: Path) -> bool:
-        """As `test_predictions.csv` is from `test.csv`."""
-        return any(
-            folder == path.parent
-            and stem != stems[path]
-            and (stems[path].startswith(stem) or _words(stem) == _words(split))
-            for folder, stem in bases
-            if _words(stems[path]) != _words(split) or not stems[path].isalpha()
-        )
-
-    words = {path: frozenset(_words(path.parent.relative_to(root) / stems[path])) for path in named}
-    sources = {each for each in words.values() if not each & _WRITTEN_BY_MODELS}
-    written = {path for path in named if words[path] not in sources and words[path] - _WRITTEN_BY_MODELS in sources}
-    return [path for path in named if is_derived(path) or path in written]
-
-
-def _splits_among(files: list[Path], root: Path) -> set[str]:
-    return {word for path in files for word in _words(path.relative_to(root))} & STANDARD
+def files_of_split(files: Sequence[Path], split: str) -> FoundFiles:
+    """Pick a split from a plain list of files. Files that are named for training never stand in for another split."""
+    found, root = FoundFiles(list(files)), Path(os.path.commonpath([path.parent for path in files]))
+    splits = _splits_among(files, root)
+    if len(splits) > 1 or "train" in splits:
+        _keep_split(found, root, split)
+    return found
 
 
 def split_named(path: Path) -> str | None:
     """As the file's name spells it, or else its folder's."""
     words = re.findall(r"[a-z]+", f"{path.name} {path.parent.name}".lower())
     return next((word for word in words if standard_name(word) in STANDARD), None)
+
+
+def _in_folder(folder: Path, source: Source, split: str | None) -> FoundFiles:
+    found = FoundFiles(_visible_files(folder))
+    found.leave_out(filter(_is_document, found.files), "a readme or a licence")
+    if source.format is None:
+        found.keep_only(filter(format_of, found.files), "not a data format")
+    found.leave_out([path for path in found.files if not path.is_file()], "a broken link", warn=True)
+    _keep_image_lists(found, folder, source, split)
+    formats = {format_of(path) for path in found.files if _bare_name(path) not in _DESCRIPTION_NAMES}
+    if source.format != "arrow" and formats - {"arrow"}:
+        arrow_files = [path for path in found.files if format_of(path) == "arrow"]
+        found.leave_out(arrow_files, "Arrow beside another format, taken for its cache", warn=True)
+    splits = _splits_among(found.files, folder)
+    if split and (splits or _named_for(split, found.files, folder)):
+        _keep_split(found, folder, split)
+    elif len(splits) > 1:
+        raise GenexpError(f"{folder} holds the splits {sorted(splits)}. Set `split`, or name one file.")
+    _leave_out_descriptions(found, source)
+    formats = {format_of(path) for path in found.files}
+    if len(formats) > 1:
+        if source.format is None:
+            raise GenexpError(f"{folder} mixes {' and '.join(sorted(map(str, formats)))} files. Set `format`.")
+        found.keep_only([path for path in found.files if format_of(path) == source.format], f"not {source.format}")
+    if not found.files:
+        raise GenexpError(f"{folder}: no data files. An image folder needs a metadata.jsonl or metadata.csv.")
+    return found
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    files = []
+    for parent, folder_names, file_names in os.walk(folder):
+        folder_names[:] = [name for name in folder_names if not name.startswith(_HIDDEN)]
+        files += [Path(parent, name) for name in file_names if not name.startswith(_HIDDEN)]
+    return sorted(files)
+
+
+def _is_document(path: Path) -> bool:
+    """True for `readme.txt` and `LICENSE-MIT`, and false for `license-plates.txt` and any table."""
+    if format_of(path) not in ("text", None):
+        return False
+    in_capitals = re.split(r"[^A-Z]", path.name)[0]
+    return _bare_name(path) in _DOCUMENT_NAMES or in_capitals.lower() in _DOCUMENT_NAMES
+
+
+def _keep_image_lists(found: FoundFiles, folder: Path, options: FileOptions, split: str | None) -> None:
+    """In an image folder, as `datasets` lays it out, the metadata files are the data."""
+    first_rows = {}
+    for path in found.files:
+        if _bare_name(path) == "metadata":
+            rows = _first_rows(path, options)
+            is_one_object = path.suffix.lower() == ".json" and len(rows) == 1
+            if rows and not is_one_object and _lists_an_image(rows[0]):
+                first_rows[path] = rows[0]
+    if not first_rows:
+        return
+    has_split_column = any(matching_columns("split", row.values) for row in first_rows.values())
+    named = _named_for(split, found.files, folder) if split and not has_split_column else []
+    if named and first_rows.keys().isdisjoint(named):
+        return  # Only the other files know of this split.
+    found.keep_only(first_rows, "a metadata file lists this folder's images")
+
+
+def _lists_an_image(row: Row) -> bool:
+    return "file_name" in row.values or any(map(_names_an_image, row.values.values()))
+
+
+def _names_an_image(cell: object) -> bool:
+    if isinstance(cell, list):
+        return any(map(_names_an_image, cell))
+    if not isinstance(cell, str):
+        return False
+    name = cell.strip().lower()
+    return name.endswith(".webp") or (mimetypes.guess_type(Path(name).name)[0] or "").startswith("image/")
+
+
+def _leave_out_descriptions(found: FoundFiles, options: FileOptions) -> None:
+    """A metadata file beside data describes it, unless it has the data's own columns."""
+    descriptions = [path for path in found.files if _bare_name(path) in _DESCRIPTION_NAMES]
+    if not descriptions or len(descriptions) == len(found.files):
+        return
+    data_file = next(path for path in found.files if path not in descriptions)
+    columns = _columns(data_file, options)
+    others = [path for path in descriptions if not columns or not columns <= _columns(path, options)]
+    found.leave_out(others, "metadata, without the columns of the other files", warn=True)
+
+
+def _columns(path: Path, options: FileOptions) -> set[str]:
+    return {name for row in _first_rows(path, options)[:1] for name in row.values}
+
+
+def _first_rows(path: Path, options: FileOptions) -> list[Row]:
+    """Return up to two rows, and none for a file that is no table. A file that is then read reports its own faults."""
+    if (name := format_of(path)) is None:
+        return []
+    try:
+        return list(itertools.islice(FORMATS[name].read(path, options, ()), 2))
+    except GenexpError:
+        return []
+
+
+def _keep_split(found: FoundFiles, root: Path, split: str) -> None:
+    named = _named_for(split, found.files, root)
+    if not named:
+        raise GenexpError(f"{root}: {unknown('split', split, _splits_among(found.files, root))}")
+    spellings = {path: _validation_words(path.relative_to(root)) for path in named}
+    spelled_alike = [path for path in named if _validation_words(split) <= spellings[path]]
+    found.keep_only(spelled_alike or named, f"not of the split {split!r}")
+    found.leave_out(_derived(found.files, root, split), f"named after another file of the split {split!r}", warn=True)
+    found.by_split = True
+    if _validation_words(split) and found.files and not set.intersection(*(spellings[path] for path in found.files)):
+        alike = sorted({word for path in found.files for word in spellings[path]})
+        raise GenexpError(f"{root}: the split {split!r} could be {' or '.join(alike)}. Name one.")
+
+
+def _derived(files: list[Path], root: Path, split: str) -> list[Path]:
+    """Return those of a split's files whose name is another one's with something added, shard numbers aside."""
+    stems = {path: _SHARD.sub("", uncompressed_name(path).stem.lower()) for path in files}
+    originals = {(path.parent, stem) for path, stem in stems.items() if _words(split) <= _words(stem)}
+    words = {path: frozenset(_words(path.parent.relative_to(root) / stems[path])) for path in files}
+    words_of_data = {path_words for path_words in words.values() if not path_words & _WRITTEN_BY_MODELS}
+    derived = []
+    for path in files:
+        siblings = [stem for folder, stem in originals if folder == path.parent and stem != stems[path]]
+        adds_a_models_word = words[path] not in words_of_data and words[path] - _WRITTEN_BY_MODELS in words_of_data
+        if adds_a_models_word or any(_extends(stems[path], sibling, split) for sibling in siblings):
+            derived.append(path)
+    return derived
+
+
+def _extends(stem: str, original: str, split: str) -> bool:
+    """True for `qa_test_old` beside `qa_test`, and for any longer name beside a plain `test`."""
+    if _words(stem) == _words(split) and stem.isalpha():
+        return False
+    adds_words = stem.startswith(original) and not stem[len(original)].isalnum()
+    return adds_words or _words(original) == _words(split)
+
+
+def _named_for(split: str, files: Iterable[Path], root: Path) -> list[Path]:
+    return [path for path in files if _words(split) <= _words(path.relative_to(root))]
+
+
+def _splits_among(files: Iterable[Path], root: Path) -> set[str]:
+    return {word for path in files for word in _words(path.relative_to(root))} & STANDARD
+
+
+def _bare_name(path: Path) -> str:
+    return path.name.partition(".")[0].lower()
 
 
 def _validation_words(name: str | Path) -> set[str]:

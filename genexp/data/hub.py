@@ -1,22 +1,27 @@
 """What the `datasets` library reads: hub datasets, and folders from `save_to_disk`."""
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from genexp.core.errors import GenexpError, SettingError, describe
+from genexp.data.folders import files_of_split
 from genexp.data.formats import format_of
 from genexp.data.labels import with_class_names
-from genexp.data.row import Row
+from genexp.data.row import Row, matching_columns
 from genexp.data.spec import Source
-from genexp.data.splits import find_split
+from genexp.data.splits import find_split, split_values, standard_name
+
+_STREAMED_ROWS_TO_JUDGE_BY = 1000
 
 
 class Split(NamedTuple):
     dataset: Any
     name: str | None
-    """None for a dataset that was saved without splits."""
+    """None for a dataset that was saved without splits, and for `data_files` that name none."""
 
 
 def is_dataset(source: Source) -> bool:
@@ -32,7 +37,10 @@ def is_dataset(source: Source) -> bool:
 def load_split(source: Source, name: str | None) -> Split:
     import datasets
 
-    dataset = _load(source, name)
+    if name and standard_name(name) != "train" and source.data_files and not isinstance(source.data_files, dict):
+        dataset, name = _from_listed_files(source, name)
+    else:
+        dataset = _load(source, name)
     if isinstance(dataset, Mapping):
         if name is None and len(dataset) > 1:
             raise GenexpError(f"{source.source} holds the splits {list(dataset)}. Set `split`.")
@@ -52,7 +60,7 @@ def dataset_rows(split: Split, source: Source, start: int = 0) -> Iterator[Row]:
         local.resolve() if local.exists() else source.source,
         dataset.config_name,
         str(source.data_files),
-        split.name,
+        split.name or "train",
     )
     is_past_the_end = isinstance(dataset, Sized) and start >= len(dataset)
     rest = () if is_past_the_end else dataset.skip(start) if start else dataset
@@ -60,6 +68,18 @@ def dataset_rows(split: Split, source: Source, start: int = 0) -> Iterator[Row]:
         with_class_names(rest, dataset.features.to_dict() if dataset.features else {}), start
     ):
         yield Row(values, f"{source.source}, row {position + 1}", place=(identity, position), columnar=True)
+
+
+def values_of_split_column(split: Split, source: Source) -> Iterable[object] | None:
+    """Return the values of the `split` column, if there is one. A stream may not end, so only its start is read."""
+    dataset = split.dataset
+    if not isinstance(dataset, Sized):
+        return split_values(itertools.islice(dataset_rows(split, source), _STREAMED_ROWS_TO_JUDGE_BY))
+    columns = matching_columns("split", split.dataset.column_names)
+    if not columns:
+        return None
+    only_that_column = split._replace(dataset=split.dataset.select_columns(columns[:1]))
+    return split_values(dataset_rows(only_that_column, source))
 
 
 def row_count(split: Split) -> int:
@@ -71,10 +91,22 @@ def row_count(split: Split) -> int:
 
 
 def _is_saved(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file()
+    return (folder / "dataset_dict.json").is_file() or all(
+        (folder / name).is_file() for name in ("state.json", "dataset_info.json")
+    )
 
 
-def _load(source: Source, name: str | None) -> Any:
+def _from_listed_files(source: Source, name: str) -> tuple[Any, str | None]:
+    """Return the dataset, and the split's name if that picked its files. `datasets` calls any list of files `train`."""
+    builder = _load(source, None, builder_only=True)
+    addresses = {Path(address): str(address) for address in builder.config.data_files["train"]}
+    found = files_of_split(list(addresses), name)
+    if not found.by_split:
+        return _load(source, "train"), None
+    return _load(replace(source, data_files=tuple(addresses[path] for path in found.files)), "train"), name
+
+
+def _load(source: Source, name: str | None, *, builder_only: bool = False) -> Any:
     import datasets
 
     local = Path(source.source).expanduser()
@@ -91,6 +123,8 @@ def _load(source: Source, name: str | None) -> Any:
     try:
         if _is_saved(local):
             return datasets.load_from_disk(path)
+        if builder_only:
+            return datasets.load_dataset_builder(path, source.name, revision=source.revision, data_files=files)
         try:
             return datasets.load_dataset(path, source.name, split=name, **options)
         except ValueError:  # it may have the split under another name

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from genexp.core.errors import GenexpError
-from genexp.data.choices import correct_choice
+from genexp.data.choices import correct_choice as correct_choice  # released plugins import it from here
 from genexp.data.example import Example
 from genexp.data.formats import format_of
 from genexp.data.predictions import Predictions, prediction_columns
 from genexp.data.rendering import EmptyFieldError, Renderer
 from genexp.data.row import Row, matching_columns
+from genexp.data.shots import question_key, shots_as_text
 from genexp.data.sources import read_rows
 from genexp.data.spec import DataSpec, FewShot, FileOptions
 from genexp.data.subsets import select, select_by_image
@@ -24,10 +25,18 @@ log = logging.getLogger(__name__)
 _ROWS_TO_JUDGE_BY = 200
 
 
-def iter_examples(spec: DataSpec, *, one_per_image: bool = False) -> Iterator[Example]:
-    """Stream the examples. With `one_per_image`, rows that share an image give one example all their references."""
+def iter_examples(spec: DataSpec, *, one_per_image: bool = False, for_scoring: bool = False) -> Iterator[Example]:
+    """Stream the examples.
+
+    With `one_per_image`, rows that share an image give one example all their references.
+    With `for_scoring`, a row that asks a shot's question is left out, because its prompt holds its answer.
+    """
     render = Renderer(spec)
     shots, held_out = _few_shots(spec)
+    delimiter = spec.fewshot.delimiter if isinstance(spec.fewshot, FewShot) else FewShot.delimiter
+    prefix = spec.prefix + shots_as_text(shots, spec.separator, delimiter)
+    answered = {question_key(shot) for shot in shots} if for_scoring else set()
+    given_away: list[str] = []
     predictions = Predictions(spec.prediction_path) if spec.prediction_path else None
 
     def unshown() -> Iterator[Row]:
@@ -45,15 +54,28 @@ def iter_examples(spec: DataSpec, *, one_per_image: bool = False) -> Iterator[Ex
     count = 0
     for rows in groups:
         try:
-            example = _merged([render(row, count, spec.prefix + shots) for row in rows])
+            example = _merged([render(row, count, prefix) for row in rows])
         except EmptyFieldError as error:
             raise _explained(error, spec) from None
+        if answered and question_key(example) in answered:
+            given_away.append(example.origin)
+            if predictions:
+                predictions.skip(rows[0])
+            continue
         yield render.with_prediction(example, predictions.of(rows[0], example)) if predictions else example
         count += 1
+    if given_away and not count:
+        raise GenexpError(f"{spec.source}: every row asks the question of a shot. Take `fewshot` from other rows.")
+    if given_away:
+        log.warning(
+            "%d rows ask the question of a `fewshot` example, and are left out; the first is %s.",
+            len(given_away),
+            given_away[0],
+        )
     if not count:
         raise _no_rows(spec)
     if predictions:
-        predictions.check_all_used(unshown() if count == spec.limit else None)
+        predictions.check_all_used(unshown() if count + len(given_away) == spec.limit else None)
     for (key, column), rows_affected in render.empty_cells.items():
         log.warning(
             "%s: in %d rows the column %r is empty, so `%s` goes without it.", spec.source, rows_affected, column, key
@@ -156,20 +178,14 @@ def _without_empty(rows: Iterable[Row], spec: DataSpec) -> Iterator[Row]:
         raise _explained(first, spec)
 
 
-def _few_shots(spec: DataSpec) -> tuple[str, set[Hashable]]:
-    """The worked examples as text, and the places of their rows."""
+def _few_shots(spec: DataSpec) -> tuple[list[Example], set[Hashable]]:
+    """Return the worked examples, and the places of their rows."""
     source = few_shot_source(spec)
     if source is None:
-        return "", set()
+        return [], set()
     render = Renderer(source)
     rows = read_rows(source, render.columns)
     chosen = list(select(_without_empty(rows, source) if spec.on_empty == "skip" else rows, source))
     if len(chosen) != source.limit:
         raise GenexpError(f"{source.source}: `fewshot` asks for {source.limit} rows, and there are {len(chosen)}")
-    delimiter = spec.fewshot.delimiter if isinstance(spec.fewshot, FewShot) else FewShot.delimiter
-    text = ""
-    for position, row in enumerate(chosen):
-        shot = render(row, position)
-        answer = shot.references[0] if shot.references else shot.choices[correct_choice(shot)]
-        text += f"{shot.prompt}{spec.separator}{answer}{delimiter}"
-    return text, {row.place for row in chosen}
+    return [render(row, position) for position, row in enumerate(chosen)], {row.place for row in chosen}

@@ -11,6 +11,7 @@ from genexp.core.errors import GenexpError
 from genexp.data.example import Example
 from genexp.data.formats import format_of
 from genexp.data.formats.plain_text import every_line
+from genexp.data.labels import label_names
 from genexp.data.row import Row, cell, matching_columns
 from genexp.data.sources import read_rows
 from genexp.data.spec import Source
@@ -19,6 +20,18 @@ log = logging.getLogger(__name__)
 
 _KEYS = ("image_id", "id", "index")
 _LINE = "line"
+
+
+def key_column(path: str) -> str:
+    """Return the column by which the file's predictions are matched to rows."""
+    if _is_text(path):
+        return _LINE
+    columns = prediction_columns(path)
+    key = next((name for name in _KEYS if matching_columns(name, columns)), None)
+    if key is None:
+        raise GenexpError(f"{path}: needs one of the columns {_KEYS} to match predictions to rows")
+    is_samples_file = {"index", "prompt", "references"} <= set(columns)
+    return "index" if key == "id" and is_samples_file else key  # Samples keep the rows' ids, which need not be unique.
 
 
 def prediction_columns(path: str) -> list[str]:
@@ -32,18 +45,14 @@ class Predictions:
     """Rows by `image_id`, by `id`, by `index` as a run's samples count examples, or by line in a text file."""
 
     def __init__(self, path: str) -> None:
-        columns = prediction_columns(path)
-        key = _LINE if _is_text(path) else next((name for name in _KEYS if matching_columns(name, columns)), None)
-        if key == "id" and {"index", "prompt", "references"} <= set(columns):
-            key = "index"  # a run's samples keep the rows' ids, which need not be unique
-        if key is None:
-            raise GenexpError(f"{path}: needs one of the columns {_KEYS} to match predictions to rows")
+        key = key_column(path)
         self._path, self._key, self._warned = path, key, False
         self._rows: dict[str, Row] = {}
         for row in _saved_rows(path):
             if self._rows.setdefault(str(cell(row, key)), row) is not row:
                 raise GenexpError(f"{row.origin}: a second prediction for {key} {cell(row, key)}")
         self._unused = dict(self._rows)
+        self._spellings = {"".join(label_names(value)): value for value in self._rows}
 
     def covered(self, rows: Iterable[Row]) -> Iterator[Row]:
         """As in the COCO toolkit, only the images in the results file are scored."""
@@ -52,16 +61,27 @@ class Predictions:
             if self._key == _LINE:
                 self._unused.pop(str(number), None)
                 yield row._replace(place=(None, number))
-            elif self._key != "image_id" or str(cell(row, self._key)) in self._rows:
+            elif self._key != "image_id" or self._as_saved(cell(row, self._key)) in self._rows:
                 yield row
             else:
                 left_out += 1
         if left_out:
             log.warning("%d images have no prediction in %s, and are not scored.", left_out, self._path)
 
+    def skip(self, row: Row) -> None:
+        """A row that is left out may have a prediction. An `index` counts only the rows that are scored."""
+        if self._key != "index":
+            self._unused.pop(self._as_saved(row.place[1] if self._key == _LINE else cell(row, self._key)), None)
+
+    def _as_saved(self, value: object) -> str:
+        """Return the key as the file of predictions spells it: pandas may write the id `2` as `2.0` on either side."""
+        if str(value) in self._rows:
+            return str(value)
+        return self._spellings.get("".join(label_names(value)), str(value))
+
     def of(self, row: Row, example: Example) -> Row:
         by_position = {"index": example.index, _LINE: row.place[1]}
-        value = str(by_position[self._key] if self._key in by_position else cell(row, self._key))
+        value = self._as_saved(by_position[self._key] if self._key in by_position else cell(row, self._key))
         if value not in self._rows:
             raise GenexpError(f"{row.origin}: {self._path} has no prediction for this row")
         self._unused.pop(value, None)
@@ -69,7 +89,7 @@ class Predictions:
         is_same = _same_question(saved, example) if self._key == "index" else True
         if is_same is None and not self._warned:
             log.warning(
-                "%s has a prompt with no cell of %s in it, so it may answer another row. Set `prompt` to check that.",
+                "%s can't be checked against %s, so it may answer another row. Set `prompt` to check that.",
                 saved.origin,
                 row.origin,
             )
@@ -113,9 +133,13 @@ def _same_question(saved: Row, example: Example) -> bool | None:
     if own := own or example.row.get("prompt"):
         own, asked = str(own).strip(), asked.strip()
         return asked.endswith(own) or own.endswith(asked) or _has_the_rows_words(asked, example, every=True)
-    if _has_the_rows_words(asked, example, every=False):
+    shares_a_cell = _has_the_rows_words(asked, example, every=False)
+    if "references" not in saved.values:
+        return True if shares_a_cell else None
+    if saved.values["references"] == list(example.references):
         return True
-    return saved.values["references"] == list(example.references) if "references" in saved.values else None
+    # The references may have been corrected since. But a shared cell, such as a topic, does not prove that.
+    return None if shares_a_cell else False
 
 
 def _has_the_rows_words(asked: str, example: Example, every: bool) -> bool:

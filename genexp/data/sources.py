@@ -15,7 +15,7 @@ from genexp.data.formats import read_file
 from genexp.data.formats.plain_text import read_parallel
 from genexp.data.row import Row, numbered
 from genexp.data.spec import Source
-from genexp.data.splits import Part, by_split_column, parse_split, standard_name
+from genexp.data.splits import Part, parse_split, rows_with, split_values, standard_name, values_to_pick
 
 
 def read_rows(source: Source, wanted: Collection[str] = (), likely: Collection[str] = ()) -> Iterator[Row]:
@@ -37,6 +37,19 @@ def local_files(source: Source) -> list[Path]:
         return [path for path in sorted(Path(source.path).expanduser().rglob("*")) if path.is_file()]
     files = [path for part in parse_split(source.split) for path in find_files(source, part.name).files]
     return [*dict.fromkeys(files), *(target for path in files for target in _target_files(source, path))]
+
+
+def split_column_picks_rows(source: Source) -> bool:
+    """Whether a `split` column is consulted, as it is unless the name picks whole files or a dataset's own split."""
+    for part in parse_split(source.split):
+        if part.name is None or source.source.startswith(generated.PREFIX):
+            continue
+        if hub.is_dataset(source):
+            if _picked_in_dataset(hub.load_split(source, part.name), source, part.name):
+                return True
+        elif source.path is None or not find_files(source, part.name).by_split:
+            return True
+    return False
 
 
 def content_hash(source: Source) -> str:
@@ -68,15 +81,17 @@ def _sliced(read: Callable[[], Iterator[Row]], part: Part) -> Iterator[Row]:
 
 def _dataset_part(source: Source, part: Part) -> Iterator[Row]:
     split = hub.load_split(source, part.name)
-
-    def by_column() -> Iterator[Row] | None:
-        rows = hub.dataset_rows(split, source)
-        return by_split_column(rows, part.name, source.source, picked_already=bool(split.name)) if part.name else None
-
-    if by_column():
-        return _sliced(lambda: by_column() or iter(()), part)
+    if spellings := _picked_in_dataset(split, source, part.name):
+        return _sliced(lambda: rows_with(hub.dataset_rows(split, source), spellings), part)
     start, stop = part.bounds(lambda: hub.row_count(split))
     return itertools.islice(hub.dataset_rows(split, source, start), None if stop is None else max(0, stop - start))
+
+
+def _picked_in_dataset(split: hub.Split, source: Source, name: str | None) -> set[str] | None:
+    """Return the values of the `split` column that pick the rows, or None if it picks none."""
+    if name is None or (values := hub.values_of_split_column(split, source)) is None:
+        return None
+    return values_to_pick(values, name, source.source, picked_already=bool(split.name))
 
 
 def _named_rows(source: Source, name: str | None, wanted: Collection[str], likely: Collection[str]) -> Iterator[Row]:
@@ -91,12 +106,14 @@ def _named_rows(source: Source, name: str | None, wanted: Collection[str], likel
     else:
         if source.revision:
             raise SettingError("revision", f"is for a hub dataset, and {source.path} is on this machine")
-        files, picked = find_files(source, name)
-        read = functools.partial(_file_rows, files, source, wanted, likely)
+        found = find_files(source, name)
+        picked = found.by_split
+        read = functools.partial(_file_rows, found.files, source, wanted, likely)
     if name is None or picked:
         return read()
-    if rows := by_split_column(read(), name, source.source, picked_already=False):
-        return rows
+    values = split_values(read())
+    if values and (spellings := values_to_pick(values, name, source.source, picked_already=False)):
+        return rows_with(read(), spellings)
     if source.path and Path(source.path).expanduser().is_dir():
         raise GenexpError(f"{source.path}: unknown split {name!r}. No file has it in its name, or in a `split` column.")
     return read()

@@ -1,12 +1,16 @@
 """`split`, in the syntax of `datasets`: a name, a slice of it, or several of those joined by a plus."""
 
 import itertools
+import logging
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from genexp.core.errors import GenexpError, SettingError, unknown
+from genexp.data.labels import class_names
 from genexp.data.row import Row, matching_columns
+
+log = logging.getLogger(__name__)
 
 _USUAL_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev", "eval"), "validation"
@@ -14,7 +18,6 @@ _USUAL_NAMES = {"train": "train", "training": "train", "test": "test", "testing"
 STANDARD = frozenset(_USUAL_NAMES.values())
 
 _PART = re.compile(r"([^\[\]]*?)\s*(?:\[\s*(-?\d[\d_]*%?)?\s*:\s*(-?\d[\d_]*%?)?\s*\])?")
-_ROWS_TO_JUDGE_BY = 1000
 
 
 class Part(NamedTuple):
@@ -57,33 +60,54 @@ def find_split(name: str, names: Collection[str], source: str) -> str:
     return alike[0]
 
 
-def by_split_column(rows: Iterator[Row], name: str, source: str, *, picked_already: bool) -> Iterator[Row] | None:
-    """The rows whose `split` column has that name. None if there is no such column, or it means something else."""
-    head = list(itertools.islice(rows, 1))
-    if not head or not (columns := matching_columns("split", head[0].values)):
+def values_to_pick(values: Iterable[object], name: str, source: str, *, picked_already: bool) -> set[str] | None:
+    """Return the spellings of a `split` column's values that the name picks, or None if the column picks no rows.
+
+    `picked_already` says that these rows are a dataset's own split of that name.
+    """
+    wanted, seen = standard_name(name), set()
+    for value in values:
+        seen.add(spelling := _spelling(value))
+        if spelling == name.lower() and (len(seen) > 1 or not picked_already):
+            break  # Later rows can't change the answer.
+    alike = {spelling for spelling in seen if standard_name(spelling) == wanted}
+    if picked_already:
+        if not alike or alike == seen:
+            return None  # The column only says where a row once came from.
+        log.warning("%s: of its split %r, only the rows whose `split` column says so too are read.", source, name)
+    if not alike:
+        if wanted not in STANDARD or {standard_name(spelling) for spelling in seen} & {*STANDARD, "restval"}:
+            raise GenexpError(f"{source}: in the column 'split', {unknown('split', name, seen)}")
+        log.warning("%s: its `split` column names no usual split, so `split: %s` reads all its rows.", source, name)
         return None
-    head += itertools.islice(rows, _ROWS_TO_JUDGE_BY)
-    seen, wanted = {standard_name(row.values.get(columns[0])) for row in head}, standard_name(name)
-    is_there = name.lower() in {_spelling(row, columns[0]) for row in head}
-    chosen = _with_value(itertools.chain(head, rows), columns[0], name, source, exactly=is_there)
-    if picked_already:  # then the column may only say where a row once came from
-        return chosen if {wanted} < seen else None
-    return chosen if seen & {*STANDARD, "restval"} or wanted not in STANDARD else None
+    if wanted != "validation":
+        return {name.lower(), *(spelling for spelling, usual in _USUAL_NAMES.items() if usual == wanted)}
+    if name.lower() in alike:
+        return {name.lower()}
+    if len(alike) > 1:  # MMLU has both `dev` and `val`.
+        raise GenexpError(f"{source}: the column 'split' has both {' and '.join(sorted(alike))}. Name one.")
+    return alike
 
 
-def _with_value(rows: Iterator[Row], column: str, name: str, source: str, exactly: bool) -> Iterator[Row]:
-    seen: set[str] = set()
-    taken = name.lower() if exactly else None
-    for row in rows:
-        seen.add(value := _spelling(row, column))
-        if standard_name(value) == standard_name(name):
-            if (taken := taken or value) == value or standard_name(name) != "validation":
-                yield row
-            elif taken != name.lower():
-                raise GenexpError(f"{source}: the column {column!r} has both {taken} and {value}. Pick one by `where`.")
-    if taken is None:
-        raise GenexpError(f"{source}: in the column {column!r}, {unknown('split', name, seen)}")
+def split_values(rows: Iterable[Row]) -> Iterator[object] | None:
+    """Return the cells of the `split` column, or None if the first row has no such column."""
+    rows = iter(rows)
+    first = next(rows, None)
+    if first is None or not matching_columns("split", first.values):
+        return None
+    return map(_split_cell, itertools.chain([first], rows))
 
 
-def _spelling(row: Row, column: str) -> str:
-    return str(row.values.get(column)).strip().lower()
+def rows_with(rows: Iterable[Row], spellings: Collection[str]) -> Iterator[Row]:
+    return (row for row in rows if _spelling(_split_cell(row)) in spellings)
+
+
+def _split_cell(row: Row) -> object:
+    columns = matching_columns("split", row.values)
+    value = row.values[columns[0]] if columns else None
+    names = class_names(value)
+    return names[value] if names and isinstance(value, int) else value
+
+
+def _spelling(value: object) -> str:
+    return str(value).strip().lower()

@@ -76,6 +76,15 @@ def test_an_index_that_cannot_be_checked_is_warned_of(tmp_path, caplog):
     assert "may answer another row" in caplog.text
 
 
+def test_a_cell_that_all_rows_share_does_not_vouch_for_an_index(tmp_path, caplog):
+    saved = [
+        {"index": index, "prompt": f"In law, {row['id']}?", "references": [row["answer"]], "prediction": "a"}
+        for index, row in enumerate(ROWS)
+    ]
+    score(tmp_path, saved, [row | {"topic": "law"} for row in ROWS], shuffle=True)
+    assert "may answer another row" in caplog.text
+
+
 def test_a_limit_does_not_hide_lines_that_are_out_of_step(tmp_path):
     (lines := tmp_path / "lines.txt").write_text("".join(f"{row['answer']}\n" for row in ROWS))
     assert score(tmp_path, [], prediction_path=lines, limit=4)["exact_match"] == 1

@@ -45,12 +45,18 @@ def format_of(path: Path) -> FormatName | None:
     return next((name for name, each in FORMATS.items() if suffix in each.suffixes), None)
 
 
-def read_file(path: Path, options: FileOptions, wanted: Collection[str], likely: Collection[str]) -> Iterator[Row]:
+def format_for(path: Path, options: FileOptions, wanted: Collection[str]) -> FormatName | None:
+    """Return the format that the file is read in, given the columns that the config names."""
     name = options.format or format_of(path)
+    if name == "text" and options.format is None and (options.columns or set(wanted) - {"text"}):
+        return "csv"  # Excel saves tab-separated tables as .txt
+    return name
+
+
+def read_file(path: Path, options: FileOptions, wanted: Collection[str], likely: Collection[str]) -> Iterator[Row]:
+    name = format_for(path, options, wanted)
     if name is None:
         raise GenexpError(f"{path}: can't tell the format from the name. Set `format`: {', '.join(FORMATS)}.")
-    if name == "text" and options.format is None and (options.columns or set(wanted) - {"text"}):
-        name = "csv"  # Excel saves tab-separated tables as .txt
     for option in dataclasses.fields(FileOptions):
         if option.name not in ("format", *FORMATS[name].options) and getattr(options, option.name) != option.default:
             log.warning("`%s` has no effect on %s, which is read as %s.", option.name, path, name)
