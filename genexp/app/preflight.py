@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def preflight(config: RunConfig) -> None:
-    name = config.model.name
-    if config.mode != "score" and name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
+    name, with_model = config.model.name, uses_a_model(config)
+    if with_model and name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
         raise SettingError("model.name", f"{name} is not a folder")
-    if config.mode != "score" and RunFolder(Path(name)).exists():
+    if with_model and RunFolder(Path(name)).exists():
         raise SettingError(
             "model.name", f"{name} is a run folder. Give {Path(name, 'model')}, or one of its checkpoints."
         )
@@ -38,7 +38,7 @@ def preflight(config: RunConfig) -> None:
             continue
         if _is_quick_to_read(evaluator.data):
             with under_key(f"eval.{instance}"):
-                _read_first_row(data_spec(evaluator, with_model=config.mode != "score"))
+                _read_first_row(data_spec(evaluator, with_model=with_model))
         if shared := sum(_shared_rows(part.spec, evaluator.data, instance) for part in parts):
             log.warning(
                 "eval.%s: %d of its rows are training rows, so its scores are not held out. "
@@ -48,6 +48,17 @@ def preflight(config: RunConfig) -> None:
             )
     if "per_device_eval_batch_size" in config.trainer:
         log.warning("trainer.per_device_eval_batch_size has no effect. Each evaluator has its own `batch_size`.")
+
+
+def uses_a_model(config: RunConfig) -> bool:
+    """A preview needs none if all that it has to show is saved predictions, with nothing to put to a model."""
+    if config.mode != "preview" or config.has_training_data or not config.evaluators:
+        return config.mode != "score"
+    for evaluator in config.evaluators.values():
+        spec = evaluator.data
+        if spec.text or spec.prompt or spec.messages or spec.image or not (spec.prediction or spec.prediction_path):
+            return True
+    return False
 
 
 def _is_quick_to_read(spec: DataSpec) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import transformers
 
+from genexp.app.preflight import uses_a_model
+from genexp.app.preview_sources import show_sources, show_sources_of_task
 from genexp.codecs.audit import Audit, warn_of_unused_keys
 from genexp.codecs.chat.sequences import TURN_BY_TURN
 from genexp.codecs.codec import Codec
@@ -31,6 +33,12 @@ _OPEN, _CLOSE = "\u27e6", "\u27e7"
 
 
 def preview(config: RunConfig) -> None:
+    if not uses_a_model(config):
+        for task in make_tasks(config.evaluators, None):
+            console.say(f"\n== eval.{task.name}")
+            show_sources_of_task(task)
+            console.say(f"{len(task.examples):,} examples, with saved predictions.")
+        return
     transformers.utils.logging.set_verbosity_error()
     with under_key("data"):
         labels = labels_in(config) if config.has_training_data else None
@@ -45,6 +53,7 @@ def preview(config: RunConfig) -> None:
         _show(
             f"eval.{task.name}", (part for unit in units for part in encoded_parts(unit.request)), codec, task.examples
         )
+        show_sources_of_task(task)
 
 
 def _show_training(part: MixPart, codec: Codec) -> tuple[int, int]:
@@ -53,6 +62,7 @@ def _show_training(part: MixPart, codec: Codec) -> tuple[int, int]:
         warn_of_unused_keys(spec, codec, part.key)
         audit = Audit(codec, spec)
         size = _show(part.key, training_sequences(spec, codec, audit), codec)
+        show_sources(spec, {})
     if spec.messages:
         console.say(_how_turns_are_trained(audit.findings.rows[TURN_BY_TURN]))
     for warning in audit.findings.warnings(part.key):
