@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from genexp.core.errors import GenexpError
-from genexp.data.conversations import IMAGE_TAG, Message, read_tools, without_padding
-from genexp.data.row import Row, cell, is_blank, matching_columns
+from genexp.data.conversations import IMAGE_TAG, Message, read_conversation, without_padding
+from genexp.data.row import Row, cell, column_key, is_blank, matching_columns
+from genexp.data.tools import defines_tools, listed, read_tools
 
 IMAGE_COLUMNS = ("images", "image", "image_path", "file_name")
+_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction")
 _TAG_ON_ITS_LINE = re.compile(f"{IMAGE_TAG}\n|\n{IMAGE_TAG}$")
 
 
@@ -21,12 +23,52 @@ def usual_cell(row: Row, *names: str) -> Any:
     return next((each for each in cells if not is_blank(each)), None)
 
 
-def usual_tools(row: Row) -> Any:
-    """`functions` is OpenAI's older name, but a column of that name may hold anything."""
-    tools, functions = usual_cell(row, "tools"), usual_cell(row, "functions")
+def usual_tools(row: Row, is_conversation: bool) -> tuple[dict[str, Any], ...] | None:
+    """Return the tools in a column named `tools`, or `functions`, which is OpenAI's older name.
+
+    Only a `tools` column beside a conversation is sure to mean them. The others may hold anything.
+    """
+    tools = usual_cell(row, "tools")
+    if tools is not None and is_conversation:
+        return tools_of(row, tools)
     with suppress(GenexpError):
-        return functions if tools is None and tools_of(row, functions) else tools
+        return tools_of(row, usual_cell(row, "functions") if tools is None else tools)
     return None
+
+
+def usual_system(row: Row) -> str | None:
+    """Return the text in a column named `system`. Anthropic's API also takes it as a list of parts."""
+    system = usual_cell(row, "system")
+    if isinstance(system, list):
+        with suppress(GenexpError):  # a list of anything else is no system prompt, and is remarked on as unused
+            return str(read_conversation([{"role": "system", "content": system}], row.origin).messages[0]["content"])
+    return system if isinstance(system, str) else None
+
+
+def unused_columns(row: Row, messages: Sequence[Message], has_tools: bool) -> list[str]:
+    """Return a remark for each column that has tools or a system prompt which the model doesn't get."""
+    shown_system = messages[0]["content"] if messages[0]["role"] in ("system", "developer") else ""
+    remarks = []
+    for column, value in row.values.items():
+        if is_blank(value):
+            continue
+        if not has_tools and defines_tools(value):
+            remarks.append(
+                f"have tools in the column {column!r}, which the model doesn't get. If it should, set `tools: {column}`"
+            )
+        elif not has_tools and column_key(column) == "tools" and value != "[]":
+            remarks.append(f"have a column {column!r} that is no list of functions, so the model gets no tools")
+        elif column_key(column) in _SYSTEM_COLUMNS:
+            text = usual_system(row) if column_key(column) == "system" else str(value)
+            if text is None or text.strip() not in shown_system:
+                advice = "" if shown_system else f". If it should, set `system: '{{{{ {column} }}}}'`"
+                remarks.append(f"have a system prompt in the column {column!r}, which the model doesn't get{advice}")
+    return remarks
+
+
+def holds_turns(value: Any) -> bool:
+    turns = listed(value)
+    return bool(turns) and all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in turns)
 
 
 def tools_of(row: Row, given: Any) -> tuple[dict[str, Any], ...] | None:

@@ -1,28 +1,35 @@
 """Reading a conversation, however it was saved, into one form.
 
 A message has a `role` and its text as `content`. An assistant's may have `reasoning_content`, `tool_calls` with their
-arguments as objects, and a `weight`. IMAGE_TAG marks the place of each image. Other keys go to the template unchanged.
+arguments as objects, and a `weight`. IMAGE_TAG marks the place of each image. A turn's other keys go to the template
+unchanged. Every key that is not read here is listed as unread: see chat_keys.py.
 """
 
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from genexp.core.errors import GenexpError
+from genexp.data.chat_keys import Keys, UnreadKey, words_of
 from genexp.data.row import is_blank
+from genexp.data.tools import listed, listed_calls, names_of_calls_in, read_call
 
 Message = dict[str, Any]
 IMAGE_TAG = "<image>"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = (
-    dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant")
+    {role: role for role in ("system", "user", "assistant", "tool")}
+    | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant")
     | dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
     | {"human": "user"}
 )
 _CALLING_ROLES = ("function_call", "tool_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_CALL_PARTS = ("tool_use", "tool_call", "function_call")
+_REPLY_PARTS = ("tool_result", "function_call_output")
 _INLINE_REASONING = re.compile(r"(?:\s*<think>)?(.*?)</think>(.*)", re.DOTALL)
 _SHAPE = "`messages` must be a list of objects, each with a `role` and a `content`"
 
@@ -31,46 +38,69 @@ class Read(NamedTuple):
     messages: list[Message]
     image_parts: list[Any]
     """What each image part names or holds. None where it leaves that to a column."""
+    unread_keys: list[UnreadKey]
 
 
-def read_conversation(value: Any, origin: str) -> Read:
-    found = Read([], [])
+@dataclass
+class _Turn:
+    """A turn while it is being read."""
+
+    role: str
+    number: int
+    has_loss: bool
+    text: str = ""
+    reasonings: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    images: list[Any] = field(default_factory=list)
+    given: Message = field(default_factory=dict)
+    """The turn's own keys, in their order, to pass on to the template."""
+    unread: list[UnreadKey] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text.strip() or self.reasonings or self.calls)
+
+    def message(self) -> Message:
+        message = self.given | {"role": self.role}
+        if self.calls:
+            message["tool_calls"] = self.calls
+        message["content"] = self.text
+        if self.reasonings:
+            inline, said = split_reasoning(self.text)
+            if inline is not None and self.text.lstrip().startswith("<think>"):  # or it would be trained twice
+                message["content"] = said
+                if inline.strip() not in ("", *map(str.strip, self.reasonings)):
+                    self.reasonings.append(inline.strip())
+            message["reasoning_content"] = "\n\n".join(dict.fromkeys(self.reasonings))
+        if self.role == "assistant" and not self.has_loss:
+            message["weight"] = 0
+        return message
+
+
+def read_conversation(value: Any, origin: str, is_prompt: bool = False) -> Read:
+    """With `is_prompt`, an assistant's turn carries loss only if it has a flag that says so."""
+    turns: list[_Turn] = []
+    number = 0
     try:
-        turns = json.loads(value) if isinstance(value, str) else value
-        for turn in turns:
-            found.messages.append(_message(turn, found.image_parts))
+        for number, given in enumerate(json.loads(value) if isinstance(value, str) else value, 1):
+            for turn in _read_turn(given, number, is_prompt):
+                if turns and _goes_on_with_calls(turns[-1], turn):
+                    _join(turns[-1], turn)
+                else:
+                    turns.append(turn)
     except GenexpError as error:
-        raise GenexpError(f"{origin}: in turn {len(found.messages) + 1}, {error}") from None
+        raise GenexpError(f"{origin}: in turn {number}, {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise GenexpError(f"{origin}: {_SHAPE}") from None
-    if not found.messages:
+    if not turns:
         raise GenexpError(f"{origin}: {_SHAPE}")
-    return found
-
-
-def read_tools(value: Any, origin: str) -> tuple[dict[str, Any], ...] | None:
-    """In the layout that chat templates expect, which wraps each function."""
-    try:
-        tools = _listed(json.loads(value) if isinstance(value, str) and value.strip() else value)
-        wrapped = [each if "function" in each else {"type": "function", "function": each} for each in tools]
-        if all(isinstance(each["function"]["name"], str) for each in wrapped):
-            return tuple(wrapped) or None
-    except (ValueError, TypeError, KeyError, RecursionError):
-        pass
-    raise GenexpError(f"{origin}: `tools` must be a list of functions, each with a `name`, or that as JSON text")
-
-
-def read_calls(value: Any) -> list[dict[str, Any]]:
-    """Tool calls as objects or JSON text, with or without the `function` around each."""
-    calls = []
-    for call in _listed(_parsed(value, "the tool call")):
-        function = call.get("function") or call
-        arguments = _parsed(function.get("arguments", function.get("parameters")) or {}, "a tool call's `arguments`")
-        if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
-            raise GenexpError("a tool call needs a `name`, and `arguments` that are an object")
-        identity = {"id": call["id"]} if call.get("id") else {}
-        calls.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
-    return calls
+    _match_replies_to_calls(turns)
+    conversation = Read([], [], [])
+    for position, turn in enumerate(turns):
+        conversation.messages.append(turn.message())
+        conversation.image_parts.extend(turn.images)
+        conversation.unread_keys.extend(key._replace(position=position) for key in turn.unread)
+    return conversation
 
 
 def split_reasoning(content: str) -> tuple[str | None, str]:
@@ -90,63 +120,172 @@ def without_padding(value: Any) -> Any:
     return [without_padding(each) for each in value] if isinstance(value, list) else value
 
 
-def _message(turn: Mapping[str, Any], image_parts: list[Any]) -> Message:
-    renamed = {"from": "role", "value": "content"} if turn.get("from") else {}
-    message = {renamed.get(key, key): each for key, each in turn.items() if each is not None}
-    role = message["role"].strip().lower()
-    message["role"] = _ROLES.get(role, role if role in ("system", "user", "assistant", "tool") else message["role"])
-    if role in _CALLING_ROLES:
-        reasoning, calls = split_reasoning(text) if isinstance(text := message.pop("content"), str) else (None, text)
-        message |= {"tool_calls": calls, "reasoning_content": reasoning}
-    if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
-        message["tool_calls"] = read_calls(calls)
-    reasonings = [str(each) for key in REASONING_KEYS if not is_blank(each := message.pop(key, None))]
+def _read_turn(given: Mapping[str, Any], number: int, is_prompt: bool) -> list[_Turn]:
+    """Return the turn. It becomes several where its content holds tools' replies, which are turns of their own."""
+    if not given.get("role") and given.get("type") in (*_CALL_PARTS, *_REPLY_PARTS):
+        # OpenAI's Responses API lists calls and replies between the turns.
+        given = {"role": "assistant" if given["type"] in _CALL_PARTS else "tool", "content": [given]}
+    renamed = {"from": "role", "value": "content"} if given.get("from") else {}
+    given = {renamed.get(name, name): value for name, value in given.items() if value is not None}
+    keys = Keys(given)
+    spelled_role = keys.take("role")
+    role = spelled_role.strip().lower()
+    if given.get("type") == "message":
+        keys.take("type")
+    turn = _Turn(_ROLES.get(role, spelled_role), number, has_loss=False)
+    turn.has_loss = _has_loss(keys, turn.role, is_prompt)
 
-    content = message.get("content", "") if calls or reasonings else message["content"]
-    if message["role"] == "tool" and not isinstance(content, str) and not _is_parts(content):
+    content, calls = keys.take("content"), keys.take("tool_calls", "function_call")
+    if role in _CALLING_ROLES and not calls:
+        reasoning, calls = split_reasoning(content) if isinstance(content, str) else (None, content)
+        turn.reasonings += [reasoning] if reasoning and reasoning.strip() else []
+        content = None
+    for call in listed_calls(calls) if not is_blank(calls) else ():
+        _add_call(turn, call)
+    turn.reasonings += [str(text) for name in REASONING_KEYS if not is_blank(text := keys.take(name))]
+    if content is None and turn.is_empty and not (turn.role == "assistant" and keys.unread("turn")):
+        raise GenexpError(f"there is no `content`, only {list(given)}. {_SHAPE}")
+    turns = _with_content(turn, "" if content is None else content)
+
+    respelled = ("tool_calls", *REASONING_KEYS, *(() if "function_call" in keys.left else ("function_call",)))
+    for piece in turns:
+        if piece.role == turn.role:
+            piece.given = {name: value for name, value in given.items() if name not in respelled} | piece.given
+    for key in keys.unread("turn", number, _keys_with_an_answer(turns[-1], keys)):
+        # OpenAI's format gives `weight` a meaning on an assistant's turn alone, so elsewhere it asks for nothing.
+        turns[-1].unread.append(key._replace(changes=None) if key.name == "weight" else key)
+    return turns
+
+
+def _has_loss(keys: Keys, role: str, is_prompt: bool) -> bool:
+    if keys.left.get("weight", 1) not in (0, 1):
+        raise GenexpError(f"`weight` is {keys.left['weight']!r}. It can be 0, for no loss, or 1.")
+    if role != "assistant":
+        keys.take_loss_flags(allowed=[False])  # a flag that asks for loss here can't be followed, and stays unread
+        return False
+    said = keys.take_loss_flags()
+    if len(said) > 1:
+        raise GenexpError("one flag gives the turn loss and another takes it away. Keep only `weight`.")
+    return said.pop() if said else not is_prompt
+
+
+def _keys_with_an_answer(turn: _Turn, keys: Keys) -> list[str]:
+    """Return the unread keys that hold something the assistant wrote: other calls, or the text of an empty turn."""
+    if turn.role != "assistant":
+        return []
+    called = {call["function"]["name"] for call in turn.calls}
+    names = []
+    for name, value in keys.left.items():
+        is_written = isinstance(value, str | list | Mapping)
+        named_as_calls = bool(words_of(name) & {"call", "calls"}) and not words_of(name) & {"id", "ids"}
+        if names_of_calls_in(value) - called or (is_written and (turn.is_empty or (named_as_calls and not called))):
+            names.append(name)
+    return names
+
+
+def _with_content(turn: _Turn, content: Any) -> list[_Turn]:
+    if turn.role == "tool" and not isinstance(content, str) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False)
-    elif isinstance(content, list | Mapping):
-        content = "".join(_part(each, image_parts, reasonings) for each in _listed(content))
-    message["content"] = str(content)
-    if reasonings:
-        message["reasoning_content"] = "\n\n".join(dict.fromkeys(reasonings))
-    if message.get("weight", 1) not in (0, 1):
-        raise GenexpError(f"`weight` is {message['weight']!r}. It can be 0, for no loss, or 1.")
-    return message
+    if not isinstance(content, list | Mapping):
+        turn.text = str(content)
+        return [turn]
+    turns = [turn]
+    for part in listed(content):
+        if isinstance(part, Mapping) and part.get("type") in _REPLY_PARTS:
+            turns += [_read_reply(part, turn.number), _Turn(turn.role, turn.number, turn.has_loss)]
+        else:
+            _add_part(turns[-1], part)
+    if len(turns) == 1:
+        return turns
+    # The replies stand at the odd places, and what surrounds them may be nothing.
+    return [piece for place, piece in enumerate(turns) if place % 2 or not piece.is_empty]
 
 
 def _is_parts(content: Any) -> bool:
-    kinds = (*_TEXT_PARTS, *_IMAGE_PARTS)
+    kinds = (*_TEXT_PARTS, *_IMAGE_PARTS, *_REPLY_PARTS)
     return isinstance(content, list) and any(
-        isinstance(each, Mapping) and each.get("type") in kinds for each in content
+        isinstance(part, Mapping) and part.get("type") in kinds for part in content
     )
 
 
-def _part(part: Any, image_parts: list[Any], reasonings: list[str]) -> str:
+def _add_part(turn: _Turn, part: Any) -> None:
     if isinstance(part, str):
-        return part
-    kind = part.get("type") or "text"
+        turn.text += part
+        return
+    keys = Keys(part)
+    kind = keys.take("type") or "text"
+    if kind in _CALL_PARTS:
+        if turn.role != "assistant":
+            raise GenexpError(f"a content part has the type {kind!r}, and only an assistant calls tools")
+        _add_call(turn, part)
+        return
     if kind in _IMAGE_PARTS:
-        source = next(filter(None, map(part.get, ("image", "image_url", "url", "path", "value"))), None)
-        image_parts.append(source.get("url") or source if isinstance(source, Mapping) else source)
-        return IMAGE_TAG
-    if kind not in (*_TEXT_PARTS, *REASONING_KEYS):
-        raise GenexpError(f"a content part has the type {kind!r}. genexp reads text, reasoning and images.")
-    text = next((each for each in map(part.get, ("text", "value", "content", kind)) if isinstance(each, str)), None)
-    if text is None:
-        raise GenexpError(f"a content part of the type {kind!r} has no `text`, only {list(part)}")
-    if kind in REASONING_KEYS:
-        reasonings.append(text)
-        return ""
-    return text
+        source = keys.take("image", "image_url", "url", "path", "value") or None
+        turn.images.append(source.get("url") or source if isinstance(source, Mapping) else source)
+        turn.text += IMAGE_TAG
+    elif kind in (*_TEXT_PARTS, *REASONING_KEYS):
+        text = keys.take("text", "value", "content", kind)
+        if not isinstance(text, str):
+            raise GenexpError(f"a content part of the type {kind!r} has no `text`, only {list(part)}")
+        if kind in REASONING_KEYS:
+            turn.reasonings.append(text)
+        else:
+            turn.text += text
+    else:
+        raise GenexpError(
+            f"a content part has the type {kind!r}. genexp reads text, reasoning, images, `tool_use` and `tool_result`."
+        )
+    keys.take_loss_flags(allowed=[turn.has_loss])  # loss is on a whole turn or on none of it
+    with_calls = [name for name, value in keys.left.items() if turn.role == "assistant" and names_of_calls_in(value)]
+    turn.unread += keys.unread("content part", turn.number, with_calls)
 
 
-def _parsed(value: Any, what: str) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise GenexpError(f"{what} is not valid JSON: {error}") from None
+def _add_call(turn: _Turn, given: Mapping[str, Any]) -> None:
+    call, keys = read_call(given)
+    keys.take_loss_flags(allowed=[turn.has_loss])
+    turn.calls.append(call)
+    turn.unread += keys.unread("tool call", turn.number)
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if is_blank(value) else [value]
+def _read_reply(part: Mapping[str, Any], number: int) -> _Turn:
+    keys = Keys(part)
+    kind, content = keys.take("type"), keys.take("content", "output")
+    call_id = keys.take("tool_use_id", "tool_call_id", "call_id")
+    if part.get("is_error") is False:
+        keys.take("is_error")
+    if content is None and any(key.name != "is_error" for key in keys.unread("content part")):
+        raise GenexpError(f"a content part of the type {kind!r} has no `content`, only {list(part)}")
+    (reply,) = _with_content(_Turn("tool", number, has_loss=False), "" if content is None else content)
+    reply.unread += keys.unread("content part", number)
+    if call_id:
+        reply.given["tool_call_id"] = call_id
+        reply.unread.append(UnreadKey("turn", "tool_call_id", number))
+    return reply
+
+
+def _goes_on_with_calls(earlier: _Turn, later: _Turn) -> bool:
+    """Many logs give each call a turn of its own. With no reply in between, the assistant wrote them in one go."""
+    return earlier.role == later.role == "assistant" and bool(later.calls) and earlier.has_loss == later.has_loss
+
+
+def _join(earlier: _Turn, later: _Turn) -> None:
+    inline, said = split_reasoning(later.text)
+    earlier.text = "\n\n".join(filter(None, (earlier.text, said)))
+    earlier.reasonings += later.reasonings + ([inline.strip()] if inline and inline.strip() else [])
+    earlier.calls += later.calls
+    earlier.images += later.images
+    earlier.given |= later.given
+    earlier.unread += later.unread
+
+
+def _match_replies_to_calls(turns: list[_Turn]) -> None:
+    """A reply's `tool_call_id` and `name` count as read unless they tell it apart from the call in its place."""
+    waiting: list[dict[str, Any]] = []
+    for turn in turns:
+        if turn.role != "tool":
+            waiting = list(turn.calls)
+            continue
+        call = waiting.pop(0) if waiting else {"function": {}}
+        implied = {"tool_call_id": call.get("id"), "name": call["function"].get("name")}
+        agreeing = [name for name, value in implied.items() if value in (None, turn.given.get(name))]
+        turn.unread = [key for key in turn.unread if key.place != "turn" or key.name not in agreeing]

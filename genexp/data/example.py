@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from genexp.data.chat_keys import UnreadKey
 from genexp.data.conversations import Message
 from genexp.data.spec import DataSpec
 
@@ -33,6 +34,10 @@ class Example:
     prediction: Any = None
     questions: tuple[str, ...] = field(default=(), repr=False)
     """What the row itself asks, with no shots or instruction: as rendered, and as its bare cells."""
+    unread_keys: tuple[UnreadKey, ...] = field(default=(), repr=False)
+    """The keys in its turns, calls and tools that genexp itself has no use for."""
+    remarks: tuple[str, ...] = field(default=(), repr=False)
+    """What else was not read as it was written, as in "12 rows <remark>"."""
     context: Any = field(default=None, repr=False)
     """Whatever the evaluator's `prepare` attached."""
 

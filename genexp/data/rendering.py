@@ -13,13 +13,14 @@ from typing import Any
 
 from genexp.core.errors import GenexpError
 from genexp.data import chat_rows
-from genexp.data.conversations import IMAGE_TAG, Message, read_conversation, split_reasoning, without_padding
+from genexp.data.conversations import IMAGE_TAG, Read, read_conversation, split_reasoning, without_padding
 from genexp.data.example import Example
 from genexp.data.fields import Field
 from genexp.data.images import image_path
-from genexp.data.row import Row, cell, is_blank, matching_columns
+from genexp.data.row import Row, cell, column_key, is_blank, matching_columns
 from genexp.data.sources import read_rows
 from genexp.data.spec import DataSpec
+from genexp.data.tools import defines_tools, listed, unread_tool_keys
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,10 @@ _MAY_BE_LISTS = ("target", "choices", "label", "prediction")
 _QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
 _LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
 _LIST_ADVICE = "Set `list_cells` to true to read its items, or to false to read it as text."
+_TURNS_IN_A_ROW = (
+    "have two assistant turns in a row. They stay separate turns, and only a conversation's last turn is its reference"
+)
+_REPLACED = "end with an assistant's turn, which `target` replaces"
 
 
 class EmptyFieldError(GenexpError):
@@ -63,6 +68,7 @@ class Renderer:
         self.input_columns = sorted({name for each in inputs for name in each.columns})
         self._question_columns = self.columns_of("text", "text_pair", "prompt")
         self.columns = self.input_columns + (self._fields["prediction"].columns if "prediction" in self._fields else [])
+        self._named_columns = set(map(column_key, self.columns))
 
     def columns_of(self, *keys: str) -> list[str]:
         return [name for key in keys if key in self._fields for name in self._fields[key].columns]
@@ -78,6 +84,8 @@ class Renderer:
         text, text_pair, prompt = (
             _text(values[key], key, origin) if key in values else None for key in ("text", "text_pair", "prompt")
         )
+        if "messages" in values and chat_rows.holds_turns(values.get("target")):  # TRL's `prompt` and `completion`
+            values["completion"] = values.pop("target")
         references = _texts(values["target"], "target", origin) if "target" in values else ()
         questions = self._questions(row, text, text_pair, prompt)
         if lead := prefix + (spec.instruction or ""):
@@ -91,13 +99,10 @@ class Renderer:
             "images": [each for each in (image if isinstance(image, list | tuple) else [image]) if not is_blank(each)],
         }
         if "messages" in values:
-            fields = self._conversation(row, values, lead, fields["images"])
+            fields |= self._conversation(row, values, lead, fields["images"], fields["references"])
         elif spec.chat:
-            question = {"role": "user", "content": prompt or text or ""}
-            fields |= self._chat(row, values, [question], [], fields["images"])
-            if len(fields["references"]) == 1 and "</think>" in fields["references"][0]:
-                answer = {"role": "assistant", "content": fields["references"][0]}
-                fields |= {"answer": answer, "references": (split_reasoning(answer["content"])[1],)}
+            question = Read([{"role": "user", "content": prompt or text or ""}], [], [])
+            fields |= self._chat(row, values, question, fields["images"]) | _answer_of(fields["references"])
         fields.setdefault("questions", questions)
         images = [image_path(each, row, spec.image_root) for each in fields.pop("images")]
         return Example(
@@ -132,45 +137,68 @@ class Renderer:
         bare = "\0".join(str(each) for each in cells if not is_blank(each))
         return (rendered, bare) if bare and bare != rendered else (rendered,)
 
-    def _conversation(self, row: Row, values: Mapping[str, Any], lead: str, images: list[Any]) -> dict[str, Any]:
-        given = without_padding(values["messages"]) if row.columnar else values["messages"]
-        messages, parts = read_conversation(given, row.origin)
+    def _conversation(
+        self, row: Row, values: Mapping[str, Any], lead: str, images: list[Any], targets: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """The example's fields. With `targets` the conversation is the prompt, and otherwise it ends in the answer."""
+        conversation = _read_messages(row, values)
+        messages = conversation.messages
         for message in messages:
             _text(message["content"], "content", row.origin)
         if "image" not in values and any(IMAGE_TAG in message["content"] for message in messages):
-            usual = chat_rows.usual_cell(row, *chat_rows.IMAGE_COLUMNS[: None if parts else 2])
-            images = [] if usual is None else usual if isinstance(usual, list) else [usual]
-        fields = self._chat(row, values, messages, parts, images)
+            usual = chat_rows.usual_cell(row, *chat_rows.IMAGE_COLUMNS[: None if conversation.image_parts else 2])
+            images = listed(usual)
+        fields = self._chat(row, values, conversation, images)
         fields["questions"] = ("".join(message["content"] for message in messages if message["role"] == "user"),)
         chat_rows.first_question(messages)["content"] = lead + chat_rows.first_question(messages)["content"]
-        *earlier, last = fields["messages"]
+        if any(one["role"] == following["role"] == "assistant" for one, following in itertools.pairwise(messages)):
+            fields["remarks"] += (_TURNS_IN_A_ROW,)
+        *earlier, last = messages
         if last["role"] != "assistant":
-            return fields
+            return fields | _answer_of(targets)
         if not earlier:
             raise EmptyFieldError(row.origin, "the prompt in messages")
+        fields["messages"] = tuple(earlier)
         reference = split_reasoning(last["content"])[1]
+        if targets == (reference,) and "tool_calls" not in last:
+            return fields | {"answer": last | {"weight": 1}}
+        if targets:
+            unread = tuple(key for key in fields["unread_keys"] if key.place == "tool" or key.position < len(earlier))
+            return fields | _answer_of(targets) | {"remarks": (*fields["remarks"], _REPLACED), "unread_keys": unread}
         if not reference.strip() and "tool_calls" not in last:
-            raise EmptyFieldError(row.origin, "the last turn of messages")
-        return fields | {"messages": tuple(earlier), "answer": last, "references": (reference,)}
+            advice = None
+            for key in fields["unread_keys"]:
+                if key.changes == "target" and key.position == len(earlier):
+                    advice = f"If its key `{key.name}` holds the answer, move that to `content` or `tool_calls`."
+            raise EmptyFieldError(row.origin, "the last turn of messages", advice)
+        return fields | {"answer": last, "references": (reference,)}
 
-    def _chat(
-        self, row: Row, values: Mapping[str, Any], messages: list[Message], parts: list[Any], images: list[Any]
-    ) -> dict[str, Any]:
-        spec = self.spec
-        if images := chat_rows.placed_images(messages, parts, images, row.origin):
+    def _chat(self, row: Row, values: Mapping[str, Any], conversation: Read, images: list[Any]) -> dict[str, Any]:
+        spec, messages, unread = self.spec, conversation.messages, conversation.unread_keys
+        if images := chat_rows.placed_images(messages, conversation.image_parts, images, row.origin):
             chat_rows.without_leading_tags(messages, len(images))
-        in_row = chat_rows.usual_cell(row, "system") if spec.messages and not spec.system else None
-        system = values.get("system", in_row if isinstance(in_row, str) else spec.system)
+        # A column that the config has given another job is not looked at a second time.
+        others = {name: value for name, value in row.values.items() if column_key(name) not in self._named_columns}
+        unnamed = row._replace(values=others)
+        system = values.get("system", chat_rows.usual_system(unnamed) if spec.system is None else spec.system)
         if not is_blank(system) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": _text(system, "system", row.origin)})
-        tools = values["tools"] if "tools" in values else chat_rows.usual_tools(row) if spec.messages else None
+            unread = [key._replace(position=key.position + 1) for key in unread]
+        if "tools" in values:
+            tools = chat_rows.tools_of(row, values["tools"])
+        else:
+            tools = chat_rows.usual_tools(unnamed, is_conversation=bool(spec.messages))
+        if spec.system is not None:  # the config has said what the system prompt is
+            unnamed = row._replace(values={name: value for name, value in others.items() if defines_tools(value)})
         own = values.get("template_args") or chat_rows.usual_cell(row, "chat_template_kwargs")
         fixed = spec.template_args if isinstance(spec.template_args, dict) else {}
         return {
             "messages": tuple(messages),
             "images": images,
-            "tools": chat_rows.tools_of(row, tools),
+            "tools": tools,
             "template_args": chat_rows.arguments_of(row, own) | fixed,
+            "unread_keys": (*unread, *unread_tool_keys(tools or ())),
+            "remarks": tuple(chat_rows.unused_columns(unnamed, messages, has_tools=bool(tools or spec.tools))),
         }
 
     def with_prediction(self, example: Example, saved: Row) -> Example:
@@ -218,6 +246,27 @@ class Renderer:
                 log.warning("%s", problem)
                 self._warned_of_lists = True
         return text
+
+
+def _read_messages(row: Row, values: Mapping[str, Any]) -> Read:
+    """Read `messages`, and after them the turns that `target` holds, if it holds turns."""
+    clean = without_padding if row.columnar else lambda value: value
+    is_prompt = "target" in values or "completion" in values
+    conversation = read_conversation(clean(values["messages"]), row.origin, is_prompt)
+    if "completion" in values:
+        completion = read_conversation(listed(clean(values["completion"])), f"{row.origin}, `target`")
+        for key in completion.unread_keys:
+            conversation.unread_keys.append(key._replace(position=key.position + len(conversation.messages)))
+        conversation.messages.extend(completion.messages)
+        conversation.image_parts.extend(completion.image_parts)
+    return conversation
+
+
+def _answer_of(targets: tuple[str, ...]) -> dict[str, Any]:
+    """A chat target's reasoning is trained, and is no part of the reference."""
+    if len(targets) != 1 or "</think>" not in targets[0]:
+        return {}
+    return {"answer": {"role": "assistant", "content": targets[0]}, "references": (split_reasoning(targets[0])[1],)}
 
 
 def _text(value: Any, key: str, origin: str) -> str:

@@ -107,8 +107,8 @@ class Fields(Settings):
 
     def check(self) -> None:
         super().check()
-        if self.messages and (self.prompt or self.target):
-            raise SettingError("messages", "give either messages, or prompt and target")
+        if self.messages and self.prompt:
+            raise SettingError("messages", "give either messages or prompt, not both")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,9 @@ class ToolCalls(GenerationEvaluator):
     metrics = {name: Metric(mean_of=name) for name in _SCORES} | {"truncated": Metric(None, mean_of="truncated")}
 
     def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
-        return {**super().usual_columns(with_model), **({} if self.data.target else {"messages": ("messages",)})}
+        needs_a_prompt = with_model and not (self.data.prompt or self.data.text)
+        conversation = {"messages": ("messages",)} if needs_a_prompt or not self.data.target else {}
+        return {**super().usual_columns(with_model), **conversation}
 
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
         examples = [with_reference_calls(with_reference_calls(each, codec)) for each in examples]  # or as plain JSON

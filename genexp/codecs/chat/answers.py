@@ -4,62 +4,53 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Hashable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from genexp.codecs.chat.calls import PROBE_CALLS, Found, Syntax, Tools, learn_syntax
+from genexp.codecs.chat.fixed_text import FixedText, probe_conversations, without_empty_answer
 from genexp.codecs.chat.marks import Reasoning
-from genexp.codecs.chat.template import probe
-from genexp.codecs.chat.turns import ChatTemplate
+from genexp.codecs.chat.template import ANSWER, REASONING, REPLY, TAG, VALUE, Conversation, probe
+from genexp.codecs.chat.turns import ChatTemplate, conversation_of
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer
-from genexp.data.conversations import read_calls
+from genexp.data.conversations import Message, reasoning_of
+from genexp.data.tools import read_calls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from genexp.data.example import Example
+
+LOSES_WORDS = (
+    "have a reference with tool calls whose words can't be read back as the chat template writes them. "
+    "The calls are scored rightly, and the words are not"
+)
+
+
+class _Taught(NamedTuple):
+    """What training teaches a model to write for a turn, up to the token at which generation stops."""
+
+    written: str
+    in_reasoning: bool
 
 
 class AnswerReader:
     def __init__(self, chat: ChatTemplate, tokenizer: PreTrainedTokenizerBase) -> None:
         self._chat, self._tokenizer = chat, tokenizer
+        self._round_trips: dict[Hashable, tuple[str, ...]] = {}
 
     def read(self, written: str, in_reasoning: bool, tools: Tools | None, is_whole: bool) -> Answer:
         """`written` has its special tokens. Calls are looked for only where the conversation has `tools`."""
-        marks = self._chat.reasoning
-        written = written.removeprefix(self._header)  # after a tool's reply, some templates leave it to the model
-        reasoning, text = marks.split(written, in_reasoning)
-        if reasoning is None:
-            reasoning, text = Reasoning(known=True).split(written)  # as a reference is split
-        shown = self._without_special_tokens(reasoning or "").strip()
-        # A text that is cut off may hold only the start of a mark.
-        marks_to_come = (
-            (marks.open, marks.before_answer) if marks.known and not (is_whole and (text or "").strip()) else ()
-        )
-        if text is None or (written and any(each.startswith(text.strip()) for each in filter(None, marks_to_come))):
-            return Answer("", shown, unfinished=text is None)
-        found = Found(text, [], False) if tools is None else self.calls(text, tools)
-        text = found.text.rstrip() if found.text != text else text
-        if marks.before_answer:
-            _, opened, after = text.partition(marks.before_answer)
-            text = after if opened else "" if found.calls or found.malformed else text
-        if (ending := self._chat.endings.after_answer) and ending in text:
-            text = text.partition(ending)[0].rstrip()
-        return Answer(self._without_special_tokens(text), shown, tuple(found.calls), malformed=found.malformed)
-
-    @functools.cached_property
-    def _header(self) -> str:
-        asking = self._chat.template.after_question(probe().up_to(1), prompt=True)
-        return asking.rpartition(self._chat.end_of_turn)[2].lstrip() if self._chat.end_of_turn else ""
-
-    @functools.cached_property
-    def _syntax(self) -> Syntax:
-        def written(count: int) -> str:
-            with suppress(GenexpError):
-                turn = self._chat.last_turn(probe(tool_calls=PROBE_CALLS[:count]))
-                return self._chat.reasoning.split(turn.written, self._chat.reasoning.is_open(turn.context))[1] or ""
-            return ""
-
-        return learn_syntax(written(1), written(2), self._chat.reasoning.before_answer)
+        answer = self._taken_apart(written, in_reasoning, tools, is_whole)
+        has_calls = bool(answer.tool_calls or answer.malformed)
+        fixed = self._fixed_text[has_calls]
+        if answer.tool_calls:
+            fixed = fixed.for_function(answer.tool_calls[0]["name"])
+        text = fixed.removed_from(answer.text, is_whole)
+        return answer._replace(text=self._without_special_tokens(text.rstrip() if has_calls else text))
 
     def calls(self, text: str, tools: Tools) -> Found:
         found = self._syntax.read(text, tools)
@@ -69,6 +60,158 @@ class AnswerReader:
                 if calls := read_calls(message.get("tool_calls")):
                     return Found(message.get("content") or "", [each["function"] for each in calls], False)
         return found
+
+    def fixed_start(self, written: str) -> str:
+        """Return the template's own words at the start of an answer, without the white space that follows them."""
+        starts = [before.rstrip() for before in self._fixed_text[False].before]
+        return max((start for start in starts if written.startswith(start)), key=len, default="")
+
+    def check_round_trip(self, example: Example) -> tuple[str, ...]:
+        """Refuse a template under which an answer of the reference's kind, written as taught, would be misread.
+
+        Returns a note if only the words beside the calls are lost, because the calls can still be scored.
+        """
+        messages, calls = example.messages or (), PROBE_CALLS[: len(example.tool_calls)]
+        answer: Message = {"role": "assistant", "content": ANSWER}
+        if calls:
+            answer |= {"tool_calls": calls, "content": ANSWER if any(map(str.strip, example.references)) else ""}
+        if example.answer and reasoning_of(example.answer).strip():
+            answer["reasoning_content"] = REASONING
+        context = (messages[0]["role"], messages[-1]["role"], len(messages) > 2, bool(example.tools))
+        kind = (*context, repr(example.template_args), repr(answer))
+        if kind not in self._round_trips:
+            self._round_trips[kind] = self._round_trip(conversation_of(example, answer))
+        return self._round_trips[kind]
+
+    def _round_trip(self, conversation: Conversation) -> tuple[str, ...]:
+        taught = self._taught(conversation)
+        if taught is None:  # such a turn is never trained, so there is nothing to compare with
+            return ()
+        answer = conversation.messages[-1]
+        calls = [call["function"] for call in answer.get("tool_calls", ())]
+        read = self.read(*taught, () if calls or conversation.tools else None, is_whole=True)
+        same_words = read.text.strip() == answer["content"]
+        if list(read.tool_calls) == calls and not read.malformed and (same_words or calls):
+            return () if same_words else (LOSES_WORDS,)
+        raise GenexpError(
+            f"{conversation.origin}: genexp can't read the {'tool calls' if calls else 'answer'} back from a turn as "
+            f"the chat template writes it, so a right answer would score 0. A sample turn is {taught.written!r}. "
+            "Set a `model.chat_template` that writes the answer, then any calls as JSON, then one end-of-turn token."
+        )
+
+    def _taken_apart(self, written: str, in_reasoning: bool, tools: Tools | None, is_whole: bool) -> Answer:
+        """Return the answer with the template's fixed text and the special tokens still in its text."""
+        marks = self._chat.reasoning
+        reasoning, text = self._split_reasoning(written, in_reasoning)
+        shown = self._without_special_tokens(reasoning or "").strip()
+        # A text that is cut off may hold only the start of a mark.
+        may_go_on = marks.known and not (is_whole and (text or "").strip())
+        marks_to_come = (marks.open, self._before_reasoning + marks.open, marks.before_answer) if may_go_on else ()
+        starts_a_mark = any(mark and mark.lstrip().startswith((text or "").strip()) for mark in marks_to_come)
+        if text is None or (written and starts_a_mark):
+            return Answer("", shown, unfinished=text is None)
+        found = Found(text, [], False) if tools is None else self.calls(text, tools)
+        if found.calls and self._end_of_calls and self._end_of_calls in text:
+            text = found.text + text.rpartition(self._end_of_calls)[2]
+        else:
+            text = found.text
+        if marks.before_answer:
+            _, opened, after = text.partition(marks.before_answer)
+            is_only_calls = (found.calls or found.malformed) and self._opens_words_beside_calls
+            text = after if opened else "" if is_only_calls else text
+        return Answer(self._without_later_turns(text, is_whole), shown, tuple(found.calls), malformed=found.malformed)
+
+    def _split_reasoning(self, written: str, in_reasoning: bool) -> tuple[str | None, str | None]:
+        marks = self._chat.reasoning
+        written = written.removeprefix(self._header_after_reply)
+        start = self._before_reasoning.strip()
+        if start and written.lstrip().removeprefix(start).lstrip().startswith(marks.open):
+            written = written.lstrip().removeprefix(start)
+        reasoning, text = marks.split(written, in_reasoning)
+        if reasoning is None:
+            return Reasoning(known=True).split(written)  # as a reference is split
+        return reasoning, text
+
+    def _without_later_turns(self, text: str, is_whole: bool) -> str:
+        """Where no token ends a turn, a model may write past the text that does, and make up the next turn."""
+        ending = self._chat.endings.after_answer
+        if self._chat.end_of_turn or not ending or ending not in text:
+            return text
+        if is_whole and text.rstrip().endswith(ending):  # any earlier one is then a part of the answer
+            return text
+        return text.partition(ending)[0] + ending
+
+    def _taught(self, conversation: Conversation) -> _Taught | None:
+        """None if the template can't write the conversation's last turn."""
+        try:
+            turn = self._chat.last_turn(conversation)
+        except GenexpError:
+            return None
+        written, endings = turn.written, self._chat.endings
+        for stop in filter(None, (*endings.written, *endings.of_next_turn, self._tokenizer.eos_token)):
+            written = written.partition(stop)[0]
+        return _Taught(written, self._chat.reasoning.is_open(turn.context))
+
+    @functools.cached_property
+    def _fixed_text(self) -> dict[bool, FixedText]:
+        """The fixed text of answers without calls and with calls. It is what remains around a probe's answer."""
+        fixed = {False: FixedText(), True: FixedText()}
+        for conversation in probe_conversations(self._chat.template):
+            if taught := self._taught(conversation):
+                has_calls = "tool_calls" in conversation.messages[-1]
+                answer = self._taken_apart(*taught, () if has_calls else None, is_whole=True)
+                if has_calls == bool(answer.tool_calls) and REASONING not in answer.text:
+                    fixed[has_calls].learn(answer.text)
+        fixed[False].alone.clear()
+        return fixed
+
+    @functools.cached_property
+    def _before_reasoning(self) -> str:
+        """The fixed text between the generation prompt and the mark that opens the reasoning."""
+        conversation = probe(content=ANSWER, reasoning_content=REASONING)
+        if not self._chat.template.reads("enable_thinking"):
+            conversation = replace(conversation, arguments={})
+        taught = self._taught(conversation)
+        before, opened, _ = (taught.written if taught else "").partition(self._chat.reasoning.open)
+        return before if opened and ANSWER not in before else ""
+
+    @functools.cached_property
+    def _header_after_reply(self) -> str:
+        """The assistant's header, if the template leaves it to the model after a tool's reply."""
+        template, end = self._chat.template, self._chat.end_of_turn
+        header = template.after_question(probe().up_to(1), prompt=True).rpartition(end)[2].lstrip() if end else ""
+        after_reply = template.after_question(probe(REPLY, tool_calls=PROBE_CALLS[:1]), prompt=True)
+        return header if after_reply and not after_reply.endswith(header) else ""
+
+    @functools.cached_property
+    def _opens_words_beside_calls(self) -> bool:
+        """False if the template writes words before a call without the mark that opens an answer."""
+        words = self._after_reasoning(probe(content=ANSWER, tool_calls=PROBE_CALLS[:1]))
+        return ANSWER not in words or self._chat.reasoning.before_answer in words
+
+    @functools.cached_property
+    def _end_of_calls(self) -> str:
+        """The tag that closes the calls, if the template writes an answer's words after them."""
+        calls_alone = self._after_reasoning(probe(tool_calls=PROBE_CALLS[:1]))
+        with_words = self._after_reasoning(probe(content=ANSWER, tool_calls=PROBE_CALLS[:1]))
+        before_words, has_words, _ = with_words.partition(VALUE)[2].partition(ANSWER)
+        tags = [tag for tag in TAG.findall(before_words) if tag in calls_alone]
+        return tags[-1] if has_words and tags else ""
+
+    @functools.cached_property
+    def _syntax(self) -> Syntax:
+        before, _, after = self._after_reasoning(probe(content=ANSWER)).partition(ANSWER)
+        one, two = (self._after_reasoning(probe(tool_calls=PROBE_CALLS[:count])) for count in (1, 2))
+        # The fixed text of an empty answer before the calls would be taken for their opening mark.
+        one, two = (without_empty_answer(written, before, after) for written in (one, two))
+        return learn_syntax(one, two, self._chat.reasoning.before_answer)
+
+    def _after_reasoning(self, conversation: Conversation) -> str:
+        """Return what the template writes for the last turn after its reasoning, or "" if it can't write it."""
+        with suppress(GenexpError):
+            turn = self._chat.last_turn(conversation)
+            return self._split_reasoning(turn.written, self._chat.reasoning.is_open(turn.context))[1] or ""
+        return ""
 
     def _without_special_tokens(self, text: str) -> str:
         return self._special_tokens.sub("", text)

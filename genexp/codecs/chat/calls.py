@@ -85,6 +85,14 @@ class _Named(Syntax):
 
 @dataclass(frozen=True)
 class _Pythonic(_Named):
+    def _calls(self, text: str, start: int, tools: Tools) -> Iterator[tuple[int, Call | None]]:
+        """Prose such as "g(x)" looks like a call. With no marker before it, a call must name a tool or a keyword."""
+        is_marked = bool(self.marker) and self.marker in text
+        names = tuple(f"{tool['function']['name']}(" for tool in tools)
+        for place, found in super()._calls(text, start, tools):
+            if is_marked or text.startswith(names, place) or (found and (found["arguments"] or not tools)):
+                yield place, found
+
     def _arguments(self, text: str, start: int, types: Mapping[str, Any]) -> tuple[Any, int]:
         for end in re.finditer(r"\)", text[start:]):
             with suppress(SyntaxError):

@@ -5,10 +5,11 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from genexp.codecs.chat.template import ANSWER, KEY, NAME, REASONING, VALUE, Template, call, probe
+from genexp.codecs.chat.template import ANSWER, KEY, NAME, REASONING, TAG, VALUE, Template, call, probe
 
 _TAGS = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"), ("[THINK]", "[/THINK]"))
 _CLOSING_TAG = re.compile(r"</[^<>]+>|\[/\w+\]")
+_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 class Reasoning(NamedTuple):
@@ -55,7 +56,14 @@ def find_reasoning(template: Template) -> Reasoning:
     before, _, between = thinking.partition(ANSWER)[0].partition(REASONING)
     if (tag := _CLOSING_TAG.search(between)) and (opening := tag[0].replace("/", "", 1)) in before:
         return Reasoning(opening, tag[0], known=True)
-    header = len(os.path.commonprefix([before, plain, asking]))
+    if before.strip() and between.strip() and "".join(plain.split()) == "".join((before + between).split()):
+        # Every answer gets a block, empty if need be, so the plain answer can't show where the marks start.
+        opening = before.removeprefix(asking).strip() if before.startswith(asking) else ""
+        calling = probe(tool_calls=[call(NAME, {KEY: VALUE})], reasoning_content=REASONING)
+        before_calls = template.after_question(calling).partition(REASONING)[2]
+        closing = _UNFINISHED_TAG.sub("", os.path.commonprefix([between, before_calls])).strip() or between
+        return Reasoning(opening or _marks_in(before)[-1], _marks_in(closing)[0], known=True)
+    header = len(_UNFINISHED_TAG.sub("", os.path.commonprefix([before, plain, asking])))
     before_answer = plain[header:].strip() if header <= len(plain) else ""
     opening, closing = before[header:].strip(), between.strip().removesuffix(before_answer).strip()
     if opening and closing:
@@ -64,8 +72,19 @@ def find_reasoning(template: Template) -> Reasoning:
     return next(known, Reasoning())
 
 
+def _marks_in(text: str) -> list[str]:
+    """Return its tags, and the lines of plain text between them."""
+    return [piece.strip() for piece in re.split(f"({TAG.pattern})|\n", text) if piece and piece.strip()]
+
+
 def find_endings(template: Template, reasoning: Reasoning, tokens: Collection[str]) -> Endings:
     """`tokens` are the tokenizer's added ones."""
+    asking = template.after_question(probe().up_to(1), prompt=True)
+    # A token that stands between an answer's words and its calls closes the words, and not the turn.
+    words_and_call = template.after_question(probe(content=ANSWER, tool_calls=[call(NAME, {KEY: VALUE})]))
+    before_call, named, _ = words_and_call.partition(ANSWER)[2].partition(NAME)
+    closes_words = TAG.match(before_call.lstrip()) if named else None
+    tokens = [token for token in tokens if token in asking or not closes_words or token != closes_words[0]]
 
     def leading(text: str) -> list[str]:
         found = []
@@ -77,6 +96,8 @@ def find_endings(template: Template, reasoning: Reasoning, tokens: Collection[st
     last = template.after_question(probe(content=ANSWER)).rpartition(ANSWER)[2]
     whole = template.after_question(probe({"role": "user", "content": VALUE}, content=ANSWER))
     earlier = whole.partition(ANSWER)[2].partition(VALUE)[0]
+    fixed_text = _text_before_the_ending(last, earlier, asking, tokens)
+    last, earlier = last.removeprefix(fixed_text), earlier.removeprefix(fixed_text)
     calling = probe(tool_calls=[call(NAME, {KEY: VALUE})])
     called = template.after_question(calling).partition(VALUE)[2].rstrip()
 
@@ -92,4 +113,21 @@ def find_endings(template: Template, reasoning: Reasoning, tokens: Collection[st
     of_call = max((each for each in tokens if called.endswith(each)), key=len, default="")
     written = [closers[-1], "" if closers[-1] in called + twice or twice.count(of_call) > 1 else of_call]
     written += [each for each in leading(earlier)[:1] if each not in closers and each not in reasoning.close]
-    return Endings(closers[-1], tuple(filter(None, written)), (), last.partition(closers[-1])[0].strip())
+    after_answer = (fixed_text + last.partition(closers[-1])[0]).strip()
+    return Endings(closers[-1], tuple(filter(None, written)), (), after_answer)
+
+
+def _text_before_the_ending(last: str, earlier: str, asking: str, tokens: Collection[str]) -> str:
+    """Return the fixed text between an answer and the token that ends its turn, or "" if there is no such token.
+
+    `last` follows a conversation's last answer, `earlier` an earlier answer, and `asking` the question in a prompt.
+    """
+    places = sorted((last.index(token), token) for token in tokens if token in last)
+    # The token that ends the user's turn is the likeliest. Tokens before it, such as </answer>, are fixed text.
+    for place, token in places:
+        if asking.lstrip().startswith(token) and token in earlier:
+            return last[:place]
+    for place, token in places:
+        if token in earlier or token not in asking:  # some templates end every text with the generation prompt
+            return last[:place]
+    return ""

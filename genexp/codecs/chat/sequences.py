@@ -37,7 +37,8 @@ class ChatSequences:
             text, _, notes = self._chat.served(conversation)
             return [_Sequence(conversation, self._codec.prompt_ids(example, text), None, notes)]
 
-        return self._fitted(example, conversation_of(example), encode, limit)[0]
+        prompt = self._fitted(example, conversation_of(example), encode, limit)[0]
+        return replace(prompt, notes=prompt.notes + self._codec.answers.check_round_trip(example))
 
     def answered(self, example: Example, answer: Message, limit: int, training: bool) -> list[Encoded]:
         """One sequence if the template keeps earlier turns as they were written, and otherwise as many as it takes."""
@@ -67,6 +68,7 @@ class ChatSequences:
             # Such as an empty reasoning block, which is no part of the choice.
             rest = self._chat.reasoning.split(turn.written, self._chat.reasoning.is_open(turn.context))[1] or ""
             rest = rest.lstrip().removeprefix(marks) if (marks := self._chat.reasoning.before_answer) else rest
+            rest = rest.removeprefix(self._codec.answers.fixed_start(rest))
             turn = Turn(turn.context + turn.written.removesuffix(rest), rest, turn.notes)
             return [self._sequence(example, conversation.up_to(-1), turn, {}, training=False)[0]]
 

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 # Words that no template holds, and that no escaping alters.
 QUESTION, ANSWER, REASONING, NAME, KEY, VALUE = (f"genexp{each}" for each in ("Q", "A", "R", "N", "K", "V"))
-
+REPLY = {"role": "tool", "name": NAME, "tool_call_id": "probe0000", "content": "genexpT"}
+TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
 
 _KEEP_NONE = "{% set messages = turns_as_given %}{{ '' }}"
 
@@ -75,6 +76,8 @@ class Template:
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
         if not self.source:
             raise GenexpError("the data asks for chat, and the model has no chat template. Set `model.chat_template`.")
+        if any(message["role"] == "tool" for message in conversation.messages):
+            conversation = self._with_bare_replies(conversation)
         try:
             return self._render(conversation, prompt, self.dialect)
         except Exception as error:
@@ -82,11 +85,15 @@ class Template:
                 f"{conversation.origin}: the chat template refused the conversation. {describe(error)}"
             ) from None
 
+    def try_render(self, conversation: Conversation, *, prompt: bool = False) -> str:
+        """Return the text, which is empty if the template can't render the conversation."""
+        with suppress(GenexpError):
+            return self.render(conversation, prompt=prompt)
+        return ""
+
     def after_question(self, conversation: Conversation, *, prompt: bool = False) -> str:
         """What a probe's text has after its question. Empty if the template can't render it."""
-        with suppress(GenexpError):
-            return self.render(conversation, prompt=prompt).rpartition(QUESTION)[2]
-        return ""
+        return self.try_render(conversation, prompt=prompt).rpartition(QUESTION)[2]
 
     def reads(self, name: str) -> bool:
         return bool(re.search(rf"\b{re.escape(name)}\b", self.source))
@@ -111,6 +118,36 @@ class Template:
             (each for each in options if VALUE in texts[each]), key=lambda each: f"{{'{KEY}" in texts[each]
         )
         return next(iter(working), options[0])
+
+    @functools.cached_property
+    def _reply_wrappers(self) -> list[tuple[str, str]]:
+        """The pairs of tags that the template puts around a tool's reply, outermost first."""
+        before, after = "", ""
+        for conversation in (probe(REPLY, tool_calls=[call(NAME, {KEY: VALUE})]), probe(REPLY, content=VALUE)):
+            with suppress(Exception):  # a template may refuse tools' replies, or calls
+                text = self._render(conversation, False, self.dialect).rpartition(VALUE)[2]
+                before, _, after = text.partition(REPLY["content"])
+                break
+        openings, closings = TAG.findall(before), TAG.findall(after)
+        mirrored = [(tag, f"{tag[0]}/{tag[1:]}") for tag in openings if f"{tag[0]}/{tag[1:]}" in closings]
+        nearest = list(zip(openings[-1:], closings[:1], strict=False))
+        return mirrored + [pair for pair in nearest if pair[0] not in dict(mirrored)]
+
+    def _with_bare_replies(self, conversation: Conversation) -> Conversation:
+        """Data that was saved after rendering has the template's tags around its replies already."""
+        messages = list(conversation.messages)
+        for position, message in enumerate(messages):
+            for opening, closing in self._reply_wrappers if message["role"] == "tool" else ():
+                reply = messages[position]["content"].strip()
+                if not reply.startswith(opening):
+                    continue
+                if not reply.endswith(closing):
+                    raise GenexpError(
+                        f"{conversation.origin}: a tool's reply starts with {opening}, which the chat template "
+                        f"writes itself, and doesn't end with {closing}. Remove the tags from the reply."
+                    )
+                messages[position] = message | {"content": reply[len(opening) : -len(closing)].strip("\n")}
+        return conversation.having(*messages)
 
     @functools.cached_property
     def _clock(self) -> str:
