@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from genexp.core.wrappers import replaced
 from genexp.models.gathering import compute_device, reshard
 from genexp.models.memory import free_bytes
+from genexp.models.patched_forward import without_autocast_wrapper
 
 
 class WorkingWeights:
@@ -38,8 +39,7 @@ class WorkingWeights:
         """The `streamed` layers have their weights only during their own forward pass."""
         later = {module for layer in streamed for module in layer.modules()}
         with ExitStack() as stack, ExitStack() as one_layer:
-            if "_original_forward" in vars(self._model):  # accelerate's autocast
-                stack.enter_context(replaced(self._model, forward=self._model._original_forward))
+            stack.enter_context(without_autocast_wrapper(self._model))
             self._prepare([each for each in self._model.modules() if each not in later], stack)
             for layer in streamed if self.dtype or self._merged else ():
                 before = layer.register_forward_pre_hook(lambda each, _: self._prepare(list(each.modules()), one_layer))

@@ -16,6 +16,7 @@ from genexp.backends.packed_model import PackedModel, packed
 from genexp.codecs.codec import Inputs
 from genexp.core.requests import IGNORED_LABEL
 from genexp.core.wrappers import base_of, replaced
+from genexp.models.patched_forward import patched_forward
 from genexp.runs.trainer_fields import as_installed
 from genexp.training.recomputing import recomputing
 
@@ -31,7 +32,13 @@ def why_no_shortcut(model: PreTrainedModel, args: TrainingArguments) -> str | No
         return "Trainer's settings change the forward pass or the loss"
     if getattr(base_of(model).config, "output_router_logits", False):
         return "the routers have a loss of their own"
+    if is_patched(model):
+        return "its forward pass is patched"
     return architectures.why_not_packed(model) or architectures.why_not_tiled(model)
+
+
+def is_patched(model: PreTrainedModel) -> bool:
+    return bool(patched_forward(model) or patched_forward(base_of(model)))
 
 
 class Shortcut:

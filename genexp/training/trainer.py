@@ -30,7 +30,7 @@ from genexp.training.arguments import global_batch
 from genexp.training.conductor import Conductor, NothingLeft, RunContext
 from genexp.training.dataset import Collator, TrainingData
 from genexp.training.order import EpochOrder
-from genexp.training.shortcuts import Shortcut, why_no_shortcut
+from genexp.training.shortcuts import Shortcut, is_patched, why_no_shortcut
 from genexp.training.user_parts import UserParts
 
 log = logging.getLogger(__name__)
@@ -105,6 +105,9 @@ class RunTrainer(transformers.Trainer):
         return loader
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self._shortcut and is_patched(self.model):  # a callback may do that at any time
+            log.info("Training runs the model's own forward pass from now on (it was patched).")
+            self._shortcut = None
         with self._shortcut.step() if self._shortcut else nullcontext():
             return super().training_step(*args, **kwargs)
 
@@ -123,9 +126,10 @@ class RunTrainer(transformers.Trainer):
         if return_outputs:  # only the user's own Trainer asks for them, and then does as it likes
             return super().compute_loss(model, inputs, return_outputs=True)
         labels = inputs["labels"]
-        ids: Any = inputs.get("input_ids", labels)
-        self._context.recorder.count(rows=len(labels), tokens=ids.numel())
         labelled = (labels != IGNORED_LABEL).sum()
+        # A model that reads only an image has no mask, and its tokens are its labels.
+        tokens = inputs["attention_mask"].sum() if "attention_mask" in inputs else labelled
+        self._context.recorder.count(rows=len(labels), tokens=int(tokens))
         if self._shortcut:
             loss = self._shortcut.summed_loss(model, inputs, self.accelerator.autocast()) / labelled
         elif own := self._user.loss:
