@@ -33,7 +33,7 @@ def blueprint_of(
     settings = replace(blueprint.settings, chat_date=blueprint.settings.chat_date or run.manifest().get("date"))
     if saved and "added_tokens" not in saved:  # genexp 0.1 never grew the embeddings
         settings = replace(settings, added_tokens=())
-    return replace(blueprint, settings=settings)
+    return replace(blueprint, settings=settings, resumed=checkpoint.path if checkpoint else None)
 
 
 def load_backend(config: RunConfig, blueprint: Blueprint, device: torch.device, training: bool = False) -> LocalBackend:

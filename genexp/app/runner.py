@@ -75,6 +75,7 @@ class Runner:
     def _train(self) -> dict[str, Any]:
         from genexp.training.arguments import training_arguments, watch
         from genexp.training.dataset import prepare_dataset
+        from genexp.training.purpose import for_training
         from genexp.training.sequences import labels_in
 
         with redirect_stdout(sys.stderr):  # importing Trainer prints a line when WANDB_MODE is offline
@@ -103,6 +104,7 @@ class Runner:
             console.say(
                 f"Resuming from step {checkpoint.step}." if checkpoint else "No checkpoint: starting at step 0."
             )
+        blueprint = for_training(blueprint, data, tasks, self._selection.objective)
         backend = load_backend(config, blueprint, self._device, training=True)
         model = backend.model
         context = RunContext(

@@ -24,6 +24,7 @@ from genexp.core.user_code import with_whole_path
 from genexp.data.labels import as_number, label_names
 from genexp.models import tiny, vocabulary
 from genexp.models.checkpoint import INFO_NAME, open_checkpoint
+from genexp.models.decoding import Decoding
 from genexp.models.options import ModelSettings
 
 if TYPE_CHECKING:
@@ -68,6 +69,12 @@ class Blueprint:
     new_head: bool = False
     adapter: Path | None = None
     checkpoint: Path | None = None
+    resumed: Path | None = None
+    """A checkpoint of this very run, whose weights will be loaded. An adapter must have the parts that it had there."""
+    decoding: Decoding | None = None
+    """How the run generates. None outside a training run."""
+    taught_tokens: tuple[int, ...] = ()
+    """The special tokens that carry loss in the training data."""
 
     @functools.cached_property
     def codec(self) -> Codec:
@@ -85,6 +92,10 @@ class Blueprint:
     def embedding_rows(self) -> int:
         """The fewest that will do."""
         return max([self.settings.embedding_rows or 0, *(each + 1 for each in self.new_token_ids)])
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint or an exported adapter keeps of this."""
+        return {"model": self.saved_settings(), "decoding": self.decoding}
 
     def saved_settings(self) -> dict[str, Any]:
         """What rebuilds this model's structure later, from any working folder."""

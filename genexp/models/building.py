@@ -16,14 +16,14 @@ from accelerate import init_empty_weights
 from genexp.core import ranks
 from genexp.core.errors import SettingError, describe, unknown
 from genexp.models import tiny
-from genexp.models.adapters import with_adapter
+from genexp.models.adapters import Unlearned, with_adapter
 from genexp.models.blueprint import Blueprint, missing_package
 from genexp.models.deferred import Deferred, saved_dtype
 from genexp.models.options import FsdpSettings
 from genexp.models.own_model import OwnModel
 from genexp.models.saved_weights import load_weights
 from genexp.models.sharding import shard_model
-from genexp.models.vocabulary import grow_embeddings
+from genexp.models.vocabulary import grow_embeddings, untrained_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -58,10 +58,19 @@ def load_model(
     empty = fsdp.efficient_loading and ranks.rank() > 0
     deferred = Deferred()
     base = _load_deferred(blueprint, deferred) if fsdp.enabled and not empty else None
-    model = with_adapter(base or load_base(blueprint, empty), blueprint, empty)
+    base = base or load_base(blueprint, empty)
+    untrained = _untrained_tokens(base, blueprint) if training else []
+    missing = ranks.from_first(base.missing_weights) if training else []
+    model = with_adapter(base, blueprint, empty, Unlearned(untrained, missing))
     _freeze(model, blueprint.settings.freeze)
     if training and not any(parameter.requires_grad for parameter in model.parameters()):
         raise SettingError("model.freeze", "leaves nothing to train")
+    if untrained and not any(weight.requires_grad for weight in model.get_output_embeddings().parameters()):
+        log.warning(
+            "The model has never learned to write %s, and can't learn it with its output head frozen. "
+            "Add the head to model.lora.modules_to_save, or take it out of model.freeze.",
+            ", ".join(blueprint.codec.tokenizer.convert_ids_to_tokens(untrained)),
+        )
     if training and mixed_dtype:
         for parameter in model.parameters():
             if parameter.requires_grad:  # the optimizer needs full precision
@@ -75,6 +84,21 @@ def load_model(
         load_weights(model, blueprint.checkpoint)
     transformers.set_seed(ranks.from_first(int(torch.randint(2**31, ()))))  # only rank 0 may have drawn weights
     return model.eval()
+
+
+def _untrained_tokens(base: PreTrainedModel, blueprint: Blueprint) -> list[int]:
+    """Every rank calls this, and rank 0 looks: the others may have no weights yet."""
+    has_weights = ranks.rank() == 0 and (blueprint.adapter or not blueprint.checkpoint)
+    return ranks.from_first(untrained_tokens(base, blueprint.taught_tokens) if has_weights else [])
+
+
+def published_generation_config(blueprint: Blueprint) -> transformers.GenerationConfig:
+    """The one that `from_pretrained` gives the base model."""
+    settings = blueprint.settings
+    if settings.name != tiny.NAME:
+        with suppress(OSError):  # many models have no generation config of their own
+            return transformers.GenerationConfig.from_pretrained(settings.name, revision=settings.revision)
+    return transformers.GenerationConfig.from_model_config(blueprint.config)
 
 
 def load_base(blueprint: Blueprint, empty: bool = False) -> PreTrainedModel:
@@ -148,10 +172,13 @@ def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> tuple[PreTra
     except (OSError, ValueError) as error:
         problem = describe(error).splitlines()[0]
         raise SettingError("model.name", f"can't load {settings.name} as a {blueprint.kind} model. {problem}") from None
+    if blueprint.adapter and (blueprint.adapter / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(blueprint.adapter)
     if config.model_type == "vision-encoder-decoder" and model.generation_config.decoder_start_token_id is None:
         model.generation_config.decoder_start_token_id = config.decoder_start_token_id
     if _quantised_with(model.config) in _UNPACKED:
         del model.config.quantization_config  # or the export would claim it
+    model.missing_weights = missing
     return model, not missing
 
 

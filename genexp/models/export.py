@@ -1,11 +1,13 @@
-"""Writing a model so that plain `from_pretrained` loads it."""
+"""Writing a model so that plain `from_pretrained` loads the model that was scored."""
 
 from __future__ import annotations
 
 import copy
+import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,12 +22,15 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from genexp.core import files, ranks
 from genexp.core.errors import GenexpError
-from genexp.core.wrappers import base_of
+from genexp.core.wrappers import base_of, replaced
+from genexp.models.adapter_base import name_the_base, set_dtype
 from genexp.models.blueprint import ADAPTER_INFO_NAME, Blueprint, open_model
 from genexp.models.building import load_base, load_model
 from genexp.models.checkpoint import INFO_NAME, open_checkpoint
+from genexp.models.decoding import assumed_decoding, exported_generation_config
 from genexp.models.gathering import compute_device, reshard
 from genexp.models.memory import return_freed_memory
+from genexp.models.merging import merge_adapter
 from genexp.models.options import FsdpSettings, ModelSettings
 from genexp.models.saved_weights import belongs_to_adapter
 
@@ -34,10 +39,16 @@ if TYPE_CHECKING:
 
 
 _LARGEST_SINGLE_FILE = 1 << 30
+_STAGING = ".export.partial"
 
 
-def export_model(model: PreTrainedModel, blueprint: Blueprint, folder: Path, merged: Path | None = None) -> None:
-    """Every rank calls this, and rank 0 writes. A LoRA model exports its adapter, and to `merged` if it asks to."""
+def export_model(
+    model: PreTrainedModel, blueprint: Blueprint, folder: Path, merged: Path | None = None, in_place: bool = False
+) -> None:
+    """Every rank calls this, and rank 0 writes. A LoRA model exports its adapter, and to `merged` if it asks to.
+
+    With `in_place`, an existing `folder` is filled, and not replaced.
+    """
     has_adapter = base_of(model) is not model
     reshard(model)
     tensors = {
@@ -66,11 +77,9 @@ def export_model(model: PreTrainedModel, blueprint: Blueprint, folder: Path, mer
         for names in parts:
             gathered(names)
     else:
-        with _new_folder(folder) as partial:
+        with _new_folder(folder, in_place) as partial, _decoding_as_the_run(base_of(model), blueprint):
             if has_adapter:
-                model.save_pretrained(
-                    partial, state_dict=gathered(parts[0]), save_embedding_layers=bool(model.resized_weights)
-                )
+                _save_adapter(model, blueprint, gathered(parts[0]), partial, folder)
             elif in_parts:
                 _save_in_parts(model, partial, map(gathered, parts), len(parts))
             else:
@@ -78,9 +87,6 @@ def export_model(model: PreTrainedModel, blueprint: Blueprint, folder: Path, mer
             if not has_adapter:
                 _state_dtype(model, partial, dtype)
             blueprint.processor.save_pretrained(partial)
-            if has_adapter:
-                info = {"format_version": files.FORMAT_VERSION, "model": blueprint.saved_settings()}
-                files.write_json(partial / ADAPTER_INFO_NAME, info)
         if merged and (lora := blueprint.settings.adapter) and lora.merge:
             import peft
 
@@ -95,34 +101,58 @@ def export_model(model: PreTrainedModel, blueprint: Blueprint, folder: Path, mer
 def export_checkpoint(checkpoint: Path, folder: Path, merge: bool, dtype: Any = None) -> None:
     """Also takes an exported adapter, so that it can be merged after the run."""
     if (checkpoint / INFO_NAME).is_file():
-        saved = open_checkpoint(checkpoint).info["model"]
+        record = open_checkpoint(checkpoint).info
     elif (checkpoint / ADAPTER_INFO_NAME).is_file():
-        saved = files.read_versioned(checkpoint / ADAPTER_INFO_NAME)["model"]
+        record = files.read_versioned(checkpoint / ADAPTER_INFO_NAME)
     else:
         raise GenexpError(f"{checkpoint} is not a complete checkpoint. They are in a run's checkpoints folder.")
-    if folder.is_file() or any(folder.glob("*")):
-        raise GenexpError(f"{folder} already exists. Give a new folder.")
+    saved, output = record["model"], Path(os.path.realpath(folder))
+    # An empty folder may be a mount point or somebody's working folder, so it must stay the same folder.
+    in_place = output.is_dir()
+    is_taken = any(path.name != _STAGING for path in output.iterdir()) if in_place else os.path.lexists(output)
+    if is_taken:
+        raise GenexpError(f"{folder} already exists. Give a new or empty folder.")
     transformers.utils.logging.disable_progress_bar()
     blueprint = open_model(
         ModelSettings(
             name=str(checkpoint), dtype=saved["dtype"], export_dtype=dtype, trust_remote_code=saved["trust_remote_code"]
         )
     )
+    blueprint = replace(blueprint, decoding=record.get("decoding"))
     if merge and blueprint.adapter is None:
         raise GenexpError(f"--merge is for LoRA, and {checkpoint} has no adapter")
     model = load_model(blueprint, torch.device("cpu"), FsdpSettings())
     if merge:
-        _write_merged(model, blueprint, folder)
+        _write_merged(model, blueprint, output, in_place)
     else:
-        export_model(model, blueprint, folder)
+        export_model(model, blueprint, output, in_place=in_place)
 
 
-def _write_merged(model: PreTrainedModel, blueprint: Blueprint, folder: Path) -> None:
-    with _new_folder(folder) as partial:
-        dtype = blueprint.settings.export_dtype
-        merged = model.merge_and_unload()
+def _save_adapter(
+    model: PreTrainedModel, blueprint: Blueprint, weights: dict[str, torch.Tensor], partial: Path, folder: Path
+) -> None:
+    base = base_of(model)
+    model.save_pretrained(partial, state_dict=weights, save_embedding_layers=bool(model.resized_weights))
+    if base.can_generate():
+        base.generation_config.save_pretrained(partial)
+    files.write_json(partial / ADAPTER_INFO_NAME, {"format_version": files.FORMAT_VERSION, **blueprint.record()})
+    name_the_base(base, blueprint, partial, folder)
+
+
+def _write_merged(model: PreTrainedModel, blueprint: Blueprint, folder: Path, in_place: bool = False) -> None:
+    merged, dtype = merge_adapter(model), blueprint.settings.export_dtype
+    with _new_folder(folder, in_place) as partial, _decoding_as_the_run(merged, blueprint):
         (merged.to(getattr(torch, dtype)) if dtype else merged).save_pretrained(partial)
         blueprint.processor.save_pretrained(partial)
+
+
+def _decoding_as_the_run(model: PreTrainedModel, blueprint: Blueprint) -> AbstractContextManager[None]:
+    """Give the model the generation config to export, only while it is saved: evaluators may still follow."""
+    if not model.can_generate():
+        return nullcontext()
+    decoding = blueprint.decoding or assumed_decoding(blueprint.codec)
+    config = exported_generation_config(model.generation_config, decoding, blueprint.codec)
+    return replaced(model, generation_config=config)
 
 
 def _on_first_rank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -159,20 +189,35 @@ def _save_in_parts(model: PreTrainedModel, folder: Path, parts: Iterable[dict[st
 def _state_dtype(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
     """`save_pretrained` states the type of the weights in training, and `from_pretrained` would convert to that."""
     config = copy.deepcopy(model.config)
-    for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
-        each.dtype = dtype
+    set_dtype(config, dtype)
     config.save_pretrained(folder)
 
 
 @contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
-    partial = files.partial_folder(folder)
-    files.remove(partial)
+def _new_folder(folder: Path, in_place: bool) -> Iterator[Path]:
+    """Yield a folder to write into. Its files appear in `folder` only when they are complete."""
+    partial = folder / _STAGING if in_place else files.partial_folder(folder)
     try:
+        files.remove(partial)
         partial.mkdir(parents=True)
         yield partial
-        files.publish_folder(folder)
+        _give_weights_the_usual_mode(partial)
+        if in_place:
+            # Nothing loads without its config, so that goes last.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")):
+                path.rename(folder / path.name)
+            partial.rmdir()
+        else:
+            files.publish_folder(folder)
     except (OSError, SafetensorError) as error:
         problem = files.write_error(folder, error)
-        files.remove(partial)
+        shutil.rmtree(partial, ignore_errors=True)
         raise problem from error
+
+
+def _give_weights_the_usual_mode(folder: Path) -> None:
+    """safetensors writes through a temporary file, which only its owner may read."""
+    config = next(folder.glob("*config.json"))
+    for path in folder.rglob("*.safetensors"):
+        if not path.is_symlink() and path.stat().st_mode != config.stat().st_mode:
+            shutil.copymode(config, path)

@@ -1,4 +1,4 @@
-"""Tokens that a run adds, and embeddings that have grown for them."""
+"""Tokens that a run adds or that a model never learned, and their rows in the embeddings."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _EMBEDDING = re.compile(r".*(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.base_layer)?\.weight")
+# A row is untrained if it lies within this share of a typical row's length of zero, of the mean, or of another row.
+_UNTRAINED_DISTANCE = 0.05
+_ROWS_PER_CHUNK = 8192
 
 
 def add_tokens(
@@ -41,6 +44,30 @@ def embedding_layers(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]
     return {name: module for name, module in model.named_modules() if any(module is each for each in layers)}
+
+
+@torch.no_grad()
+def untrained_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> list[int]:
+    """Return those of the tokens that the output head, as it is, can't single out.
+
+    Base models ship chat tokens that pretraining never saw. Their rows are zero, the mean, or all alike, so no hidden
+    state makes one of them the likeliest token.
+    """
+    head = model.get_output_embeddings()
+    if head is None or not token_ids:
+        return []
+    weight, ids = head.weight, torch.tensor(token_ids)
+    rows = weight[ids].float()
+    nearest, total, lengths = rows.norm(dim=1), torch.zeros(weight.shape[1]), []
+    for start in range(0, len(weight), _ROWS_PER_CHUNK):
+        chunk = weight[start : start + _ROWS_PER_CHUNK].float()
+        is_itself = ids[:, None] == torch.arange(start, start + len(chunk))
+        distances = torch.cdist(rows, chunk).masked_fill(is_itself, torch.inf)
+        nearest = torch.minimum(nearest, distances.amin(dim=1))
+        total += chunk.sum(dim=0)
+        lengths.append(chunk.norm(dim=1))
+    nearest = torch.minimum(nearest, (rows - total / len(weight)).norm(dim=1))
+    return list(ids[nearest <= _UNTRAINED_DISTANCE * torch.cat(lengths).median()].tolist())
 
 
 @torch.no_grad()

@@ -13,13 +13,14 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from filelock import FileLock
 
 from genexp.codecs.audit import CUT, SKIPPED, Audit, warn_of_unused_keys
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import files, ranks
 from genexp.core.errors import GenexpError, under_key
-from genexp.core.requests import Encoded
+from genexp.core.requests import IGNORED_LABEL, Encoded
 from genexp.core.version import __version__
 from genexp.data.cache import cache_folder
 from genexp.data.loading import few_shot_source
@@ -47,6 +48,17 @@ class TrainingData:
     key_files: list[Path]
     parts: list[tuple[int, float]]
     """The rows and the weight of each set that is mixed. They lie one after another in `rows`."""
+
+    @property
+    def has_conversations(self) -> bool:
+        return bool(pc.any(self.rows.data.column("chat")).as_py())
+
+    def labelled_tokens(self) -> set[int]:
+        """The ids of the tokens that carry loss in any row."""
+        token_ids: set[int] = set()
+        for chunk in self.rows.data.column("labels").chunks:
+            token_ids.update(pc.unique(chunk.flatten()).to_pylist())
+        return token_ids - {IGNORED_LABEL}
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def write_checkpoint(trainer: Trainer, blueprint: Blueprint, run: RunFolder, pat
             if base_of(model) is not model:
                 model.active_peft_config.save_pretrained(str(partial))
             write_events(partial / "metrics.jsonl", run.events())
-            write_info(partial, info | {"model": blueprint.saved_settings()})
+            write_info(partial, info | blueprint.record())
             files.publish_folder(path)
     except OSError as error:
         problem = files.write_error(path, error)

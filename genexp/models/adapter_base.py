@@ -1,0 +1,121 @@
+"""The base model that an exported adapter names.
+
+PEFT takes the config and the generation config from the base, and never from the adapter's folder. Where the run's
+differ, the adapter gets a base of its own, in `base/`, that links to the original's weights.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import GenerationConfig
+
+from genexp.codecs.kinds import kind_of
+from genexp.core import files
+from genexp.core.wrappers import replaced
+from genexp.models import tiny
+from genexp.models.blueprint import Blueprint
+from genexp.models.building import load_base, published_generation_config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+log = logging.getLogger(__name__)
+
+_BASE_FOLDER = "base"
+_WEIGHTS_AND_CODE = ("model*.safetensors*", "pytorch_model*.bin*", "*.py")
+
+
+def name_the_base(base: PreTrainedModel, blueprint: Blueprint, partial: Path, folder: Path) -> None:
+    """Make the adapter in `partial`, which will become `folder`, name a base that loads as the run's did.
+
+    `base` is the model inside the adapter, with the generation config to export.
+    """
+    settings = blueprint.settings
+    original, name = Path(settings.name), settings.name
+    generation = base.generation_config if base.can_generate() else None
+    has_other_weights = settings.name == tiny.NAME or _has_other_shapes(base, blueprint)
+    differences = _differences(blueprint, generation) + ["shapes of weights"] * has_other_weights
+
+    if not original.is_dir() and settings.name != tiny.NAME:  # a hub id stays, so that the adapter can be published
+        # Whoever calls `generate` is used to giving it a length.
+        differences = [setting for setting in differences if setting not in ("max_length", "max_new_tokens")]
+        if differences:
+            log.warning(
+                "PEFT loads %s as it was published, but the run had other %s. For the run's answers, use the merged "
+                "model (`python -m genexp export --merge`)%s.",
+                name,
+                ", ".join(differences),
+                f", or give `generate` the generation config in {folder}" if generation else "",
+            )
+    elif differences or blueprint.config.dtype != getattr(torch, settings.dtype):
+        name = str(folder.resolve() / _BASE_FOLDER)
+        if has_other_weights:
+            _copy_base(blueprint, generation, partial / _BASE_FOLDER)
+        else:
+            _link_base(blueprint, generation, partial / _BASE_FOLDER)
+    else:
+        name = str(original.resolve())
+
+    path = partial / "adapter_config.json"
+    adapter_config = json.loads(path.read_bytes())
+    files.write_json(path, adapter_config | {"base_model_name_or_path": name, "revision": settings.revision})
+
+
+def _differences(blueprint: Blueprint, generation: GenerationConfig | None) -> list[str]:
+    """Return the names of the settings in which the run differs from the published base."""
+    names = list(blueprint.settings.config)
+    if blueprint.kind == "classifier":
+        names.append("labels")
+    if generation:
+        ours, published = generation.to_dict(), published_generation_config(blueprint).to_dict()
+        for name, value in ours.items():
+            if value != published.get(name) and not name.startswith(("_", "transformers_version")):
+                names.append(name)
+    return names
+
+
+def _has_other_shapes(base: PreTrainedModel, blueprint: Blueprint) -> bool:
+    """Whether PEFT can't make the run's base from the original's weights.
+
+    It does grow the embeddings, but only to the tokenizer's size, and it gives a head's new biases other values.
+    """
+    config = blueprint.config
+    if blueprint.new_head and kind_of(config, config.architectures or []) == "classifier":
+        return True
+    if blueprint.embedding_rows <= (getattr(config.get_text_config(), "vocab_size", None) or 0):
+        return False
+    head = base.get_output_embeddings()
+    has_bias = head is not None and any(name.endswith("bias") for name, _ in head.named_parameters())
+    return has_bias or blueprint.embedding_rows != len(blueprint.codec.tokenizer)
+
+
+def _copy_base(blueprint: Blueprint, generation: GenerationConfig | None, folder: Path) -> None:
+    base = load_base(blueprint)
+    with replaced(base, generation_config=generation):
+        base.save_pretrained(folder)
+
+
+def _link_base(blueprint: Blueprint, generation: GenerationConfig | None, folder: Path) -> None:
+    config = copy.deepcopy(blueprint.config)
+    set_dtype(config, getattr(torch, blueprint.settings.dtype))
+    config.save_pretrained(folder)
+    if generation:
+        generation.save_pretrained(folder)
+    original = Path(blueprint.settings.name).resolve()
+    for pattern in _WEIGHTS_AND_CODE:
+        for path in original.glob(pattern):
+            (folder / path.name).symlink_to(path)
+
+
+def set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    """`from_pretrained` converts the weights to the type that the config, and each of its parts, states."""
+    config.dtype = dtype
+    for name in config.sub_configs:
+        if part := getattr(config, name, None):
+            part.dtype = dtype

@@ -1,0 +1,94 @@
+"""The generation config of an export, under which plain `generate` decodes as the run did."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+from transformers import GenerationConfig
+
+from genexp.codecs.codec import Codec
+
+# What `generate` writes when nothing sets a length.
+_DEFAULT_NEW_TOKENS = 20
+# genexp ignores these in a model's own generation config, and each would change what plain `generate` writes.
+_NOT_GREEDY = (
+    "do_sample temperature top_k top_p top_h min_p typical_p epsilon_cutoff eta_cutoff num_beams num_return_sequences"
+).split()
+_FOR_BEAMS = ("length_penalty", "early_stopping")
+
+
+class Decoding(TypedDict):
+    """How a run generated. Checkpoints and adapters keep it as JSON."""
+
+    end_ids: list[int]
+    """The tokens that ended an answer, beside those that the model's generation config lists."""
+    max_new_tokens: int | None
+    """The most that any evaluator allowed. None if none generated."""
+    options: dict[str, Any]
+    """Arguments of `generate`, such as `repetition_penalty`."""
+
+
+def assumed_decoding(codec: Codec) -> Decoding:
+    """For a model that has no record of its run. One with a chat template stops at the end of its turn."""
+    end_ids = [codec.eos_id]
+    if codec.processor.chat_template or codec.tokenizer.chat_template:
+        endings, added_tokens = codec.chat.endings, codec.tokenizer.get_added_vocab()
+        end_ids += [added_tokens.get(token) for token in (*endings.written, *endings.of_next_turn)]
+    return {
+        "end_ids": [token_id for token_id in end_ids if token_id is not None],
+        "max_new_tokens": None,
+        "options": {},
+    }
+
+
+def exported_generation_config(own: GenerationConfig, decoding: Decoding, codec: Codec) -> GenerationConfig:
+    """Return a copy of the model's `own` config, changed only where it would not give the run's greedy answers."""
+    config = copy.deepcopy(own)
+    if own.do_sample or (own.num_beams or 1) > 1 or not _can_be_saved(own):
+        for name in _NOT_GREEDY:
+            setattr(config, name, None)
+    for name, value in decoding["options"].items():
+        setattr(config, name, value)
+    if (config.num_beams or 1) == 1:
+        for name in _FOR_BEAMS:
+            setattr(config, name, None)
+
+    own_end_ids = _as_list(own.eos_token_id)
+    end_ids = list(dict.fromkeys([*own_end_ids, *decoding["end_ids"]]))
+    if end_ids != own_end_ids:
+        config.eos_token_id = end_ids
+    if decoding["max_new_tokens"]:
+        _make_room(config, decoding["max_new_tokens"], codec)
+    return config
+
+
+def _make_room(config: GenerationConfig, new_tokens: int, codec: Codec) -> None:
+    """Let `generate` write at least as much as the run's evaluators could.
+
+    Their own limit is not exported. It is the budget of one test, and as `max_new_tokens` it would override the
+    `max_length` that tools such as lm-eval pass, and so cut their answers short.
+    """
+    if config.max_new_tokens:
+        config.max_new_tokens = max(config.max_new_tokens, new_tokens)
+    elif config.max_length or new_tokens > _DEFAULT_NEW_TOKENS:
+        if codec.context_length:
+            config.max_length = max(config.max_length or 0, codec.context_length, new_tokens + 1)
+        else:
+            config.max_length, config.max_new_tokens = None, new_tokens
+
+
+def _can_be_saved(config: GenerationConfig) -> bool:
+    """Published models may set a temperature without `do_sample`. transformers loads that, and refuses to save it."""
+    try:
+        config.validate(strict=True)
+    except ValueError:
+        return False
+    return True
+
+
+def _as_list(token_ids: int | Iterable[int] | None) -> list[int]:
+    if token_ids is None:
+        return []
+    return [token_ids] if isinstance(token_ids, int) else list(token_ids)
