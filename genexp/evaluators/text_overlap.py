@@ -1,23 +1,32 @@
 """Overlap with reference texts, for translation and summaries."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from genexp.core.errors import SettingError
 from genexp.core.requests import Generation
 from genexp.data.example import Example
 from genexp.evaluation.base import GenerationEvaluator, Metric, Totals
 from genexp.evaluation.reductions import Sum
-from genexp.metrics import overlap
+from genexp.metrics import overlap, scripts
+
+log = logging.getLogger(__name__)
+
+
+class _Corpus(NamedTuple):
+    tokenizer: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextOverlap(GenerationEvaluator):
-    tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+    tokenize: Literal["13a", "intl", "zh", "char", "none"] | None = None
+    """sacreBLEU's tokenizer. By default the references' script decides."""
     stem: bool = False
 
     needs = (*GenerationEvaluator.needs, "target|messages")
+    scores_depend_on_the_corpus = True
     reduce = dict.fromkeys(("bleu_counts", "chrf_counts", *overlap.ROUGE_TYPES, "truncated"), Sum())
     metrics = {
         "bleu": Metric(),
@@ -34,14 +43,40 @@ class TextOverlap(GenerationEvaluator):
         reason = "end in a tool call with no text, and are left out. `type: tool_calls` scores those"
         return {each.index: reason for each in examples if each.tool_calls and not each.references[0].strip()}
 
+    def prepare(self, examples: Sequence[Example], codec: object) -> Sequence[Example]:
+        references = [reference for example in examples for reference in example.references]
+        tokenizer = self.tokenize or overlap.tokenizer_for(references)
+        if tokenizer in ("13a", "intl"):  # `none` is for text that is split already
+            _warn_of_unsplit_rows(examples, tokenizer)
+        elif not self.tokenize:
+            log.warning("The references have no spaces between words, so BLEU uses `tokenize: %s`.", tokenizer)
+        return [replace(example, context=_Corpus(tokenizer)) for example in examples]
+
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         text, references = prediction.text.strip(), example.references
-        counts = {f"{name}_counts": overlap.counts(metric, text, references) for name, metric in self._corpus.items()}
-        return {**counts, **overlap.rouge(text, references, self.stem), "truncated": prediction.truncated}
+        # A subclass may have a `prepare` of its own.
+        tokenizer = example.context.tokenizer if isinstance(example.context, _Corpus) else self.tokenize or "13a"
+        return {
+            "bleu_counts": overlap.counts(overlap.sacrebleu_metric("bleu", tokenizer), text, references),
+            "chrf_counts": overlap.counts(overlap.sacrebleu_metric("chrf"), text, references),
+            **overlap.rouge(text, references, self.stem),
+            "truncated": prediction.truncated,
+        }
 
     def compute(self, totals: Totals) -> Mapping[str, float]:
-        return {name: overlap.corpus_score(metric, totals[f"{name}_counts"]) for name, metric in self._corpus.items()}
+        return {
+            "bleu": overlap.corpus_score(overlap.sacrebleu_metric("bleu"), totals["bleu_counts"]),
+            "chrf": overlap.corpus_score(overlap.sacrebleu_metric("chrf"), totals["chrf_counts"]),
+        }
 
-    @property
-    def _corpus(self) -> dict[str, Any]:
-        return {"bleu": overlap.sacrebleu_metric("bleu", self.tokenize), "chrf": overlap.sacrebleu_metric("chrf")}
+
+def _warn_of_unsplit_rows(examples: Sequence[Example], tokenizer: str) -> None:
+    unsplit = [example for example in examples if any(map(scripts.lacks_spaces, example.references))]
+    if unsplit:
+        log.warning(
+            "%d rows, such as %s, have no spaces between words, so BLEU's tokenizer %r takes a clause for one word. "
+            "Set `tokenize` to `zh` or `char`, or `group_by` the language.",
+            len(unsplit),
+            unsplit[0].origin,
+            tokenizer,
+        )

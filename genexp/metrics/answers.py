@@ -3,6 +3,7 @@
 import math
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
@@ -10,14 +11,17 @@ from typing import Literal, TypeVar
 
 import regex
 
+from genexp.metrics.scripts import with_spaces
+
 Normalization = Literal["lowercase", "punctuation", "articles", "whitespace", "squad", "numeric", "math"]
 T = TypeVar("T")
 
 EXTRACT_SECONDS = 3
 
 # A pattern that takes digits and commas also takes the comma that follows the number.
-_NUMBER = re.compile(r"([-+]?)[$€£]?((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)\s?%?[.,;:]*")
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_NUMBER = re.compile(r"([-+]?)[$€£]?((?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?)\s?%?[.,;:]*")
+_PUNCTUATION = regex.compile(rf"[\p{{P}}{regex.escape(string.punctuation)}]")
+_ARTICLE = regex.compile(r"\b(a|an|the)\b")
 
 
 def extract(text: str, pattern: str, which: Literal["first", "last"]) -> str | None:
@@ -30,15 +34,15 @@ def extract(text: str, pattern: str, which: Literal["first", "last"]) -> str | N
 
 
 def normalize(text: str, steps: Iterable[Normalization]) -> str:
-    text = text.strip()
+    text = unicodedata.normalize("NFC", text).strip()  # an accent can be typed in two ways that look the same
     for step in steps:
         text = _STEPS[step](text).strip()
     return text
 
 
 def token_f1(prediction: str, reference: str) -> float:
-    """SQuAD's F1 over words."""
-    predicted, expected = prediction.split(), reference.split()
+    """SQuAD's F1 over words. In a script without spaces, each character is a word."""
+    predicted, expected = with_spaces(prediction).split(), with_spaces(reference).split()
     if not predicted or not expected:
         return float(predicted == expected)
     return 2 * (Counter(predicted) & Counter(expected)).total() / (len(predicted) + len(expected))
@@ -69,10 +73,21 @@ def _canonical_number(text: str) -> str:
     return f"-{digits}" if match[1] == "-" and digits != "0" else digits
 
 
+def _without_punctuation(text: str) -> str:
+    """Punctuation that is the whole answer, such as `+`, stays. Otherwise an empty answer would match it."""
+    return _PUNCTUATION.sub("", text).strip() or text
+
+
+def _without_articles(text: str) -> str:
+    """An article that is the whole answer, such as the choice `A`, stays."""
+    rest = _ARTICLE.sub(" ", text)
+    return rest if _PUNCTUATION.sub("", rest).strip() else text
+
+
 _STEPS: dict[str, Callable[[str], str]] = {
     "lowercase": str.lower,
-    "punctuation": lambda text: text.translate(_NO_PUNCTUATION),
-    "articles": lambda text: re.sub(r"\b(a|an|the)\b", " ", text),
+    "punctuation": _without_punctuation,
+    "articles": _without_articles,
     "whitespace": lambda text: " ".join(text.split()),
     "squad": lambda text: normalize(text, ("lowercase", "punctuation", "articles", "whitespace")),
     "numeric": _canonical_number,

@@ -10,14 +10,9 @@ from typing import Any, Literal
 
 import regex
 
-ROUGE_TYPES = {"rouge1": "rouge1", "rouge2": "rouge2", "rouge_l": "rougeL"}
+from genexp.metrics import scripts
 
-# A word in any script but Latin, or one character of a script that has no spaces between its words.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_OTHER_LETTER = r"[[\p{L}\p{Nd}]--[\p{Latin}\p{Common}]]"
-_OTHER_WORD = regex.compile(
-    rf"([{_OTHER_LETTER}&&[{_UNSPACED}]]\p{{M}}*|(?:[{_OTHER_LETTER}--[{_UNSPACED}]]\p{{M}}*)+)", regex.VERSION1
-)
+ROUGE_TYPES = {"rouge1": "rouge1", "rouge2": "rouge2", "rouge_l": "rougeL"}
 
 
 @functools.cache
@@ -25,6 +20,17 @@ def sacrebleu_metric(name: Literal["bleu", "chrf"], tokenize: str = "13a") -> An
     from sacrebleu.metrics import BLEU, CHRF
 
     return BLEU(tokenize=tokenize) if name == "bleu" else CHRF()
+
+
+def tokenizer_for(references: Sequence[str]) -> str:
+    """The name of sacreBLEU's tokenizer for this text. Its default, 13a, takes a clause without spaces for one word."""
+    corpus = "\n".join(references)
+    if not scripts.lacks_spaces(corpus):
+        return "13a"
+    characters = "".join(scripts.unspaced_characters(corpus))
+    # Japanese has Han characters too, but a third or more of it is kana, which `zh` doesn't split.
+    is_chinese = len(regex.findall(r"\p{Han}", characters)) > 0.9 * len(characters)
+    return "zh" if is_chinese else "char"
 
 
 def counts(metric: Any, prediction: str, references: Sequence[str]) -> list[int]:
@@ -45,17 +51,17 @@ def rouge(prediction: str, references: Sequence[str], stem: bool) -> dict[str, f
 def _rouge_scorer(stem: bool) -> Any:
     from rouge_score import rouge_scorer, tokenizers
 
-    latin = tokenizers.DefaultTokenizer(stem)
+    ascii_tokenizer = tokenizers.DefaultTokenizer(stem)
 
     class AnyScript:
-        """rouge-score's own tokenizer drops all but Latin letters and digits."""
+        """rouge-score's own tokenizer drops all but ASCII letters and digits, so it splits a word at each accent."""
 
         def tokenize(self, text: str) -> list[str]:
-            parts = _OTHER_WORD.split(text)  # every second one is a match
-            return [
-                token
-                for position, part in enumerate(parts)
-                for token in ([unicodedata.normalize("NFC", part).casefold()] if position % 2 else latin.tokenize(part))
-            ]
+            if text.isascii():
+                return list(ascii_tokenizer.tokenize(text))
+            tokens = []
+            for word in scripts.words(unicodedata.normalize("NFC", text.casefold())):
+                tokens += ascii_tokenizer.tokenize(word) if word.isascii() else [word]
+            return tokens
 
     return rouge_scorer.RougeScorer(list(ROUGE_TYPES.values()), tokenizer=AnyScript())

@@ -1,9 +1,14 @@
 """Penn Treebank tokenising as the COCO toolkit applies it: lower case, with punctuation dropped."""
 
-import re
+import unicodedata
+
+import regex
+
+from genexp.metrics.scripts import with_spaces
 
 _ABBREVIATIONS = "mr|mrs|ms|dr|prof|st|ave|blvd|rd|mt|jr|sr|inc|co|corp|ltd|bros|vs|etc|ft|dept"
-_TOKEN = re.compile(
+# In the regex package, unlike in re, \w takes the vowel signs and accents of a word too.
+_TOKEN = regex.compile(
     rf"""
       (?:[a-z]\.){{2,}}(?!\w)                  # t.v.
     | (?:{_ABBREVIATIONS})\.(?!\w)
@@ -17,15 +22,18 @@ _TOKEN = re.compile(
     | [?!]{{2,}}
     | [^\w\s]
     """,
-    re.VERBOSE,
+    regex.VERBOSE,
 )
 _PLAIN_FORMS = str.maketrans(
     {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": "-", "\u2014": " - "}
 )
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
-_DROPPED = frozenset(".,?!:;-'\"`\u2026")
+_DROPPED = frozenset(
+    ".,?!:;-'\"`\u2026\u3001\u3002\uff0c\uff01\uff1f\uff1a\uff1b\u0964"
+)  # also the Chinese and Hindi stops
 
 
 def tokenize(caption: str) -> list[str]:
+    caption = with_spaces(unicodedata.normalize("NFC", caption))
     tokens = _TOKEN.findall(caption.lower().translate(_PLAIN_FORMS))
     return [_BRACKETS.get(token, token) for token in tokens if token not in _DROPPED]
