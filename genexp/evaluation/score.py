@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any
 
 from genexp.core import heartbeat
@@ -10,12 +11,15 @@ from genexp.core.errors import GenexpError
 from genexp.data.conversations import Message
 from genexp.data.example import Example
 from genexp.evaluation.base import Sample, Scores
+from genexp.evaluation.turns import AsksServer, own_turn
 
 
 def score_all(
     evaluator: Scores, pairs: Sequence[tuple[Example, Any]], advance: Callable[[float], None]
 ) -> Iterator[Sample]:
-    with ThreadPoolExecutor(threads := evaluator.scoring_threads()) as pool:
+    """Every rank must call this, also with no pairs, since ranks that share a server may have to take turns."""
+    turn = own_turn(evaluator.server) if isinstance(evaluator, AsksServer) else nullcontext()
+    with turn, ThreadPoolExecutor(threads := evaluator.scoring_threads()) as pool:
         for sample in (pool.map if threads > 1 else map)(lambda pair: score(evaluator, *pair), pairs):
             advance(1)
             yield sample

@@ -8,17 +8,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from genexp.backends.protocol import Model
-from genexp.core.errors import SettingError
-from genexp.core.requests import Encoded, Generation
+from genexp.core import secrets
+from genexp.core.errors import GenexpError, SettingError
+from genexp.core.requests import Generation
 from genexp.data.example import Example
 from genexp.data.fields import Field
 from genexp.data.row import Row
 from genexp.evaluation.base import GenerationEvaluator, Metric, Samples, Totals
 from genexp.evaluation.reductions import Sum
 from genexp.evaluation.score import question_text
-from genexp.evaluators.judge_client import JudgeClient, Refused, Unreachable
-from genexp.metrics.verdicts import read_verdict
+from genexp.evaluation.turns import AsksServer, own_share, own_turn
+from genexp.evaluators.judge_client import ChatClient, Refused, Unreachable
+from genexp.metrics.verdicts import Verdict, read_verdict
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
@@ -33,7 +34,7 @@ _INSTRUCTIONS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Judge(GenerationEvaluator):
+class Judge(GenerationEvaluator, AsksServer):
     base_url: str
     model: str
     rubric: str
@@ -63,23 +64,26 @@ class Judge(GenerationEvaluator):
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
         for example in examples:
             self._messages(example, "")  # a rubric that fails does so now
-        self._client.check()
+        with own_turn(self.server):
+            try:
+                self.server.check()
+            except GenexpError as error:
+                message = f"the judge at {self.base_url} doesn't answer. {error}"
+                raise SettingError("base_url", secrets.scrub(message)) from None
         return examples
 
-    def predict(self, model: Model, requests: Sequence[Encoded]) -> Sequence[Generation]:
-        self._client.outage = None  # each evaluation tries afresh
-        return super().predict(model, requests)
-
     def scoring_threads(self) -> int:
-        from genexp.core import ranks
-
-        return max(1, self.concurrency // ranks.world_size())
+        return own_share(self.concurrency)
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
+        def verdict_in(reply: str) -> Verdict:
+            return read_verdict(reply, prediction.text, (self.scale[0], self.scale[1]))
+
         score, failed = None, False
+        messages = self._messages(example, prediction.text)
         try:
-            reply = self._client.ask(self._messages(example, prediction.text))
-            score, reason = read_verdict(reply, prediction.text, (self.scale[0], self.scale[1]))
+            reply = self.server.ask(messages, is_usable=lambda reply: verdict_in(reply).score is not None)
+            score, reason = verdict_in(reply)
         except (Refused, Unreachable) as error:
             reason, failed = str(error), isinstance(error, Unreachable)
         counts = {
@@ -123,7 +127,15 @@ class Judge(GenerationEvaluator):
         return Field("rubric", self.rubric)
 
     @functools.cached_property
-    def _client(self) -> JudgeClient:
+    def server(self) -> ChatClient:
         request = {"model": self.model, "temperature": 0} | self.request
         given = {name: value for name, value in request.items() if value is not None}
-        return JudgeClient(self.base_url, self.api_key, self.timeout, self.retries, given)
+        return ChatClient(
+            self.base_url,
+            given,
+            api_key=self.api_key,
+            concurrency=self.concurrency,
+            timeout=self.timeout,
+            retries=self.retries,
+            cache_name="judge",
+        )

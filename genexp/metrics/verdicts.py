@@ -1,33 +1,106 @@
-"""Reading a judge's verdict."""
+"""Reading a judge's verdict. A reply that leaves any doubt has no score, which is counted and shown."""
 
 import json
 import re
-from contextlib import suppress
+from typing import NamedTuple
 
-# With what it is out of. The start of a range, as in 1-5, is the scale and no score.
-_NUMBER = r"(-?\d++(?:\.\d+)?+)(?!(?:-|\u2013| to )\d)(?:\s*(?:/|out of)\s*(\d+))?"
-_STATED = re.compile(rf"""(?:\b(?:score|rating)["'*\s]*(?:[:=]|is\b|of\b)["'*\s]*|\[\[){_NUMBER}""", re.IGNORECASE)
+# A number with a decimal point or a decimal comma, and what it is out of.
+_DIGITS = r"\d++(?:\.\d++|,\d\d?+(?!\d))?+"
+_SCORE = rf"(?P<score>-?{_DIGITS})(?P<percent> ?%)?+(?:\** ?(?:/|out of) ?(?P<out_of>{_DIGITS}))?+"
+# A number that goes on, as in "4-5", "4 or 5", "4 1/2" and "4e2", is no score.
+_WHOLE = r"(?![.,:]\d|(?:[-\u2013~]| ?[/+] ?| | or | to )\d| [-\u2013] \d++\s*+(?:[.,]|$)|\w)"
+# Nor is one that its sentence goes on to talk about, as in "5 would need more steps".
+_NO_VERB_FOLLOWS = r"(?![*\"']*+ (?:would|could|should|is|means|needs|requires|if|out)\b)"
+_CLAUSE_ENDS = (
+    r"(?:(?=[*\"']*+ (?:because|since|as|for|due|given|based|with|and|but|overall|points?|stars?|on)\b)"
+    r"|(?![*\"']*+ (?-i:[a-z])))"
+)
+_MARKUP = r"[\"'*_`\s]{0,20}+"
+_FLAGS = re.IGNORECASE | re.MULTILINE
+
+_BARE = re.compile(rf"\**{_SCORE}\**\.?")
+_LABELLED = re.compile(rf"(?:\b(?:score|rating){_MARKUP}[:=]{_MARKUP}|\[\[){_SCORE}{_WHOLE}{_NO_VERB_FOLLOWS}", _FLAGS)
+_IN_WORDS = re.compile(rf"\b(?:score|rating){_MARKUP}(?:is|of)\b:?{_MARKUP}{_SCORE}{_WHOLE}{_CLAUSE_ENDS}", _FLAGS)
+_AWARDED = re.compile(
+    rf"\bI(?:'d| would| will)? (?:give|rate|award|assign)\b[a-z ]{{1,30}}+\**{_SCORE}{_WHOLE}{_CLAUSE_ENDS}", _FLAGS
+)
+# After one of these in its clause, a score is one that the answer doesn't get.
+_NOT_AWARDED = re.compile(
+    r"(?:\b(?:not|no|never|cannot|if|unless|than|short|below|above|for an?|to (?:get|earn|reach|achieve)"
+    r"|max(?:imum)?|min(?:imum)?|perfect|full|top|best|highest|lowest|possible)|n['\u2019]t)\b[^.,;:!?\n]*\Z",
+    re.IGNORECASE,
+)
+_LONGEST_CLAUSE = 200
 
 
-def read_verdict(reply: str, judged: str, scale: tuple[float, float]) -> tuple[float | None, str]:
-    """The score, unless it is missing, off the scale or given two ways; and the reason.
+class Verdict(NamedTuple):
+    score: float | None
+    reason: str
+
+
+def read_verdict(reply: str, judged: str, scale: tuple[float, float]) -> Verdict:
+    """The score is None if it is missing, off the scale or given two ways.
 
     A score inside a quotation of the answer under judgement is that answer's, not the judge's.
     """
     reply = reply.rpartition("</think>")[2].strip()
     if reply.startswith("<think>"):  # cut off before its verdict
-        return None, reply
-    with suppress(ValueError, TypeError, KeyError):
-        verdict = json.loads(reply.removeprefix("```json").strip("`"))
-        if reply != judged.strip() and not isinstance(verdict["score"], bool):
-            return _on_scale({float(verdict["score"])}, scale), str(verdict.get("reason") or "")
-    own = reply.replace(judged.strip(), "") if _STATED.search(judged) else reply
-    bare = re.fullmatch(rf"{_NUMBER}\.?", own)
-    stated = [bare.groups()] if bare else _STATED.findall(own)
-    if any(most and float(most) != scale[1] for _, most in stated):
-        return None, reply
-    return _on_scale({float(score) for score, _ in stated}, scale), reply
+        return Verdict(None, reply)
+    if reply != judged.strip() and (verdict := _from_json(reply, scale)):
+        return verdict
+    if bare := _BARE.fullmatch(reply):
+        return Verdict(_on_scale(bare, scale), reply)
+    answer_states_a_score = any(pattern.search(judged) for pattern in (_LABELLED, _IN_WORDS, _AWARDED))
+    own_words = reply.replace(judged.strip(), "") if answer_states_a_score else reply
+    return Verdict(_from_prose(own_words, scale), reply)
 
 
-def _on_scale(scores: set[float], scale: tuple[float, float]) -> float | None:
-    return scores.pop() if len(scores) == 1 and scale[0] <= min(scores) <= scale[1] else None
+def _from_json(reply: str, scale: tuple[float, float]) -> Verdict | None:
+    """None unless the reply is an object with a `score`. Nothing in its `reason` then counts as a score."""
+    try:
+        # As floats, numbers of any length can be read.
+        fields = json.loads(reply.removeprefix("```json").strip("`"), parse_int=float)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(fields, dict) or "score" not in fields:
+        return None
+    reason = fields.get("reason") or ""
+    reason = reason.encode(errors="replace").decode() if isinstance(reason, str) else reply
+    score = fields["score"]
+    if isinstance(score, float):
+        return Verdict(score if scale[0] <= score <= scale[1] else None, reason)
+    written = _BARE.fullmatch(score.strip()) if isinstance(score, str) else None
+    return Verdict(_on_scale(written, scale) if written else None, reason)
+
+
+def _from_prose(text: str, scale: tuple[float, float]) -> float | None:
+    labelled, in_words = _statements(_LABELLED, text), _statements(_IN_WORDS, text)
+    scores = {_on_scale(statement, scale) for statement in (*labelled, *in_words, *_statements(_AWARDED, text))}
+    if len(scores) != 1 or not (labelled or in_words):
+        return None
+    if not labelled:
+        # Without a label, as in "a score of 4", any other number on the scale may be the real verdict.
+        for number in re.finditer(_SCORE, text):
+            if (other := _on_scale(number, scale)) is not None:
+                scores.add(other)
+    return scores.pop() if len(scores) == 1 else None
+
+
+def _statements(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    statements = []
+    for match in pattern.finditer(text):
+        # A label has only its own word before it, as in "Maximum score: 5".
+        before = text[max(0, match.start() - _LONGEST_CLAUSE) : match.start()]
+        if pattern is _LABELLED:
+            before = before.rstrip(" ").rpartition(" ")[2]
+        if not _NOT_AWARDED.search(before):
+            statements.append(match)
+    return statements
+
+
+def _on_scale(match: re.Match[str], scale: tuple[float, float]) -> float | None:
+    out_of = "100" if match["percent"] else match["out_of"]
+    if out_of and float(out_of.replace(",", ".")) != scale[1]:
+        return None
+    score = float(match["score"].replace(",", "."))
+    return score if scale[0] <= score <= scale[1] else None

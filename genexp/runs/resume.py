@@ -25,7 +25,8 @@ _FREE = re.compile(
     | model\.(wrap|attention|lora\.merge|export_dtype|fast_training)
     | (eval\.[^.]+\.)?data\.(mix\.\d+\.)?(fewshot\.)?(path|target_path|prediction_path|image_root)
     | eval\.[^.]+\.data\.(format|encoding|delimiter|quoted|sheet|sample_by|on_empty)
-    | eval\.[^.]+\.(batch_size|every|bootstrap|_target_|keep_columns|include_path|concurrency|timeout|retries)
+    | eval\.[^.]+\.(batch_size|every|bootstrap|_target_|keep_columns|include_path)
+    | eval\.[^.]+\.(base_url|api_key|concurrency|timeout|retries)
     | trainer\.( max_steps | num_train_epochs | per_device_train_batch_size | gradient_accumulation_steps
                | (logging|save|eval|ddp|hub|log)_.* | report_to | run_name | disable_tqdm
                | dataloader_(?!drop_last).* | (activation|gradient)_checkpointing.* )""",
