@@ -88,7 +88,8 @@ def estimate(evaluator: Summarises, rows: Samples) -> Estimate:
         return Estimate(values, {})
     for name, metric in evaluator.metrics.items():
         if metric.mean_of and metric.better and metric.interval:
-            values[f"{name}_stderr"] = standard_error([row[metric.mean_of] for row in rows])
+            # The evaluator's own metric of this name wins.
+            values.setdefault(f"{name}_stderr", standard_error([row[metric.mean_of] for row in rows]))
     return Estimate(values, bootstrap(evaluator, rows, evaluator.bootstrap) if evaluator.bootstrap else {})
 
 

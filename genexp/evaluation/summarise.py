@@ -1,5 +1,6 @@
 """Step 3: from scored rows to metrics, intervals and tables. It needs neither ranks nor a model."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,8 @@ import numpy as np
 
 from genexp.evaluation.base import Estimate, Metric, Samples, Summarises, Table
 from genexp.evaluation.statistics import estimate, interval, totals_of
+
+log = logging.getLogger(__name__)
 
 
 class Summary(NamedTuple):
@@ -33,12 +36,18 @@ def summarise(evaluator: Summarises, samples: Samples, grouped: bool = False) ->
     if has_unseen := 0 < len(unseen) < len(samples):
         estimates["unseen/"] = _counted(evaluator, unseen)
 
+    # Where one of the evaluator's own metrics has a name that is derived here, it wins.
     metrics, resampled = dict[str, float](), {}
     for prefix, (values, draws) in estimates.items():
-        metrics |= {prefix + name: value for name, value in values.items()}
-        for name, each in draws.items():
-            resampled[prefix + name] = each
-            metrics[f"{prefix}{name}_ci_low"], metrics[f"{prefix}{name}_ci_high"] = interval(each)
+        for name, value in values.items():
+            metrics.setdefault(prefix + name, value)
+        for name, resamples in draws.items():
+            if prefix and prefix + name in estimates[""].values:
+                continue
+            resampled[prefix + name] = resamples
+            low, high = f"{name}_ci_low", f"{name}_ci_high"
+            if low not in values and high not in values:
+                metrics[prefix + low], metrics[prefix + high] = interval(resamples)
     declared = {
         name: each for name, each in with_subsets(evaluator.metrics, groups, has_unseen).items() if name in metrics
     }
@@ -48,14 +57,17 @@ def summarise(evaluator: Summarises, samples: Samples, grouped: bool = False) ->
 def with_subsets(metrics: Mapping[str, Metric], groups: Iterable[str], unseen: bool) -> dict[str, Metric]:
     prefixes = [f"by/{name}/" for name in sorted(groups)]
     prefixes = ["macro/"] * bool(prefixes) + ["unseen/"] * unseen + prefixes
-    return {
-        **metrics,
-        **{prefix + name: replace(each, mean_of=None) for prefix in prefixes for name, each in metrics.items()},
-    }
+    declared = dict(metrics)
+    for prefix in prefixes:
+        for name, metric in metrics.items():
+            declared.setdefault(prefix + name, replace(metric, mean_of=None))
+    return declared
 
 
 def _counted(evaluator: Summarises, rows: Samples) -> Estimate:
     values, resampled = estimate(evaluator, rows)
+    if values.get("n", len(rows)) != len(rows):
+        log.warning("%s's metric 'n' gives way to the number of rows. Give it another name.", type(evaluator).__name__)
     return Estimate(values | {"n": len(rows)}, resampled)
 
 

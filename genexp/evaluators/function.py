@@ -17,7 +17,8 @@ from genexp.evaluation.reductions import Reduction, Sum
 
 Better = Literal["higher", "lower"] | None
 _TAKEN = frozenset(
-    "index id prompt prediction predictions references reasoning image group truncated n seconds too_long".split()
+    "index id prompt prediction predictions references reasoning image group truncated n seconds too_long "
+    "seen_in_training within_group".split()
 )
 
 

@@ -45,6 +45,20 @@ def test_a_faulty_function_is_named_with_its_row(function, message):
         scored(function)
 
 
+@pytest.mark.parametrize("name", ["a_stderr", "a_ci_low", "a_ci_high", "macro/a", "by/q0/a"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_key_keeps_its_value_where_genexp_would_derive_that_name(name, order):
+    result = scored(lambda text, references, row: dict([("a", len(text)), (name, 70)][::order]), group_by="id")
+    assert (result.metrics["a"], result.metrics[name], result.metrics[f"macro/{name}"]) == (11 / 3, 70, 70)
+    assert (result.metrics[f"{name}_ci_low"], result.declared[name].mean_of) == (70, name)
+
+
+@pytest.mark.parametrize("name", ["n", "seen_in_training", "within_group"])
+def test_a_key_that_genexp_reads_itself_is_refused(name):
+    with pytest.raises(GenexpError, match=f"returned '{name}', a name that genexp uses"):
+        scored(lambda text, references, row: {name: 1})
+
+
 def test_the_majority_votes_on_extracted_answers():
     rows = [
         {"prediction": ["so 7", "it is 7.0", "9"], "references": ["7"]},

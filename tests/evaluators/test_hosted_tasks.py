@@ -1,5 +1,6 @@
 """`type: lm_eval`, against lm-eval itself."""
 
+import logging
 import math
 
 import pytest
@@ -71,6 +72,22 @@ def test_a_huge_perplexity_a_metric_named_late_and_own_generation_settings(tasks
     (result,) = on_ranks(1, lambda: evaluated(causal_model(), config))
     assert result.metrics["one_word/byte_perplexity"] < result.metrics["one_word/word_perplexity"] == math.inf
     assert (result.metrics["named_late/pass@1"], result.declared["named_late/pass@1"].better) == (1, "higher")
+
+
+def test_a_gold_answer_outside_the_choices_is_wrong_as_in_lm_eval_and_named(tmp_path):
+    rows = [row | {"gold": gold} for row, gold in zip(ROWS, [0, 3, -1, 1, 2], strict=False)]
+    fields = {"output_type": "multiple_choice", "doc_to_text": "q", "doc_to_choice": "options", "doc_to_target": "gold"}
+    write_task(tmp_path, "gaps", {"test": write_rows(tmp_path / "a.jsonl", rows)}, test_split="test", **fields)
+    config = {"type": "lm_eval", "include_path": str(tmp_path), "tasks": ["gaps"]}
+
+    def work():
+        logging.getLogger("genexp").addHandler(logging.FileHandler(tmp_path / "log"))
+        result = evaluated(causal_model(), config)
+        assert_as_lm_eval(result.metrics, result.samples, by_lm_eval(causal_model(), tiny_tokenizer(), config))
+        return [len(row["references"]) for row in result.samples]
+
+    assert on_ranks(1, work) == [[1, 0, 0, 1, 1]]
+    assert "gaps: in 2 documents, such as document 1, the gold" in (tmp_path / "log").read_text()
 
 
 def test_every_request_type_equals_lm_eval_in_mid_training(tmp_path, tasks):

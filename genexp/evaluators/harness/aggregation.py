@@ -63,8 +63,9 @@ def estimate(loaded: Loaded, samples: Samples, resamples: int) -> Estimate:
             if not isinstance(value := _aggregated(aggregate, found), numbers.Real):
                 continue
             values[name][key] = float(value)
-            if aggregate is mean and len(found) > 1:
-                values[name][f"{metric}_stderr,{filter_}"] = standard_error(found)
+            stderr_key = f"{metric}_stderr,{filter_}"
+            if aggregate is mean and len(found) > 1 and stderr_key not in by_key:  # a task's own metric wins
+                values[name][stderr_key] = standard_error(found)
             if resamples and metric not in _SLOW:
                 # Tasks of one size have the same draws. Shifting those keeps a group's tasks independent.
                 with suppress(Exception):  # a failed interval costs only the interval

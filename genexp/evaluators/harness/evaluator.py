@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.util
 import json
+import logging
 import numbers
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,8 @@ from genexp.evaluators.harness.requests import Request, Tokeniser
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
+
+log = logging.getLogger(__name__)
 
 _LOWER_IS_BETTER = ("perplexity", "bits_per_byte", "brier_score", "/ter")
 Outputs = dict[int, list[Any]]
@@ -94,6 +97,7 @@ class LmEval(Evaluator):
                 documents = defaultdict(list)
                 for instance in sorted(task.instances, key=lambda each: (each.doc_id, each.idx)):
                     documents[instance.doc_id].append(instance)
+                _warn_of_missing_gold(task, [instances[0] for instances in documents.values()])
                 for instances in documents.values():
                     examples.append(_example(len(examples), self.data, _Document(task, instances, tokeniser)))
         return examples
@@ -189,15 +193,39 @@ class LmEval(Evaluator):
         return aggregation.declared_metrics(self._loaded)
 
 
+def _has_gold(task: Any, doc: Mapping[str, Any]) -> bool:
+    """Whether a multiple-choice document's right answer is among its choices."""
+    choices = task.doc_to_choice(doc)
+    gold = task.doc_to_text(doc) if getattr(task, "multiple_input", False) else task.doc_to_target(doc)
+    return all(
+        0 <= answer < len(choices) if isinstance(answer, int) else answer in choices
+        for answer in (gold if isinstance(gold, list) else [gold])
+    )
+
+
+def _warn_of_missing_gold(task: Any, instances: Sequence[Any]) -> None:
+    # A task that scores by a function of its own may keep anything in its target.
+    if task.OUTPUT_TYPE != "multiple_choice" or task.get_config("process_results"):
+        return
+    if missing := [instance.doc_id for instance in instances if not _has_gold(task, instance.doc)]:
+        log.warning(
+            "%s: in %d documents, such as document %d, the gold answer is not among the choices. As in lm-eval, "
+            "no model gets it right. Positions count from 0.",
+            task.task_name,
+            len(missing),
+            missing[0],
+        )
+
+
 def _example(index: int, spec: DataSpec, document: _Document) -> Example:
     task, first = document.task, document.instances[0]
     target, asked = task.doc_to_target(first.doc), str(task.doc_to_text(first.doc))
     if task.OUTPUT_TYPE == "loglikelihood_rolling":
         asked, target = first.args[0], []
     elif getattr(task, "multiple_input", False):  # the choices are contexts, and the text is the right one's number
-        asked = task.doc_to_choice(first.doc)[int(asked)]
+        asked = task.doc_to_choice(first.doc)[int(asked)] if _has_gold(task, first.doc) else first.args[0]
     elif task.OUTPUT_TYPE == "multiple_choice" and isinstance(target, int):
-        target = task.doc_to_choice(first.doc)[target]
+        target = task.doc_to_choice(first.doc)[target] if _has_gold(task, first.doc) else []
     cells = (each for each in first.doc.values() if isinstance(each, str) and (each.strip() in asked or asked in each))
     return Example(
         index=index,
