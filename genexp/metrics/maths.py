@@ -146,6 +146,7 @@ def _exact(parsed: list[Any]) -> list[Any]:
     for value in parsed:
         if not isinstance(value, str):
             fractions = {decimal: sympy.Rational(str(decimal)) for decimal in value.atoms(sympy.Float)}
+            fractions |= {percent: percent.args[0] for percent in value.atoms(sympy.UnevaluatedExpr)}
             with sympy.evaluate(False):  # only math-verify computes, since it has a time limit
                 value = value.xreplace(fractions)
         exact.append(value)

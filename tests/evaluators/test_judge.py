@@ -115,7 +115,8 @@ def test_an_outage_costs_one_score_and_the_key_is_never_saved(tmp_path):
         return 503 if (tmp_path / "run/samples/graded/step-0.jsonl").exists() else "4"
 
     with mock_judge(reply) as server:
-        evaluator = judge(server.url, data=HELD_OUT, retries=1, api_key=KEY, generate={"max_new_tokens": 4})
+        evaluator = judge(server.url, data=HELD_OUT, retries=1, api_key=KEY, concurrency=1)
+        evaluator["generate"] = {"max_new_tokens": 4}
         layer = {"trainer": {"learning_rate": 0.05, "eval_steps": 2}, "early_stopping": {"patience": 1}}
         done = run(tmp_path / "run", layer, {"eval": {"graded": evaluator}, "select": "graded/score"}, ranks=2)
     scores = curve(done, "graded/score")
