@@ -82,7 +82,7 @@ def _sliced(read: Callable[[], Iterator[Row]], part: Part) -> Iterator[Row]:
 def _dataset_part(source: Source, part: Part) -> Iterator[Row]:
     split = hub.load_split(source, part.name)
     if spellings := _picked_in_dataset(split, source, part.name):
-        return _sliced(lambda: rows_with(hub.dataset_rows(split, source), spellings), part)
+        return _sliced(lambda: rows_with(hub.dataset_rows(split, source), spellings, source.source), part)
     start, stop = part.bounds(lambda: hub.row_count(split))
     return itertools.islice(hub.dataset_rows(split, source, start), None if stop is None else max(0, stop - start))
 
@@ -113,7 +113,7 @@ def _named_rows(source: Source, name: str | None, wanted: Collection[str], likel
         return read()
     values = split_values(read())
     if values and (spellings := values_to_pick(values, name, source.source, picked_already=False)):
-        return rows_with(read(), spellings)
+        return rows_with(read(), spellings, source.source)
     if source.path and Path(source.path).expanduser().is_dir():
         raise GenexpError(f"{source.path}: unknown split {name!r}. No file has it in its name, or in a `split` column.")
     return read()

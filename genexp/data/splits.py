@@ -3,12 +3,13 @@
 import itertools
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from genexp.core.errors import GenexpError, SettingError, unknown
 from genexp.data.labels import class_names
-from genexp.data.row import Row, matching_columns
+from genexp.data.row import Row, is_blank, matching_columns
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +99,18 @@ def split_values(rows: Iterable[Row]) -> Iterator[object] | None:
     return map(_split_cell, itertools.chain([first], rows))
 
 
-def rows_with(rows: Iterable[Row], spellings: Collection[str]) -> Iterator[Row]:
-    return (row for row in rows if _spelling(_split_cell(row)) in spellings)
+def rows_with(rows: Iterable[Row], spellings: Collection[str], source: str) -> Iterator[Row]:
+    """Yield the rows of one split. Rows that are in no usual split may be mistyped ones of it, so they are counted."""
+    strays: Counter[str] = Counter()
+    for row in rows:
+        spelling = _spelling(_split_cell(row))
+        if spelling in spellings:
+            yield row
+        elif spelling not in _USUAL_NAMES and spelling != "restval":
+            strays[spelling] += 1
+    if strays and not _USUAL_NAMES.keys().isdisjoint(spellings):
+        counts = ", ".join(f"{count:,} with {value!r}" for value, count in strays.most_common(5))
+        log.warning("%s: rows whose `split` column names no usual split are not read: %s.", source, counts)
 
 
 def _split_cell(row: Row) -> object:
@@ -110,4 +121,4 @@ def _split_cell(row: Row) -> object:
 
 
 def _spelling(value: object) -> str:
-    return str(value).strip().lower()
+    return "" if is_blank(value) else str(value).strip().lower()

@@ -159,3 +159,9 @@ def test_formulas_that_were_never_computed_are_named(tmp_path):
 def test_utf8_with_a_few_symbols_is_not_taken_for_windows_1252(tmp_path, text):
     (tmp_path / "a.csv").write_bytes(f"q,a\n{text},x\n".encode())
     assert pairs(tmp_path / "a.csv") == [(text, "x")]
+
+
+@pytest.mark.parametrize("title", ["", "Questions, May\n\n", "Questions\n"])
+@pytest.mark.parametrize("cell", ['"a,b"', ' "a,b"'])
+def test_spaces_after_commas_beside_a_quoted_cell(tmp_path, title, cell):
+    assert pairs(tmp_path / "a.csv", f"{title}id, q, a\n1,{cell}, x\n2, c, y\n") == [("a,b", "x"), ("c", "y")]

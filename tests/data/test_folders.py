@@ -131,3 +131,12 @@ def test_a_prediction_finds_its_row_where_pandas_wrote_the_id_as_a_float(tmp_pat
     (tmp_path / "saved.json").write_text(json.dumps([{"id": 2.0, "prediction": "b"}, {"id": 1.0, "prediction": "a"}]))
     rows = [{"id": 1, "references": "a"}, {"id": 2, "references": "b"}]
     assert scored("exact_match", rows=rows, prediction_path=tmp_path / "saved.json")["exact_match"] == 1
+
+
+@pytest.mark.parametrize("stray", ["test.", "tset", ""])
+def test_a_row_in_no_usual_split_is_warned_of(caplog, stray):
+    rows = [{"text": "a", "split": "test"}, {"text": "b", "split": "train"}]
+    assert texts(rows=rows, split="test") == ["a"]
+    assert not caplog.text
+    assert texts(rows=[*rows, {"text": "c", "split": stray}], split="test") == ["a"]
+    assert f"not read: 1 with {stray!r}" in caplog.text

@@ -45,15 +45,22 @@ def _detect_dialect(path: Path, options: FileOptions, wanted: Collection[str]) -
         return overlap(header, wanted), width(header)
 
     delimiter = max(candidates, key=fit)
-    later_cells = [cell for cells in sample(delimiter, quoting=csv.QUOTE_NONE)[:2] for cell in cells[1:]]
-    dialect = {
-        "delimiter": delimiter,
-        "skipinitialspace": bool(later_cells) and all(cell.startswith(" ") for cell in later_cells),
-    }
+    records = sample(delimiter, quoting=csv.QUOTE_NONE)
+    if records and not options.columns:
+        records = records[likeliest_header(records, wanted) :]
+    dialect = {"delimiter": delimiter, "skipinitialspace": _has_spaces_after_delimiters(records, options)}
     quoted = (
         options.quoted if options.quoted is not None else delimiter != "\t" or _tabs_are_quoted(path, options, dialect)
     )
     return dialect if quoted else {**dialect, "quoting": csv.QUOTE_NONE}
+
+
+def _has_spaces_after_delimiters(records: list[list[str]], options: FileOptions) -> bool:
+    """Judged by the first two records. Under a header that has them, a quoted cell may go without its space."""
+    spaced = [[cell.startswith(" ") for cell in cells[1:]] for cells in records[:2]]
+    if not spaced or not spaced[0] or not all(spaced[0]):
+        return False
+    return len(spaced) == 1 or (all(spaced[1]) if options.columns else any(spaced[1]))
 
 
 def _tabs_are_quoted(path: Path, options: FileOptions, dialect: dict[str, Any]) -> bool:
