@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from genexp.core.errors import GenexpError
-from genexp.data.chat_keys import Keys, UnreadKey, words_of
+from genexp.data.chat_keys import LOSS_FLAGS, Keys, UnreadKey, words_of
 from genexp.data.row import is_blank
 from genexp.data.tools import listed, listed_calls, names_of_calls_in, read_call
 
@@ -30,6 +30,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 _REPLY_PARTS = ("tool_result", "function_call_output")
+_CALL_WORDS = {"tool", "function", "api", "call", "calls", "use", "uses"}
 _INLINE_REASONING = re.compile(r"(?:\s*<think>)?(.*?)</think>(.*)", re.DOTALL)
 _SHAPE = "`messages` must be a list of objects, each with a `role` and a `content`"
 
@@ -72,7 +73,7 @@ class _Turn:
                 if inline.strip() not in ("", *map(str.strip, self.reasonings)):
                     self.reasonings.append(inline.strip())
             message["reasoning_content"] = "\n\n".join(dict.fromkeys(self.reasonings))
-        if self.role == "assistant" and not self.has_loss:
+        if self.role == "assistant" and not self.has_loss and message.get("weight", 1):
             message["weight"] = 0
         return message
 
@@ -139,7 +140,7 @@ def _read_turn(given: Mapping[str, Any], number: int, is_prompt: bool) -> list[_
     if role in _CALLING_ROLES and not calls:
         reasoning, calls = split_reasoning(content) if isinstance(content, str) else (None, content)
         turn.reasonings += [reasoning] if reasoning and reasoning.strip() else []
-        content = None
+        content = given["content"] = None
     for call in listed_calls(calls) if not is_blank(calls) else ():
         _add_call(turn, call)
     turn.reasonings += [str(text) for name in REASONING_KEYS if not is_blank(text := keys.take(name))]
@@ -150,10 +151,11 @@ def _read_turn(given: Mapping[str, Any], number: int, is_prompt: bool) -> list[_
     respelled = ("tool_calls", *REASONING_KEYS, *(() if "function_call" in keys.left else ("function_call",)))
     for piece in turns:
         if piece.role == turn.role:
-            piece.given = {name: value for name, value in given.items() if name not in respelled} | piece.given
+            piece.given |= {name: value for name, value in given.items() if name not in respelled and value is not None}
     for key in keys.unread("turn", number, _keys_with_an_answer(turns[-1], keys)):
-        # OpenAI's format gives `weight` a meaning on an assistant's turn alone, so elsewhere it asks for nothing.
-        turns[-1].unread.append(key._replace(changes=None) if key.name == "weight" else key)
+        # Other turns carry no loss, so only a flag that asks for some matters. OpenAI's `weight` means nothing there.
+        is_harmless = turn.role != "assistant" and (key.name == "weight" or key.name not in LOSS_FLAGS)
+        turns[-1].unread.append(key._replace(changes=None) if is_harmless else key)
     return turns
 
 
@@ -177,7 +179,7 @@ def _keys_with_an_answer(turn: _Turn, keys: Keys) -> list[str]:
     names = []
     for name, value in keys.left.items():
         is_written = isinstance(value, str | list | Mapping)
-        named_as_calls = bool(words_of(name) & {"call", "calls"}) and not words_of(name) & {"id", "ids"}
+        named_as_calls = len(words_of(name)) > 1 and words_of(name) <= _CALL_WORDS
         if names_of_calls_in(value) - called or (is_written and (turn.is_empty or (named_as_calls and not called))):
             names.append(name)
     return names
@@ -221,7 +223,10 @@ def _add_part(turn: _Turn, part: Any) -> None:
         return
     if kind in _IMAGE_PARTS:
         source = keys.take("image", "image_url", "url", "path", "value") or None
-        turn.images.append(source.get("url") or source if isinstance(source, Mapping) else source)
+        if isinstance(source, Mapping) and source.get("url"):
+            keys.left |= {name: value for name, value in source.items() if name != "url"}
+            source = source["url"]
+        turn.images.append(source)
         turn.text += IMAGE_TAG
     elif kind in (*_TEXT_PARTS, *REASONING_KEYS):
         text = keys.take("text", "value", "content", kind)

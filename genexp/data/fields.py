@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jinja2
+import jinja2.filters
 import jinja2.meta
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -25,6 +26,19 @@ _SANDBOX = ImmutableSandboxedEnvironment(
     undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_as_output
 )
 _SANDBOX.globals = {"range": _SANDBOX.globals["range"]}  # the other globals would hide columns of their names
+
+
+def _whole_number(value: Any, *args: Any, **options: Any) -> int:
+    """Jinja's `int` gives 0 for whatever it can't read, and 0 is a valid label. A given default still applies."""
+    if args or options:
+        return jinja2.filters.do_int(value, *args, **options)
+    if jinja2.filters.do_int(value, 0) != jinja2.filters.do_int(value, 1):
+        raise ValueError(f"`int` got {value!r}, which is not a number")
+    return jinja2.filters.do_int(value)
+
+
+_LABEL_SANDBOX = _SANDBOX.overlay()
+_LABEL_SANDBOX.filters = {**_SANDBOX.filters, "int": _whole_number}
 
 
 class Field:
@@ -74,7 +88,8 @@ class Field:
             raise GenexpError(f"{row.origin}: the `{self.key}` template failed. {describe(error)}") from None
 
     def _compile(self, source: str) -> None:
-        tree = _SANDBOX.parse(source)
+        sandbox = _LABEL_SANDBOX if self.key in ("label", "prediction") else _SANDBOX
+        tree = sandbox.parse(source)
         self._variables = sorted(jinja2.meta.find_undeclared_variables(tree) - {"row"})
         self.columns = self._variables + [name for each in tree.find_all(nodes.Getitem) if (name := _column(each))]
         printed = (_column(each) for node in tree.body if isinstance(node, nodes.Output) for each in node.nodes)
@@ -82,9 +97,9 @@ class Field:
         # A lone expression keeps its type, which is how a template yields a list.
         if expression := _ONE_EXPRESSION.fullmatch(source):
             self._is_expression = True
-            self._render = _SANDBOX.compile_expression(expression[1], undefined_to_none=False)
+            self._render = sandbox.compile_expression(expression[1], undefined_to_none=False)
         else:
-            self._render = _SANDBOX.from_string(source).render
+            self._render = sandbox.from_string(source).render
 
 
 def _column(node: nodes.Node) -> str | None:

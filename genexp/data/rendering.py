@@ -109,7 +109,8 @@ class Renderer:
             index=index,
             origin=origin,
             spec=spec,
-            row=chat_rows.without_embedded_images(dict(row.values)),  # they stay out of memory
+            # Embedded images stay out of memory.
+            row={column: chat_rows.without_embedded_images(value) for column, value in row.values.items()},
             text=text,
             text_pair=text_pair,
             prompt=prompt,

@@ -12,7 +12,7 @@ from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Generate, Generation
 from genexp.data.example import Example
 from genexp.data.row import is_nan
-from genexp.data.tools import read_calls
+from genexp.data.tools import ARGUMENT_KEYS, read_calls
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
@@ -86,4 +86,10 @@ def _answer(saved: Any, example: Example) -> Answer:
 
 def _are_calls(value: Any) -> bool:
     calls = value if isinstance(value, list) else [value]
-    return all(isinstance(each, Mapping) and ("function" in each or "arguments" in each) for each in calls)
+    return all(map(_is_call, calls))
+
+
+def _is_call(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    return "function" in value or "arguments" in value or ("name" in value and any(map(value.get, ARGUMENT_KEYS)))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Encoded, Generate, Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric
+from genexp.evaluation.base import GenerationEvaluator, Metric, RightOrWrong
 from genexp.evaluation.reductions import Sum
 from genexp.evaluation.saved_answers import expected_calls, with_calls, with_reference_calls
 from genexp.metrics.calls import same_calls, same_names
@@ -23,7 +23,7 @@ _SCORES = ("call_accuracy", "name_accuracy", "parsed")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToolCalls(GenerationEvaluator):
+class ToolCalls(RightOrWrong, GenerationEvaluator):
     generate: Generate = field(default_factory=lambda: Generate(max_new_tokens=256))
 
     needs = ("target|messages",)
@@ -62,6 +62,12 @@ class ToolCalls(GenerationEvaluator):
         each_sample = [_scores(answer, expected_calls(example)) for answer in answers]
         means = (sum(column) / len(column) for column in zip(*each_sample, strict=True))
         return {**dict(zip(_SCORES, means, strict=True)), "truncated": prediction.truncated}
+
+    def is_right(self, example: Example, answer: Answer, reference: str | None) -> bool:
+        # Where the reference calls nothing, an empty answer is rightly right. `prepare` warns if that is every row.
+        if reference is None and not expected_calls(example):
+            return False
+        return bool(self.score(example, Generation.of([answer], 0))["call_accuracy"])
 
 
 def _seems_to_call(example: Example) -> bool:

@@ -121,6 +121,11 @@ def test_arguments_under_any_usual_key(key, arguments):
     for spelled in (bare, {"function": bare}, {"function": {"name": "tide"}, key: arguments}):
         given = prepared(row(QUESTION, assistant(tool_calls=[spelled])))
         assert given == expected([QUESTION, assistant(tool_calls=[TIDE])], written(TIDE))
+    saved = {"name": "tide", key: arguments}
+    rows = [row(QUESTION, assistant(tool_calls=[TIDE])) | {"prediction": each} for each in (saved, json.dumps(saved))]
+    assert (
+        genexp.evaluate(None, None, {"c": {"type": "tool_calls", "data": {"rows": rows}}})["eval/c/call_accuracy"] == 1
+    )
 
 
 @pytest.mark.parametrize(

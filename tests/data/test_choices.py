@@ -97,3 +97,10 @@ def test_the_shots_labels_are_read_as_a_column_too():
     rows = [{"q": "?", "choices": options, "label": "B"} for options in (["B", "A"], ["ice", "oak"], ["x", "y"])]
     (example,) = iter_examples(DataSpec(rows=rows, prompt="q", choices="choices", label="label", fewshot=2))
     assert example.prompt == "? A\n\n? oak\n\n?"
+
+
+def test_a_letter_is_not_turned_into_the_position_zero():
+    rows = [{"choices": ["ice", "oak"], "answer": "B", "prediction": 1}]
+    with pytest.raises(GenexpError, match="`int` got 'B', which is not a number"):
+        accuracy(rows, label="{{ answer | int }}")
+    assert accuracy(rows, label="{{ answer | int(1) }}") == 1

@@ -92,7 +92,7 @@ def undocumented_names():
     first_cells = "".join(re.findall(r"^\|([^|]*)\|", section, re.MULTILINE))
     defaults = set(re.findall(r"`(\w+)`", first_cells))
     assert {"references", "system"} < defaults
-    return sorted(words - defaults - set(ROWS[0]) - {"bytes"})
+    return sorted(words - defaults - set(ROWS[0]))
 
 
 def scores(setup, path):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from genexp.codecs.chat.template import KEY, NAME, VALUE, call
+from genexp.data.tools import ARGUMENT_KEYS
 
 Call = dict[str, Any]
 Tools = Sequence[Mapping[str, Any]]
@@ -54,7 +55,7 @@ class Syntax:
         while (start := text.find("{", start)) >= 0:
             value, end = _json_at(text, start)
             if isinstance(value, dict) and isinstance(value.get("name"), str):
-                arguments = next((value[key] for key in ("arguments", "parameters", "args") if key in value), None)
+                arguments = next((value[key] for key in ARGUMENT_KEYS if key in value), None)
                 arguments = _json_at(arguments, 0)[0] if isinstance(arguments, str) else arguments
                 if isinstance(arguments, dict):
                     yield start, {"name": value["name"], "arguments": arguments}
