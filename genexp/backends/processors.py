@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers as tf
 
+from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import Generate
 from genexp.core.wrappers import base_of
 
@@ -38,7 +39,12 @@ def logits_settings(model: PreTrainedModel, options: Generate) -> dict[str, Any]
     settings |= {name: getattr(options, name) for name in _OPTIONS if getattr(options, name) is not None}
     if settings.get("min_new_tokens") is not None:  # also 0 takes its place
         settings.pop("min_length", None)
-    return {name: value for name, value in settings.items() if _alters_logits(name, value)}
+    settings = {name: value for name, value in settings.items() if _alters_logits(name, value)}
+    try:
+        Generate(**{name: settings[name] for name in _OPTIONS if name in settings})
+    except SettingError as error:  # `options` have been checked, so the value is the model's
+        raise GenexpError(f"the model's generation config has a bad {error}. Set `generate.{error.key}`") from None
+    return settings
 
 
 def for_one_row(

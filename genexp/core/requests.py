@@ -1,5 +1,6 @@
 """What goes into a model handle and what comes out. Importing this loads no torch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ Kind = Literal["causal", "seq2seq", "vision", "classifier"]
 EvalWeights = Literal["auto", "gathered", "sharded"]
 
 IGNORED_LABEL = -100
+# Float32 scores that are multiplied or divided by more than this can overflow.
+_LARGEST_FACTOR = 1e30
 
 
 @dataclass(frozen=True, kw_only=True, slots=True, eq=False)
@@ -67,11 +70,24 @@ class Generate(Settings):
 
     def check(self) -> None:
         self.require_at_least(1, "max_new_tokens", "num_beams", "num_return_sequences")
-        self.require_at_least(0, "top_k")
+        self.require_at_least(0, "top_k", "min_new_tokens", "no_repeat_ngram_size")
+        for name in ("temperature", "top_p", "repetition_penalty", "length_penalty"):
+            value = getattr(self, name)
+            if value is not None and not math.isfinite(value):
+                raise SettingError(name, f"must be a finite number, not {value}")
+        if self.repetition_penalty is not None and self.repetition_penalty <= 0:
+            raise SettingError("repetition_penalty", f"must be above 0, not {self.repetition_penalty}. 1 is no penalty")
         if "" in self.stop_strings:
             raise SettingError("stop", "an empty stop string would stop every generation at once")
         if self.temperature <= 0:
             raise SettingError("temperature", "must be above 0. For greedy decoding, leave do_sample off")
+        for name in ("temperature", "repetition_penalty"):
+            value = getattr(self, name)
+            if value is not None and not 1 / _LARGEST_FACTOR <= value <= _LARGEST_FACTOR:
+                raise SettingError(name, f"{value} would make the logits overflow")
+        # A beam's score is divided by its length to the power of this penalty.
+        if abs(self.length_penalty or 0) * math.log(self.max_new_tokens) > math.log(_LARGEST_FACTOR):
+            raise SettingError("length_penalty", f"{self.length_penalty} would make the beams' scores overflow")
         if not 0 < self.top_p <= 1:
             raise SettingError("top_p", "must be above 0 and at most 1")
         if self.do_sample and self.num_beams > 1:
@@ -110,7 +126,8 @@ class _Texts(NamedTuple):
 class Generation(_Texts):
     """What a model wrote for one prompt: a text per sample, cut at the stop string.
 
-    It builds and unpacks as two values. Reasoning and tool calls ride along.
+    It builds and unpacks as two values. Reasoning and tool calls ride along: they count in `==` between
+    generations, and copies keep them. A plain tuple is compared with the two values.
     """
 
     _answers: tuple[Answer, ...] = ()
@@ -120,6 +137,46 @@ class Generation(_Texts):
         generation = cls(tuple(each.text for each in answers), truncated)
         generation._answers = tuple(answers)
         return generation
+
+    def _replace(self, /, **changes: Any) -> Self:
+        """Each sample keeps its reasoning and tool calls.
+
+        As many texts as before are taken for edits, in order. Texts that were reordered, dropped or added are
+        matched to the samples by what they say.
+        """
+        texts, truncated = _Texts(*self)._replace(**changes)
+        replaced = type(self)(texts, truncated)
+        if not self._answers:
+            return replaced
+        if len(texts) == len(self.texts) and sorted(texts) != sorted(self.texts):  # edited in place
+            replaced._answers = tuple(old._replace(text=text) for old, text in zip(self._answers, texts, strict=True))
+            return replaced
+        unclaimed, answers = list(self._answers), []
+        for text in texts:
+            answer = next((old for old in (*unclaimed, *self._answers) if old.text == text), Answer(text))
+            if answer in unclaimed:
+                unclaimed.remove(answer)
+            answers.append(answer)
+        replaced._answers = tuple(answers)
+        return replaced
+
+    __replace__ = _replace  # what `copy.replace` calls
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Generation):
+            return (self.answers, self.truncated) == (other.answers, other.truncated)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    # Equal generations have equal texts, and a tool call's arguments can't be hashed.
+    __hash__ = _Texts.__hash__
+
+    def __repr__(self) -> str:
+        if self.answers == tuple(map(Answer, self.texts)):
+            return super().__repr__()
+        return f"{type(self).__name__}.of({self.answers!r}, truncated={self.truncated!r})"
 
     @property
     def answers(self) -> tuple[Answer, ...]:
