@@ -14,6 +14,7 @@ import transformers
 from genexp.codecs import long_texts
 from genexp.codecs.chat.answers import AnswerReader
 from genexp.codecs.chat.turns import ChatTemplate, conversation_of
+from genexp.codecs.positions import declared_positions, usable_positions
 from genexp.core.errors import GenexpError
 from genexp.core.requests import IGNORED_LABEL, Encoded, Kind
 from genexp.data.example import Example
@@ -44,7 +45,8 @@ class Codec:
         self.vocabulary_size: int | None = getattr(config.get_text_config(), "vocab_size", None)
         self.eos_id: int | None = first_set(self.tokenizer.eos_token_id, self.tokenizer.sep_token_id)
         self.pad_id: int = first_set(self.tokenizer.pad_token_id, self.eos_id, 0)
-        self.positions: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.positions = usable_positions(config.get_text_config())
+        """How many tokens the model can read at once, or None if it has no limit."""
 
     @property
     def image_token(self) -> str:
@@ -117,14 +119,17 @@ class Codec:
         stated = self.tokenizer.model_max_length if self.tokenizer.model_max_length < _NO_LIMIT else None
         if self.continues_prompt:
             return self.positions or stated
-        # An encoder may reserve positions (RoBERTa's 514 hold 512 tokens).
+        # An encoder's tokenizer may know of a lower limit.
         return min(filter(None, (self.positions, stated)), default=None)
 
     def max_length(self, example: Example) -> int:
         asked = example.spec.max_length
-        if asked and self.positions and asked > self.positions:
+        if not asked:
+            return self.context_length or _NO_LIMIT
+        declared = declared_positions(self.config.get_text_config())
+        if declared and asked > declared:
             raise GenexpError(f"`max_length` is {asked}, and the model has {self.positions} positions")
-        return asked or self.context_length or _NO_LIMIT
+        return min(asked, self.positions or asked)
 
     def must_cut(self, example: Example, length: int, limit: int) -> bool:
         if length > limit and example.spec.too_long == "error":
@@ -171,7 +176,8 @@ class Codec:
         ids = list(self.tokenizer(text_target=target, verbose=False)["input_ids"])
         if training and self.eos_id is not None and self.eos_id not in ids[-2:]:  # mBART's language follows its EOS
             ids.append(self.eos_id)
-        limit = self.max_length(example)
+        # LED's decoder has fewer positions than its encoder.
+        limit = min(self.max_length(example), getattr(self.config, "max_decoder_position_embeddings", _NO_LIMIT))
         return ids[:limit], self.must_cut(example, len(ids), limit)
 
 

@@ -156,6 +156,10 @@ def generation_of(prompts, **generate):
     return {"type": "exact_match", "data": {"rows": rows, "prompt": "prompt", "target": "answer"}, "generate": generate}
 
 
+def perplexity_of(documents):
+    return {"type": "perplexity", "data": {"rows": [{"text": text} for text in documents]}}
+
+
 def plain_generations(model, prompts, tokenizer=None, **options):
     """One prompt at a time through `model.generate`, with no padding and nothing of genexp's."""
     tokenizer, outputs = tokenizer or tiny_tokenizer(), []
