@@ -39,14 +39,18 @@ PACKED_ARCHITECTURES = frozenset(
         "starcoder2",
     }
 )
-# These don't run packed, but their `generate` gives the same tokens with and without left padding.
+# These don't run packed, but they give the same results with and without padding.
 LEFT_PADDED_ARCHITECTURES = PACKED_ARCHITECTURES | {"bloom", "falcon", "gpt_neo", "gptj", "mpt", "opt", "qwen3_5_text"}
+# A short row changes these for good, so they get no trial at run time: BigBird drops its sparse attention, and
+# Reformer fixes its number of buckets.
+CHANGED_BY_A_TRIAL = frozenset({"big_bird", "bigbird_pegasus", "reformer"})
 
 _READ_BY = {
     "logit_scale": {"cohere"},
     "logits_scaling": {"granite"},
     "final_logit_softcapping": {"gemma2", "gemma3_text"},
 }
+_TOP_K_NAMES = ("index_topk", "indexer_budget", "keep_window_size")
 _SHARDING = ("torch.distributed.fsdp", "genexp.models.sharding")
 
 UNPROVEN = "it has not been tested packed"
@@ -57,26 +61,34 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
     """None where the packed path computes just what the model's own forward pass does."""
     base = base_of(model)
     config = base.config.get_text_config()
-    if config.model_type in LEFT_PADDED_ARCHITECTURES - PACKED_ARCHITECTURES or getattr(
-        base.config, "is_encoder_decoder", False
-    ):
+    known_not_to_pack = (LEFT_PADDED_ARCHITECTURES - PACKED_ARCHITECTURES) | CHANGED_BY_A_TRIAL
+    if config.model_type in known_not_to_pack or getattr(base.config, "is_encoder_decoder", False):
         return f"{config.model_type} has no packed path"
-    hooks = (*base._forward_hooks.values(), *base._forward_pre_hooks.values())
-    if not _is_stock(base) or not all(getattr(each, "__module__", "").startswith(_SHARDING) for each in hooks):
-        return "the model is customised"
-    if base is not model and any(each.peft_type != "LORA" for each in model.peft_config.values()):
-        return "the adapter is not LoRA"
+    if customisation := why_not_stock(model):
+        return customisation
     if depends_on_batch_length(config):
         return "its positions depend on the sequence length"
-    sees_more = any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention"))
-    if sees_more or not getattr(config, "is_causal", True):
+    if not _is_purely_causal(config):
         return "its attention is not purely causal"
+    if getattr(config, "is_heterogeneous", False):  # Its layers have settings of their own.
+        return "some of its attention layers are copies" if _has_copied_attention(base, config) else UNPROVEN
     has_windows = "sliding_attention" in (getattr(config, "layer_types", None) or ())
     if has_windows and getattr(config, "sliding_window", None) and not getattr(config, "use_sliding_window", True):
         return "its masks have a window that its layers don't"
     if _has_copied_attention(base, config):
         return "some of its attention layers are copies"
     return None if base.config.model_type in PACKED_ARCHITECTURES else UNPROVEN
+
+
+def why_not_stock(model: PreTrainedModel) -> str | None:
+    """None for a model whose forward pass is transformers' own, with or without LoRA."""
+    base = base_of(model)
+    hooks = (*base._forward_hooks.values(), *base._forward_pre_hooks.values())
+    if not _is_stock(base) or not all(getattr(hook, "__module__", "").startswith(_SHARDING) for hook in hooks):
+        return "the model is customised"
+    if base is not model and any(adapter.peft_type != "LORA" for adapter in model.peft_config.values()):
+        return "the adapter is not LoRA"
+    return None
 
 
 def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
@@ -95,18 +107,28 @@ def why_not_tiled(model: PreTrainedModel) -> str | None:
 
 
 def pads_safely(model: PreTrainedModel) -> bool:
-    """Whether prompts of different lengths may share a `generate` batch."""
-    config = base_of(model).config
-    if getattr(config, "is_encoder_decoder", False):
-        return True
-    text = config.get_text_config()
-    return text.model_type in LEFT_PADDED_ARCHITECTURES and not depends_on_batch_length(text)
+    """Whether the tests have shown that padding changes nothing. Any other model has to show it at run time."""
+    if getattr(base_of(model).config, "is_encoder_decoder", False) or why_not_stock(model):
+        return False
+    config = base_of(model).config.get_text_config()
+    if config.model_type not in LEFT_PADDED_ARCHITECTURES:
+        return False
+    return _is_purely_causal(config) and not depends_on_batch_length(config)
 
 
 def depends_on_batch_length(config: PreTrainedConfig) -> bool:
     """Dynamic and long RoPE pick their frequencies from the longest sequence in the batch."""
     rope = str(getattr(config.get_text_config(), "rope_parameters", ""))
     return "dynamic" in rope or "longrope" in rope
+
+
+def selects_keys(config: PreTrainedConfig, width: int) -> bool:
+    """Whether attention keeps only its top k keys in a batch this wide.
+
+    Which of two tied keys it keeps depends on the width. Such ties are too rare for a trial to be sure to meet one.
+    """
+    limits = (getattr(config.get_text_config(), name, None) for name in _TOP_K_NAMES)
+    return any(limit and limit < width for limit in limits)
 
 
 class LogitsRule(NamedTuple):
@@ -129,6 +151,11 @@ class LogitsRule(NamedTuple):
         if self.scale != 1:
             logits = logits.mul_(self.scale)
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+
+
+def _is_purely_causal(config: PreTrainedConfig) -> bool:
+    sees_more = any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention"))
+    return not sees_more and getattr(config, "is_causal", True)
 
 
 def _has_copied_attention(model: PreTrainedModel, config: PreTrainedConfig) -> bool:

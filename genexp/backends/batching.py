@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from genexp.codecs.codec import Inputs
 from genexp.models.memory import free_bytes
 
 log = logging.getLogger(__name__)
@@ -75,3 +76,13 @@ def batches(
             rows = max(1, min(max_rows, max_tokens // max(1, length(members[start]))))
             yield members[start : start + rows]
             start += rows
+
+
+def on_device(inputs: Inputs, model: torch.nn.Module, device: torch.device) -> Inputs:
+    """Return a batch's inputs on `device`, with floating-point ones such as pixels in the model's type."""
+    dtype = next(model.parameters()).dtype
+    moved = dict(inputs)
+    for name, value in inputs.items():
+        if torch.is_tensor(value):
+            moved[name] = value.to(device, dtype if value.is_floating_point() else None)
+    return moved

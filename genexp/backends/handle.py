@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from genexp.backends import architectures, packed_decoding, processors, trials
-from genexp.backends.batching import Budget, batches
+from genexp.backends.batching import Budget, batches, on_device
 from genexp.backends.decode_step import Choosing
 from genexp.backends.ending import Ending
 from genexp.backends.likelihood import Group, packed_likelihoods, plain_likelihoods
 from genexp.backends.packed_model import packed
+from genexp.backends.padding import Batching, PaddingTrial, Task
 from genexp.backends.plain_decoding import ALLOW_PADDING, generate_batch
 from genexp.backends.sampling import Draw, Sampler
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import heartbeat
-from genexp.core.errors import GenexpError
+from genexp.core.errors import GenexpError, describe
 from genexp.core.requests import Encoded, Generate, Generation, Likelihood
 from genexp.core.wrappers import base_of
 from genexp.models.memory import is_out_of_memory
@@ -28,12 +31,17 @@ from genexp.models.memory import is_out_of_memory
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 # What an image counts as when sizing a batch.
 _IMAGE_TOKENS = 512
 # Without a row of logits per token, a batch can hold this many times more tokens.
 _ROOM_WITHOUT_LOGITS = 8
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 @dataclass(kw_only=True)
@@ -50,10 +58,15 @@ class ModelHandle:
     """Which code path each call took, and why."""
     weights_stay: bool = True
     """False if each layer's weights are gathered anew for every pass."""
+    _padding_trials: dict[Task, PaddingTrial] = field(default_factory=dict, init=False)
+    """These last for one evaluator's pass, since training can wake a layer that started at zero."""
 
     def generate(self, prompts: Sequence[Encoded], options: Generate) -> list[Generation]:
         if not prompts:
             return []
+        for name in ("length_penalty", "early_stopping"):
+            if options.num_beams == 1 and getattr(options, name) is not None:
+                _warn_once(f"`generate.{name}` has no effect, because `num_beams` is 1.")
         samples = options.num_return_sequences
         draws = [Draw(prompt, sample) for prompt in prompts for sample in range(samples)]
         generation_config = getattr(base_of(self.module), "generation_config", None)
@@ -77,9 +90,10 @@ class ModelHandle:
         def plain(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
             # Of an encoder-decoder's settings, only the encoder's own read the prompt.
             reading = [name for name in settings if self.codec.continues_prompt or name.startswith("encoder_")]
-            pads = ALLOW_PADDING.issuperset(reading) and self._pads_safely()
+            may_pad = ALLOW_PADDING.issuperset(reading)
             tokens = _ROOM_WITHOUT_LOGITS * self.budget.tokens // options.num_beams
-            for batch in self._plan([draws[each].prompt for each in todo], tokens, pads, options.max_new_tokens):
+            unanswered = [draws[position].prompt for position in todo]
+            for batch in self._plan("generate", unanswered, tokens, may_pad, options.max_new_tokens):
                 chosen = [draws[todo[each]] for each in batch]
                 inputs = self._on_device(self.codec.prompt_inputs([draw.prompt for draw in chosen]))
                 rows = generate_batch(self.module, self.codec, inputs, chosen, options, choosing, ending)
@@ -108,8 +122,7 @@ class ModelHandle:
             return self.module(**self._on_device(inputs), use_cache=False).logits, labels
 
         def plan(sequences: Sequence[Encoded]) -> Iterator[list[int]]:
-            pads = not architectures.depends_on_batch_length(self.codec.config)
-            return self._plan(sequences, self.budget.tokens, pads)
+            return self._plan("score", sequences, self.budget.tokens)
 
         def plain(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:
             return plain_likelihoods(forward, plan, self.budget, groups, todo)
@@ -122,7 +135,7 @@ class ModelHandle:
         codec: Any = self.codec
 
         def plain(todo: list[int]) -> Iterator[tuple[int, list[Any]]]:
-            for batch in self._plan([texts[each] for each in todo], 2 * self.budget.tokens, True):
+            for batch in self._plan("classify", [texts[each] for each in todo], 2 * self.budget.tokens):
                 chosen = [texts[todo[each]] for each in batch]
                 logits = self.module(**self._on_device(codec.prompt_inputs(chosen))).logits.cpu()
                 for each, text, row in zip(batch, chosen, logits, strict=True):
@@ -138,19 +151,37 @@ class ModelHandle:
             return "images"
         obstacle = architectures.why_not_packed(self.module)
         if obstacle == architectures.UNPROVEN:
-            return "" if self._passes(trials.runs_packed) else f"{self.codec.config.model_type} has no packed path"
+            return "" if self._runs_packed else f"{self.codec.config.model_type} has no packed path"
         return obstacle or ""
 
-    def _pads_safely(self) -> bool:
-        if architectures.pads_safely(self.module):
-            return True
-        reads_text_alone = self.codec.kind == "causal" or bool(self.codec.image_token)
-        may_try = reads_text_alone and not architectures.depends_on_batch_length(self.codec.config)
-        return may_try and self._passes(trials.ignores_padding)
-
-    def _passes(self, trial: trials.Trial) -> bool:
+    @functools.cached_property
+    def _runs_packed(self) -> bool:
         with torch.autocast(self.device.type, enabled=False):
-            return trials.passes(trial, base_of(self.module), self.device)
+            return trials.runs_packed(base_of(self.module), self.device)
+
+    def _batching(self, task: Task, request: Encoded, width: int) -> Batching:
+        """Return which rows may share a batch of up to `width` tokens, and name any limit in the log."""
+        if self.budget.rows == 1 and not self._is_stock:  # a user's own code sees no made-up rows without need
+            return Batching.ONE_ROW
+        if task not in self._padding_trials:
+            self._padding_trials[task] = PaddingTrial(self.module, self.codec, self.device, task, request)
+        batching = self._padding_trials[task].batching(width)
+        if batching is not Batching.PADDED and batching.value not in self.paths:
+            self.paths.append(batching.value)
+        return batching
+
+    @property
+    def _is_stock(self) -> bool:
+        return not architectures.why_not_stock(self.module)
+
+    def _refuse_if_unusable(self, error: Exception) -> None:
+        """A stock model that failed on made-up rows too is at fault itself. A user's own code keeps its traceback."""
+        fails_alone = any(trial.fails_alone for trial in self._padding_trials.values())
+        if fails_alone and self._is_stock and not isinstance(error, GenexpError):
+            raise GenexpError(
+                f"this {self.codec.config.model_type} model can't be evaluated: transformers fails to run it on a "
+                f"single row of tokens. {describe(error)}"
+            ) from error
 
     def _run(self, work: Callable[[list[int]], Any], count: int, weight: float = 1) -> list[Any]:
         """Collect `work`'s (position, result) pairs, redoing only the unfinished ones after running out of memory."""
@@ -163,8 +194,9 @@ class ModelHandle:
                         results[position] = result
                         self.advance(weight)
                         heartbeat.beat()
-            except (RuntimeError, MemoryError) as error:
+            except Exception as error:
                 if not is_out_of_memory(error):
+                    self._refuse_if_unusable(error)
                     raise
                 if not self.budget.back_off():
                     raise GenexpError(
@@ -177,22 +209,30 @@ class ModelHandle:
             torch.cuda.empty_cache()
         return [results[position] for position in range(count)]
 
-    def _plan(self, sequences: Sequence[Encoded], tokens: int, pads: bool, growth: int = 0) -> Iterator[list[int]]:
+    def _plan(
+        self, task: Task, sequences: Sequence[Encoded], tokens: int, may_pad: bool = True, growth: int = 0
+    ) -> Iterator[list[int]]:
+        """Split `sequences` into batches of about `tokens` tokens, each of which may grow by `growth` new ones."""
+        if not sequences:
+            return iter(())
+
         def length(position: int) -> int:
             each = sequences[position]
             target = 0 if self.codec.continues_prompt or each.labels is None else len(each.labels)
             return len(each.ids) + target + growth + _IMAGE_TOKENS * len(each.images)
 
-        def group(position: int) -> Hashable:
-            return sequences[position].image is None, pads or len(sequences[position].ids)
+        # A row that takes over half of a batch's tokens has no other row beside it.
+        width = min(max(map(length, range(len(sequences)))), tokens // 2) if self.budget.rows > 1 else 1
+        batching = self._batching(task, sequences[0], width)
+        pads = may_pad and batching is Batching.PADDED
 
-        return batches(range(len(sequences)), length, self.budget.rows, tokens, group)
+        def group(position: int) -> Hashable:
+            row = sequences[position]
+            target_length = 0 if row.labels is None or self.codec.continues_prompt else len(row.labels)
+            return row.image is None, pads or (len(row.ids), target_length)
+
+        rows = 1 if batching is Batching.ONE_ROW else self.budget.rows
+        return batches(range(len(sequences)), length, rows, tokens, group)
 
     def _on_device(self, inputs: Inputs) -> Inputs:
-        dtype = next(self.module.parameters()).dtype
-        return {
-            name: value.to(self.device, dtype if value.is_floating_point() else None)
-            if torch.is_tensor(value)
-            else value
-            for name, value in inputs.items()
-        }
+        return on_device(inputs, self.module, self.device)

@@ -91,7 +91,7 @@ class PackedDecoder:
         own = sorted(
             pages_for(len(each.draw.prompt.ids) + self._new_tokens, size) - each.shared // size for each in waiting
         )
-        longest, affordable = pages_for(length, size), self._budget.cache_bytes // (size * self._model.bytes_per_token)
+        longest, affordable = pages_for(length, size), self._budget.cache_bytes // (size * self._model.measure_cache())
         # The latest sequence is kept for the next one to start from, so two must always fit.
         return PagedCache(max(2 * longest, min(sum(own[-rows:]) + longest, affordable)), size)
 

@@ -27,6 +27,18 @@ if TYPE_CHECKING:
 _IMPLEMENTATION = "genexp_packed"
 
 
+class _Measuring:
+    """A step of one token that adds up the sizes of its keys and values."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.ids = self.positions = torch.zeros(1, dtype=torch.long, device=device)
+        self.bytes = 0
+
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: LayerRule) -> torch.Tensor:
+        self.bytes += key.nbytes + value.nbytes
+        return query.new_zeros(*query.shape[:2], value.shape[2])
+
+
 class PackedModel:
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         self._decoder, self._head, self.device = text_decoder(model), model.get_output_embeddings(), device
@@ -34,14 +46,14 @@ class PackedModel:
         self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
         self._finish = LogitsRule.of(self.config)
 
-    @property
-    def bytes_per_token(self) -> int:
-        """Of keys and values, in all layers."""
-        config = self.config
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        sizes = (getattr(config, name, None) for name in ("qk_head_dim", "head_dim"))
-        size = next(filter(None, sizes), config.hidden_size // config.num_attention_heads)
-        return int(config.num_hidden_layers * 2 * heads * size * self.dtype.itemsize)
+    def measure_cache(self) -> int:
+        """Return the bytes of keys and values that one token takes in all layers.
+
+        One token runs through the model for this. Configs have many ways to give the sizes, and layers may differ.
+        """
+        step = _Measuring(self.device)
+        self.hidden(step)
+        return step.bytes
 
     def hidden(self, step: Step) -> torch.Tensor:
         output = self._decoder(

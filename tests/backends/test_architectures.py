@@ -6,7 +6,13 @@ import torch
 import transformers
 
 from genexp.backends import architectures, batching
+from genexp.backends.local import LocalBackend
+from genexp.codecs.kinds import codec_for
+from genexp.evaluation.engine import run_task
+from genexp.evaluation.registry import build_evaluators
+from genexp.evaluation.task import make_tasks
 from genexp.models.tiny import tiny_tokenizer
+from tests.support.graphs import Operators
 from tests.support.models import (
     ARCHITECTURES,
     EOS,
@@ -197,19 +203,35 @@ def test_lora_runs_packed():
     assert "packed decoding" in result.path
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_nothing_outlives_an_update_and_the_onednn_switch_does_nothing(name, monkeypatch):
-    monkeypatch.setenv("GENEXP_ONEDNN", "1")
-    model, seen = causal_model(name), []
+@pytest.mark.parametrize("name", ["gpt2", "llama", "llama with LoRA"])
+def test_a_back_end_keeps_nothing_from_before_an_update(name):
+    """Training keeps one back end and its tasks for all evaluations, so this does too."""
+    model, answers = causal_model(name.split()[0]), []
+    if "LoRA" in name:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    backend = LocalBackend(model, codec_for(model, tiny_tokenizer()))
+    (task,) = make_tasks(build_evaluators({"tested": generation_of(PROMPTS, max_new_tokens=8)}), backend.codec)
     for _ in range(2):
-        result = evaluated(model, generation_of(PROMPTS, max_new_tokens=8))
+        result = run_task(task, backend)
         assert result.path == "whole weights, packed decoding"
         assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=8)
-        seen.append(predictions(result))
+        answers.append(predictions(result))
         with torch.no_grad():
             for parameter in model.parameters():
-                parameter.add_(0.1 * torch.randn_like(parameter))
-    assert seen[0] != seen[1]
+                if parameter.requires_grad:
+                    parameter.add_(0.1 * torch.randn_like(parameter))
+    assert answers[0] != answers[1]
+
+
+def test_the_released_onednn_switch_changes_no_operator(monkeypatch):
+    model, operators = causal_model("llama"), {}
+    for switch in ("0", "1"):
+        monkeypatch.setenv("GENEXP_ONEDNN", switch)
+        with Operators() as seen:
+            evaluated(model, generation_of(PROMPTS, max_new_tokens=2))
+        operators[switch] = [str(operator) for operator, *_ in seen.calls]
+    assert "aten.mm.default" in operators["0"]
+    assert operators["1"] == operators["0"]
 
 
 def test_a_small_cache_and_small_passes_change_no_answer(monkeypatch):

@@ -1,6 +1,7 @@
 """The paged cache, the tree of prefixes, sampling, and the properties that a GPU needs of the decoding step."""
 
 import gc
+import inspect
 import weakref
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from torch.nn.attention import varlen
+from torch.utils._pytree import tree_map_only
 
 from genexp.backends import attention, batching, packed_decoding
 from genexp.backends.attention import LayerRule
@@ -185,43 +187,56 @@ def test_no_graph_outlives_its_evaluation(monkeypatch):
         gc.enable()
 
 
-@pytest.mark.parametrize("scale_error", [1, 3])
-def test_the_kernel_gets_what_its_documentation_asks_for_and_is_checked(scale_error, monkeypatch, caplog):
-    calls = []
+def varlen_attn_as_documented(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **options):
+    """torch's paged kernel runs only on CUDA. This follows its docstring, and insists on all that it asks for."""
+    block_table, seqused_k, (left, right) = options["block_table"], options["seqused_k"], options["window_size"]
+    assert {tensor.dtype for tensor in (cu_seq_q, cu_seq_k, seqused_k, block_table)} == {torch.int32}
+    assert key.dim() == value.dim() == 4
+    assert cu_seq_q.shape == cu_seq_k.shape == (len(block_table) + 1,)
+    assert cu_seq_q[[0, -1]].tolist() == [0, len(query)]
+    assert max_q == cu_seq_q.diff().max()
+    assert seqused_k.max() <= max_k <= block_table.shape[1] * key.shape[1]
+    assert (seqused_k <= cu_seq_k.diff()).all()
+    assert options["num_splits"] == 1, "otherwise a row's result depends on its batch"
+    assert (left, right) == (-1, -1) or right == 0
 
-    def as_documented(
-        query,
-        key,
-        value,
-        cu_q,
-        cu_k,
-        max_q,
-        max_k,
-        *,
-        scale,
-        window_size,
-        enable_gqa,
-        seqused_k,
-        block_table,
-        num_splits,
-    ):
-        assert cu_q.shape == cu_k.shape
-        calls.append(block_table.dtype)
-        rows = []
-        for row, pages, used in zip(query, block_table, seqused_k, strict=True):
-            reach = slice(max(0, used - 1 - window_size[0]), used)
-            keys, values = (each[pages].flatten(0, 1)[reach].transpose(0, 1) for each in (key, value))
-            options = {"scale": scale * scale_error, "enable_gqa": enable_gqa}
-            rows.append(torch.nn.functional.scaled_dot_product_attention(row[:, None], keys, values, **options)[:, 0])
-        return torch.stack(rows)
+    outputs = []
+    for row, (pages, used) in enumerate(zip(block_table, seqused_k, strict=True)):
+        (own_query,) = query[cu_seq_q[row] : cu_seq_q[row + 1]]
+        reach = slice(0 if left == -1 else max(0, used - 1 - left), used)
+        keys, values = (pool[pages].flatten(0, 1)[reach].transpose(0, 1) for pool in (key, value))
+        output = torch.nn.functional.scaled_dot_product_attention(
+            own_query[:, None], keys, values, scale=options["scale"], enable_gqa=options["enable_gqa"]
+        )
+        outputs.append(output[:, 0])
+    return torch.stack(outputs)
 
-    monkeypatch.setattr(varlen, "varlen_attn", as_documented)
+
+@pytest.mark.skipif(
+    "block_table" not in inspect.signature(varlen.varlen_attn).parameters, reason="this torch has no paged kernel"
+)
+@pytest.mark.parametrize("is_faulty", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mistral"], ids=["full attention", "a window"])
+def test_the_kernel_gets_what_its_documentation_asks_for_and_is_checked(name, is_faulty, monkeypatch, caplog):
+    torchs_own, calls = varlen.varlen_attn, []
+
+    def kernel(*arguments, **options):
+        # On the meta device, torch's own function checks the arguments and works out the result's shape.
+        meta_arguments, meta_options = tree_map_only(torch.Tensor, lambda real: real.to("meta"), (arguments, options))
+        shape = torchs_own(*meta_arguments, **meta_options).shape
+        output = varlen_attn_as_documented(*arguments, **options)
+        assert output.shape == shape
+        calls.append(shape)
+        return 3 * output if is_faulty else output
+
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
     tuned(monkeypatch, page_size=32, kernel=Kernel())
-    assert predictions(evaluated(MODEL, generation_of(PROMPTS, max_new_tokens=6))) == plain_generations(
-        MODEL, PROMPTS, max_new_tokens=6
-    )
-    assert calls == [torch.int32] * (12 if scale_error == 1 else 1)
-    assert ("kernel is not used" in caplog.text) == (scale_error != 1)
+    model = causal_model(name)
+    result = evaluated(model, generation_of(PROMPTS, max_new_tokens=6))
+    assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=6)
+    # A right kernel serves both layers at all six steps. A faulty one is dropped at its first result.
+    assert len(calls) == (1 if is_faulty else 2 * 6)
+    assert ("kernel is not used" in caplog.text) == is_faulty
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
