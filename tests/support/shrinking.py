@@ -21,7 +21,7 @@ _NAMES_BY_SIZE = {
     "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size mlp_only_intermediate_size "
     "feed_forward_size",
     32: "hidden_size d_model n_embd emb_dim embedding_size embedding_dim input_embedding_size output_embedding_size "
-    "pronunciation_embed_dim shape_embed_dim embed_dim out_hidden_size",
+    "pronunciation_embed_dim shape_embed_dim embed_dim out_hidden_size hidden_size_global",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "shared_experts_intermediate_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank o_lora_rank "
     "global_head_dim router_hidden_size index_head_dim indexer_head_dim",
@@ -57,6 +57,7 @@ _OWN_SETTINGS = {
     "dbrx": {"attn_config": {"rope_theta": 100.0, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "doge": {"keep_window_size": 8},
+    "dory": {"n_input_layers": 2, "n_output_layers": 2},
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "gemma4_text": {"num_kv_shared_layers": 2, "global_head_dim": 16},
