@@ -278,4 +278,6 @@ def _has_classes(own: list[str], found: DataLabels) -> bool:
     if found.numbered:
         return len(found.names) <= len(own)
     known = label_names(own)
-    return all(name in known or (name.isdecimal() and int(name) < len(own)) for name in found.names)
+    # A label can be a position only if no class has a number for its name.
+    positions = [] if any(as_number(name) is not None for name in own) else list(map(str, range(len(own))))
+    return all(name in known or name in positions for name in found.names)

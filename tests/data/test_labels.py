@@ -7,7 +7,9 @@ import transformers
 from sklearn.metrics import f1_score
 
 from genexp.core.errors import GenexpError
-from genexp.models.tiny import tiny_config
+from genexp.models.blueprint import DataLabels, open_model
+from genexp.models.options import ModelSettings
+from genexp.models.tiny import tiny_config, tiny_tokenizer
 from genexp.runs.config import parse_config
 from genexp.training.sequences import labels_in
 from tests.data.support import scored
@@ -57,3 +59,10 @@ def test_a_datasets_numbers_are_positions_and_not_the_models_names(tmp_path, cap
     datasets.Dataset.from_list(rows_with([0, 1]), features).to_parquet(tmp_path / "a.parquet")
     assert scored("classification", always_first(["1", "2"]), path=tmp_path / "a.parquet")["accuracy"] == 0.5
     assert "are taken for the model's" in caplog.text
+
+
+def test_a_head_for_other_numbers_gets_the_datas_classes(tmp_path):
+    always_first(["1", "2"]).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    blueprint = open_model(ModelSettings(name=str(tmp_path)), DataLabels(["0", "1"], several=False))
+    assert blueprint.codec.classes == ["0", "1"]
