@@ -28,7 +28,9 @@ def without_autocast_wrapper(model: nn.Module) -> Iterator[None]:
         yield
         return
     patch = patched_forward(model)
-    set_aside = {name: attributes.pop(name) for name in ("forward", "_original_forward") if name in attributes}
+    set_aside: dict[str, Any] = {
+        name: attributes.pop(name) for name in ("forward", "_original_forward") if name in attributes
+    }
     if patch:
         attributes["forward"] = patch
     try:
