@@ -134,7 +134,7 @@ class ChatClient:
         return True
 
     def _completion_text(self, messages: list[Any]) -> str:
-        create = self._openai.chat.completions.with_streaming_response.create
+        create: Any = self._openai.chat.completions.with_streaming_response.create
         body = self._fetch(lambda: create(**self._request | {"messages": messages}))
         try:
             return _as_text(json.loads(body)["choices"][0]["message"].get("content"))

@@ -59,7 +59,7 @@ def _rouge_scorer(stem: bool) -> Any:
         def tokenize(self, text: str) -> list[str]:
             if text.isascii():
                 return list(ascii_tokenizer.tokenize(text))
-            tokens = []
+            tokens: list[str] = []
             for word in scripts.words(unicodedata.normalize("NFC", text.casefold())):
                 tokens += ascii_tokenizer.tokenize(word) if word.isascii() else [word]
             return tokens

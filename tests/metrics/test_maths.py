@@ -75,7 +75,7 @@ def test_e_notation_is_a_power_of_ten_at_any_size():
     [
         (r"\boxed{1.5e99}", "4.5e33", False),
         ("2e3", "3e2", False),
-        (r"2.5\%", "2.5e-2", True),
+        ("2.5%", "2.5e-2", True),
         ("1e-5", "0.00001", True),
         ("1/2e3", "0.0005", True),
         ("0.0000001", "0.0000002", False),
