@@ -11,7 +11,7 @@ import regex
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import Answer, Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric, Samples
+from genexp.evaluation.base import GenerationEvaluator, Metric, RightOrWrong, Samples
 from genexp.evaluation.reductions import Reduction, Sum
 from genexp.evaluation.saved_answers import expected_calls, with_calls, with_reference_calls
 from genexp.metrics import answers
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExactMatch(GenerationEvaluator):
+class ExactMatch(GenerationEvaluator, RightOrWrong):
     extract: str | None = None
     extract_which: Literal["first", "last"] = "first"
     normalize: Normalization | tuple[Normalization, ...] = ()
@@ -64,8 +64,7 @@ class ExactMatch(GenerationEvaluator):
         return with_calls(saved) if example.tools or expected_calls(example) else saved
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
-        # A reference may be a worked solution to extract from, or already the bare answer.
-        expected = [self._normalized(self._extracted(each, example) or each) for each in example.references]
+        expected = self._expected(example)
         found = [
             self._extracted(each.text, example) if _may_be_right(each, example) else None for each in prediction.answers
         ]
@@ -91,6 +90,17 @@ class ExactMatch(GenerationEvaluator):
             "truncated": prediction.truncated,
         }
 
+    def is_right(self, example: Example, answer: Answer, reference: str | None) -> bool:
+        if not _may_be_right(answer, example):
+            return False
+        # A reference that `extract` doesn't match is a bare answer, so what was made from it is one too.
+        is_bare = reference is not None and self._extracted(reference, example) is None
+        text = answer.text if is_bare else self._extracted(answer.text, example)
+        if text is None:
+            return False
+        given = self._normalized(text)
+        return any(self._same(given, expected) for expected in self._expected(example))
+
     def for_samples(self, samples: Samples) -> "ExactMatch":
         if not self._has_majority or "majority" in samples[0]:
             return self
@@ -111,6 +121,10 @@ class ExactMatch(GenerationEvaluator):
         if not self.generate.do_sample:
             return ()
         return self.pass_at or sorted({1, self.generate.num_return_sequences})
+
+    def _expected(self, example: Example) -> list[Expression]:
+        """A reference may be a worked solution to extract from, or already the bare answer."""
+        return [self._normalized(self._extracted(text, example) or text) for text in example.references]
 
     def _extracted(self, text: str, example: Example) -> str | None:
         if not self.extract or (example.spec.unanswerable and not text.strip()):
