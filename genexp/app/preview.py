@@ -19,7 +19,7 @@ from genexp.data.example import Example
 from genexp.data.spec import MixPart
 from genexp.evaluation.base import encoded_parts
 from genexp.evaluation.predict import Requests
-from genexp.evaluation.task import make_tasks
+from genexp.evaluation.task import Task, make_tasks
 from genexp.models.blueprint import open_model
 from genexp.runs.config import RunConfig
 from genexp.tracking import console
@@ -38,6 +38,7 @@ def preview(config: RunConfig) -> None:
             console.say(f"\n== eval.{task.name}")
             show_sources_of_task(task)
             console.say(f"{len(task.examples):,} examples, with saved predictions.")
+            _show_ceiling(task)
         return
     transformers.utils.logging.set_verbosity_error()
     with under_key("data"):
@@ -54,6 +55,12 @@ def preview(config: RunConfig) -> None:
             f"eval.{task.name}", (part for unit in units for part in encoded_parts(unit.request)), codec, task.examples
         )
         show_sources_of_task(task)
+        _show_ceiling(task)
+
+
+def _show_ceiling(task: Task) -> None:
+    if "ceiling" in task.counts:
+        console.say(f"ceiling: {task.counts['ceiling']:.4f}, the score of a model that writes every reference.")
 
 
 def _show_training(part: MixPart, codec: Codec) -> tuple[int, int]:

@@ -89,7 +89,7 @@ def prediction_column_uses(spec: DataSpec, defaults: Iterable[str]) -> dict[str,
 
 def _files_of_source(spec: DataSpec) -> list[FileUse]:
     if spec.path is None:
-        return [FileUse("rows", True, "given in the config")]
+        return [FileUse("rows", True, "inline rows")]
     if spec.path.startswith(generated.PREFIX):
         return [FileUse(spec.path, True, "generated rows")]
     if hub.is_dataset(spec):

@@ -1,5 +1,6 @@
 """`mode=preview` accounts for every file and column."""
 
+import json
 import re
 
 from genexp.app.preflight import preflight
@@ -64,3 +65,11 @@ def test_saved_predictions_are_previewed_with_no_model(tmp_path, capsys):
     output, read_as = previewed(capsys, model={"name": "./no-such-model"}, eval=evaluators)
     assert "Read as predictions, matched by id" in output
     assert [read_as[name] for name in ("answer", "prediction", "seconds")] == ["target", "prediction", "not read"]
+
+
+def test_the_ceiling_is_shown(capsys):
+    calls = [json.dumps({"name": name, "arguments": {}}) for name in ("go", "go" * 100)]
+    data = {"rows": [{"q": "Now?", "a": call} for call in calls], "prompt": "q", "target": "a"}
+    evaluator = {"type": "tool_calls", "data": data, "generate": {"max_new_tokens": 64}}
+    output, _ = previewed(capsys, model={"name": "generated:gpt2"}, eval={"qa": evaluator})
+    assert "ceiling: 0.5000" in output
