@@ -19,6 +19,7 @@ _SAVED_FILE = re.compile(
     | (adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?
     | (tokenizer|spiece|sentencepiece\.bpe)\.(json|model) | vocab\.(json|txt) | merges\.txt
     | (special_tokens_map|added_tokens|genexp_model|checkpoint|trainer_state)\.json
+    | base/((generation_)?config\.json | model.*\.safetensors.* | pytorch_model.*\.bin.*)
     | chat_template\.(jinja|json) | additional_chat_templates/\w+\.jinja
     | (weights|optimizer)/(\.metadata|__\d+_\d+\.distcp) | rng_state(_\d+)?\.pth | (scheduler|scaler)\.pt""",
     re.VERBOSE,

@@ -157,7 +157,7 @@ def _for_saved_predictions(name: str, evaluator: Evaluator) -> Task:
 def _read(name: str, evaluator: Evaluator, spec: DataSpec, codec: Codec | None) -> Sequence[Example]:
     if codec and evaluator.brings_its_examples:
         return evaluator.own_examples(codec)
-    examples = list(iter_examples(spec, one_per_image=evaluator.one_example_per_image))
+    examples = list(iter_examples(spec, one_per_image=evaluator.one_example_per_image, for_scoring=True))
     left_out, findings = evaluator.left_out(examples, codec), Findings()
     for index, reason in left_out.items():
         findings.add(reason, examples[index].origin)

@@ -56,7 +56,8 @@ def clear(run: RunFolder, config: RunConfig) -> None:
         raise GenexpError(f"{run.path} is in use by `evaluate`")
     if later.exists():
         doomed += [*_records(later), later / later.manifest_name]
-    resolved = {path.resolve() for path in doomed}
+    # An adapter's `base/` links to its base model's files, and deleting a link leaves those alone.
+    resolved = {path.resolve() for path in doomed if not (path.is_symlink() and path.is_file())}
     for name, paths in _inputs(config):
         if resolved.intersection(map(Path.resolve, paths)):
             raise GenexpError(f"overwriting {run.path} would delete {name}, which this run reads")

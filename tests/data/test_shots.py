@@ -5,7 +5,7 @@ import pytest
 from genexp.core.errors import GenexpError
 from genexp.data.loading import iter_examples
 from genexp.data.spec import DataSpec
-from tests.data.support import save
+from tests.data.support import save, scored
 
 ROWS = [{"id": name, "q": f"Legs on {name}?", "a": "6"} for name in ("an ant", "a hen", "a goat")]
 
@@ -43,3 +43,10 @@ def test_the_other_rows_keep_their_predictions(tmp_path, name):
     shots = {"n": 1, "path": save(tmp_path / "shots.jsonl", ROWS[:1])}
     examples = scored_examples(fewshot=shots, prediction="prediction", prediction_path=tmp_path / name)
     assert [example.prediction for example in examples] == ["a hen", "a goat"]
+
+
+def test_an_evaluator_does_not_count_such_a_row(tmp_path):
+    rows = [row | {"prediction": answer} for row, answer in zip(ROWS, "642", strict=True)]
+    shots = {"n": 1, "path": save(tmp_path / "shots.jsonl", ROWS[:1])}
+    metrics = scored("exact_match", rows=rows, prompt="q", target="a", fewshot=shots)
+    assert (metrics["exact_match"], metrics["n"]) == (0, 2)

@@ -98,7 +98,7 @@ def test_one_of_several_references_is_enough(caplog):
 
 
 def test_an_empty_answer_that_would_be_right_is_warned_of(caplog):
-    _, warnings = checked(caplog, {"data": questions("yes", "--"), "extract": r"(\w*)"})
+    _, warnings = checked(caplog, {"data": questions("yes", "Answer: (none)"), "extract": r"(?:Answer:)?([^(]*)"})
     assert "1 rows count an empty answer as right" in warnings
     assert "rows, row 2" in warnings
 

@@ -298,6 +298,16 @@ def test_an_encoder_decoders_tied_head_is_merged(tmp_path, added):
         assert loss == pytest.approx(curve(done, "fit/loss")[4], rel=1e-4), name
 
 
+@pytest.mark.slow
+def test_overwriting_a_run_removes_its_links_and_not_the_base(tmp_path):
+    name = save_base(tmp_path / "base")
+    first = run(tmp_path / "run", BRIEF, {"model": {"name": name, "lora": True}}, base=JOB)
+    assert (first / "model/base/model.safetensors").is_symlink()
+    second = run(tmp_path / "run", BRIEF, {"model": {"name": name}, "overwrite": True}, base=JOB)
+    assert not (second / "model/base").exists()
+    assert (tmp_path / "base/model.safetensors").is_file()
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     done = run(tmp_path_factory.mktemp("run"), BRIEF, {"model": {"lora": True}})
