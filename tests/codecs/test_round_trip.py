@@ -10,6 +10,7 @@ from genexp.core.errors import GenexpError
 from genexp.core.requests import IGNORED_LABEL, Generate
 from genexp.data.loading import iter_examples
 from genexp.data.spec import DataSpec
+from genexp.models.tiny import tiny_tokenizer
 from tests.support.made_up_templates import design_of, tokenizer_of
 from tests.support.templates import TEMPLATES, assistant, call, codec_of, family_tokenizer, tool, user, with_loss
 
@@ -145,3 +146,12 @@ def test_a_template_whose_calls_cannot_be_read_is_refused_only_for_scoring_them(
     with pytest.raises(GenexpError, match="row 1: genexp can't read the tool calls back.*CALL"):
         codec.prompt(example)
     assert memorised(codec, EXAMPLES["words with tools"]).text == "Let g(x) be {1, 2}"
+
+
+@pytest.mark.parametrize("turn", ["{{ m.content }} or {{ m.content }}", "Wait.<eot>{{ m.content }}"])
+def test_a_template_whose_answer_cannot_be_read_is_refused(turn):
+    source = "{% for m in messages %}[{{ m.role }}]" + turn + "<eot>{% endfor %}"
+    source += "{% if add_generation_prompt %}[assistant]{% endif %}"
+    codec = codec_of(tiny_tokenizer(extra_special_tokens=["<eot>"], chat_template=source))
+    with pytest.raises(GenexpError, match="row 1: genexp can't read the answer back"):
+        codec.prompt(EXAMPLES["plain"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from genexp.codecs.chat.calls import PROBE_CALLS
 from genexp.codecs.chat.template import ANSWER, NAME, QUESTION, REASONING, REPLY, TAG, Conversation, Template
+from genexp.data.conversations import Message
 
 _PIECE = re.compile(rf"{TAG.pattern}|\w+|\S")
 _PROBE_TOOL = {
@@ -26,6 +27,8 @@ class FixedText:
     def learn(self, text: str) -> None:
         """`text` is what was read of a probe's answer."""
         before, answer, after = text.partition(ANSWER)
+        if ANSWER in after:  # a template that repeats the answer has no fixed text after it
+            return
         if answer:
             self.before.add(before)
             self.after.add(after)
@@ -66,8 +69,8 @@ class FixedText:
 def probe_conversations(template: Template) -> Iterator[Conversation]:
     """Each kind of answer in each kind of context that a template is likely to tell apart."""
     question, earlier = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": QUESTION}
-    calling = {"role": "assistant", "content": "", "tool_calls": PROBE_CALLS[:1]}
-    plain = {"role": "assistant", "content": ANSWER}
+    calling: Message = {"role": "assistant", "content": "", "tool_calls": PROBE_CALLS[:1]}
+    plain: Message = {"role": "assistant", "content": ANSWER}
     answers = [plain, calling, calling | {"content": ANSWER}, calling | {"tool_calls": PROBE_CALLS}]
     answers += [answer | {"reasoning_content": REASONING} for answer in answers[:3]]
     conversations = [Conversation((question, answer)) for answer in answers]
