@@ -46,7 +46,7 @@ def assumed_decoding(codec: Codec) -> Decoding:
 def exported_generation_config(own: GenerationConfig, decoding: Decoding, codec: Codec) -> GenerationConfig:
     """Return a copy of the model's `own` config, changed only where it would not give the run's greedy answers."""
     config = copy.deepcopy(own)
-    if own.do_sample or (own.num_beams or 1) > 1 or not _can_be_saved(own):
+    if own.do_sample or (own.num_beams or 1) > 1:
         for name in _NOT_GREEDY:
             setattr(config, name, None)
     for name, value in decoding["options"].items():
@@ -77,15 +77,6 @@ def _make_room(config: GenerationConfig, new_tokens: int, codec: Codec) -> None:
             config.max_length = max(config.max_length or 0, codec.context_length, new_tokens + 1)
         else:
             config.max_length, config.max_new_tokens = None, new_tokens
-
-
-def _can_be_saved(config: GenerationConfig) -> bool:
-    """Published models may set a temperature without `do_sample`. transformers loads that, and refuses to save it."""
-    try:
-        config.validate(strict=True)
-    except ValueError:
-        return False
-    return True
 
 
 def _as_list(token_ids: int | Iterable[int] | None) -> list[int]:

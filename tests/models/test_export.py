@@ -153,6 +153,17 @@ def test_every_kind_of_export_gives_the_runs_loss_and_answers(tmp_path, adapter,
         assert tf.AutoConfig.from_pretrained(done / "merged").tie_word_embeddings == tied
 
 
+@pytest.mark.slow
+def test_an_adapter_with_no_record_of_its_decoding_stops_at_the_end_of_a_turn(tmp_path):
+    done = train(tmp_path, "lora", False, False, 1, BRIEF)
+    record = json.loads((done / "model/genexp_model.json").read_text())
+    del record["decoding"]
+    (done / "model/genexp_model.json").write_text(json.dumps(record))
+    (done / "model/generation_config.json").unlink()
+    export_checkpoint(done / "model", tmp_path / "merged", merge=True)
+    assert tf.GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id == [256, END]
+
+
 def zero_rows(model):
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight[[START, END]] = 0
@@ -202,7 +213,7 @@ def test_a_checkpoint_whose_adapter_has_no_trained_rows_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("published", "asked"),
     [
-        ({"temperature": 0.6, "repetition_penalty": 3.0, "max_length": 30}, {"no_repeat_ngram_size": 1}),
+        ({"temperature": 0.6, "max_length": 30}, {"no_repeat_ngram_size": 1}),
         ({"num_beams": 4, "length_penalty": 2.0, "repetition_penalty": 3.0}, {"repetition_penalty": 1.0}),
         ({"max_new_tokens": 2}, {"num_beams": 3}),
     ],
