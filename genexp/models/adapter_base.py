@@ -17,10 +17,10 @@ from transformers import GenerationConfig
 
 from genexp.codecs.kinds import kind_of
 from genexp.core import files
-from genexp.core.wrappers import replaced
 from genexp.models import tiny
 from genexp.models.blueprint import Blueprint
 from genexp.models.building import load_base, published_generation_config
+from genexp.models.decoding import save_generation_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -31,14 +31,15 @@ _BASE_FOLDER = "base"
 _WEIGHTS_AND_CODE = ("model*.safetensors*", "pytorch_model*.bin*", "*.py")
 
 
-def name_the_base(base: PreTrainedModel, blueprint: Blueprint, partial: Path, folder: Path) -> None:
+def name_the_base(
+    base: PreTrainedModel, blueprint: Blueprint, generation: GenerationConfig | None, partial: Path, folder: Path
+) -> None:
     """Make the adapter in `partial`, which will become `folder`, name a base that loads as the run's did.
 
-    `base` is the model inside the adapter, with the generation config to export.
+    `base` is the model inside the adapter, and `generation` the generation config to export.
     """
     settings = blueprint.settings
     original, name = Path(settings.name), settings.name
-    generation = base.generation_config if base.can_generate() else None
     has_other_weights = settings.name == tiny.NAME or _has_other_shapes(base, blueprint)
     differences = _differences(blueprint, generation) + ["shapes of weights"] * has_other_weights
 
@@ -56,9 +57,10 @@ def name_the_base(base: PreTrainedModel, blueprint: Blueprint, partial: Path, fo
     elif differences or blueprint.config.dtype != getattr(torch, settings.dtype):
         name = str(folder.resolve() / _BASE_FOLDER)
         if has_other_weights:
-            _copy_base(blueprint, generation, partial / _BASE_FOLDER)
+            load_base(blueprint).save_pretrained(partial / _BASE_FOLDER)
         else:
-            _link_base(blueprint, generation, partial / _BASE_FOLDER)
+            _link_base(blueprint, partial / _BASE_FOLDER)
+        save_generation_config(generation, partial / _BASE_FOLDER)
     else:
         name = str(original.resolve())
 
@@ -95,18 +97,10 @@ def _has_other_shapes(base: PreTrainedModel, blueprint: Blueprint) -> bool:
     return has_bias or blueprint.embedding_rows != len(blueprint.codec.tokenizer)
 
 
-def _copy_base(blueprint: Blueprint, generation: GenerationConfig | None, folder: Path) -> None:
-    base = load_base(blueprint)
-    with replaced(base, generation_config=generation):
-        base.save_pretrained(folder)
-
-
-def _link_base(blueprint: Blueprint, generation: GenerationConfig | None, folder: Path) -> None:
+def _link_base(blueprint: Blueprint, folder: Path) -> None:
     config = copy.deepcopy(blueprint.config)
     set_dtype(config, getattr(torch, blueprint.settings.dtype))
     config.save_pretrained(folder)
-    if generation:
-        generation.save_pretrained(folder)
     original = Path(blueprint.settings.name).resolve()
     for pattern in _WEIGHTS_AND_CODE:
         for path in original.glob(pattern):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, TypedDict
 
 from transformers import GenerationConfig
@@ -62,6 +63,12 @@ def exported_generation_config(own: GenerationConfig, decoding: Decoding, codec:
     if decoding["max_new_tokens"]:
         _make_room(config, decoding["max_new_tokens"], codec)
     return config
+
+
+def save_generation_config(config: GenerationConfig | None, folder: Path) -> None:
+    """Published configs have flaws, such as a temperature without `do_sample`, that `save_pretrained` would refuse."""
+    if config:
+        config.to_json_file(folder / "generation_config.json")
 
 
 def _make_room(config: GenerationConfig, new_tokens: int, codec: Codec) -> None:

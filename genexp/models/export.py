@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,12 +22,12 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from genexp.core import files, ranks
 from genexp.core.errors import GenexpError
-from genexp.core.wrappers import base_of, replaced
+from genexp.core.wrappers import base_of
 from genexp.models.adapter_base import name_the_base, set_dtype
 from genexp.models.blueprint import ADAPTER_INFO_NAME, Blueprint, open_model
 from genexp.models.building import load_base, load_model
 from genexp.models.checkpoint import INFO_NAME, open_checkpoint
-from genexp.models.decoding import assumed_decoding, exported_generation_config
+from genexp.models.decoding import assumed_decoding, exported_generation_config, save_generation_config
 from genexp.models.gathering import compute_device, reshard
 from genexp.models.memory import return_freed_memory
 from genexp.models.merging import merge_adapter
@@ -77,7 +77,7 @@ def export_model(
         for names in parts:
             gathered(names)
     else:
-        with _new_folder(folder, in_place) as partial, _decoding_as_the_run(base_of(model), blueprint):
+        with _new_folder(folder, in_place) as partial:
             if has_adapter:
                 _save_adapter(model, blueprint, gathered(parts[0]), partial, folder)
             elif in_parts:
@@ -86,6 +86,7 @@ def export_model(
                 model.save_pretrained(partial, state_dict=gathered(parts[0]))
             if not has_adapter:
                 _state_dtype(model, partial, dtype)
+                save_generation_config(_generation_config(model, blueprint), partial)
             blueprint.processor.save_pretrained(partial)
         if merged and (lora := blueprint.settings.adapter) and lora.merge:
             import peft
@@ -132,27 +133,27 @@ def _save_adapter(
     model: PreTrainedModel, blueprint: Blueprint, weights: dict[str, torch.Tensor], partial: Path, folder: Path
 ) -> None:
     base = base_of(model)
+    generation = _generation_config(base, blueprint)
     model.save_pretrained(partial, state_dict=weights, save_embedding_layers=bool(model.resized_weights))
-    if base.can_generate():
-        base.generation_config.save_pretrained(partial)
+    save_generation_config(generation, partial)
     files.write_json(partial / ADAPTER_INFO_NAME, {"format_version": files.FORMAT_VERSION, **blueprint.record()})
-    name_the_base(base, blueprint, partial, folder)
+    name_the_base(base, blueprint, generation, partial, folder)
 
 
 def _write_merged(model: PreTrainedModel, blueprint: Blueprint, folder: Path, in_place: bool = False) -> None:
     merged, dtype = merge_adapter(model), blueprint.settings.export_dtype
-    with _new_folder(folder, in_place) as partial, _decoding_as_the_run(merged, blueprint):
+    with _new_folder(folder, in_place) as partial:
         (merged.to(getattr(torch, dtype)) if dtype else merged).save_pretrained(partial)
+        save_generation_config(_generation_config(merged, blueprint), partial)
         blueprint.processor.save_pretrained(partial)
 
 
-def _decoding_as_the_run(model: PreTrainedModel, blueprint: Blueprint) -> AbstractContextManager[None]:
-    """Give the model the generation config to export, only while it is saved: evaluators may still follow."""
+def _generation_config(model: PreTrainedModel, blueprint: Blueprint) -> transformers.GenerationConfig | None:
+    """The one to export. The model keeps its own, because evaluators may still follow."""
     if not model.can_generate():
-        return nullcontext()
+        return None
     decoding = blueprint.decoding or assumed_decoding(blueprint.codec)
-    config = exported_generation_config(model.generation_config, decoding, blueprint.codec)
-    return replaced(model, generation_config=config)
+    return exported_generation_config(model.generation_config, decoding, blueprint.codec)
 
 
 def _on_first_rank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

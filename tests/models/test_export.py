@@ -218,8 +218,9 @@ def test_a_checkpoint_whose_adapter_has_no_trained_rows_resumes(tmp_path):
         ({"max_new_tokens": 2}, {"num_beams": 3}),
     ],
 )
-def test_the_export_decodes_as_the_evaluator_did(tmp_path, published, asked):
-    model = {"name": save_base(tmp_path / "base", generation=published)}
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_export_decodes_as_the_evaluator_did(tmp_path, published, asked, lora):
+    model = {"name": save_base(tmp_path / "base", generation=published), "lora": {"merge": True} if lora else None}
     done = run(tmp_path / "run", BRIEF, {"model": model, "eval": {"qa": {"generate": asked}}}, base=JOB)
     length = {} if "max_new_tokens" in published else {"max_new_tokens": 40}
     for folder in every_export(done, tmp_path, 2):
