@@ -154,8 +154,10 @@ class PaddingTrial:
 
     def _classify(self, rows: Sequence[Encoded]) -> list[_Output]:
         logits = self._model(**on_device(self._codec.prompt_inputs(rows), self._model, self._device)).logits
-        # Logits are compared by their distance from their mean. A zero gives a regression head's single one a scale.
-        return [_Output(torch.nn.functional.pad(line[None], (0, 1))) for line in logits]
+        # Rounding is judged by the spread of a row's logits. These two give one to a regression head's single logit,
+        # and to a new head whose logits are all near zero.
+        least_spread = logits.new_tensor([-0.1, 0.1])
+        return [_Output(torch.cat([row_logits, least_spread])[None]) for row_logits in logits]
 
     def _generate(self, rows: Sequence[Encoded]) -> list[_Output]:
         output = self._model.generate(

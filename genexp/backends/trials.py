@@ -79,8 +79,14 @@ def random_tokens(count: int, seed: int) -> np.ndarray:
 
 def within_rounding(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether the logits differ by no more than computing in `dtype` explains, relative to their spread."""
+    share_in_float32 = 1e-3 if logits.is_cuda else 1e-4  # a GPU may round float32 products to TF32
+    share = share_in_float32 if dtype == torch.float32 else 5e-2
     logits, expected = logits.float(), expected.float()
-    error = (logits - expected).norm() / (expected - expected.mean(dim=-1, keepdim=True)).norm()
-    if dtype != torch.float32:
-        return bool(error < 5e-2)
-    return bool(error < (1e-3 if logits.is_cuda else 1e-4))  # a GPU may round float32 products to TF32
+    # Storing a logit rounds it too, which counts where all logits are far from zero, as GPT-2's are.
+    allowed = share * _spread(expected) + torch.finfo(dtype).eps / 2 * expected.norm()
+    return bool(_spread(logits - expected) < allowed)
+
+
+def _spread(logits: torch.Tensor) -> torch.Tensor:
+    """The norm without each position's mean. Shifting all of a position's logits changes no probability."""
+    return (logits - logits.mean(dim=-1, keepdim=True)).norm()

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from genexp.backends import trials
 from genexp.backends.batching import Budget
 from genexp.backends.local import LocalBackend
 from genexp.backends.pages import PagedCache
@@ -47,6 +48,16 @@ def test_a_slight_leak_is_found(monkeypatch):
     """At its usual initial size, padding moves ProphetNet's logits by less than a thousandth."""
     monkeypatch.setattr(shrinking, "lively", lambda model: model.eval())
     assert_likelihoods_are_plain(shrinking.shrunk_model("prophetnet"), texts([3, 21, 55]))
+
+
+def test_in_bfloat16_rounding_is_told_from_a_leak():
+    logits = 3 * torch.randn(16, 257, generator=torch.Generator().manual_seed(0)) - 100
+    rounded, shifted = logits.bfloat16(), (logits + 1.3).bfloat16()
+    assert trials.within_rounding(shifted, rounded, torch.bfloat16)
+    assert not trials.within_rounding(rounded.roll(1, dims=0), rounded, torch.bfloat16)
+
+    evaluator = generation_of(texts([4, 9, 20]), max_new_tokens=2)
+    assert "equal length" in evaluated(shrinking.shrunk_model("bart").bfloat16(), evaluator).path
 
 
 class ReadsTheWholeRow(transformers.LlamaForCausalLM):
