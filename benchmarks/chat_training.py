@@ -14,15 +14,15 @@ import transformers
 from benchmarks.measuring import DEVICE, Measurement, Pass, measure
 from genexp.app import lifecycle
 from genexp.app.model_setup import blueprint_of, load_backend
+from genexp.evaluation.session import Session
 from genexp.models.blueprint import open_model
 from genexp.runs.config import parse_config
 from genexp.runs.folder import RunFolder
-from genexp.runs.selection import Selection
 from genexp.tracking import console
-from genexp.tracking.recorder import Recorder
+from genexp.tracking.recorder import RunRecorder
 from genexp.training.arguments import training_arguments
-from genexp.training.conductor import RunContext
 from genexp.training.dataset import Collator, prepare_dataset
+from genexp.training.run_callback import RunContext
 from genexp.training.trainer import RunTrainer
 from genexp.training.user_parts import load_user_parts
 
@@ -67,10 +67,8 @@ def genexp(values: dict[str, Any]) -> Pass:
     context = RunContext(
         folder=folder,
         blueprint=blueprint,
-        tasks=[],
-        backend=backend,
-        selection=Selection(None, config.early_stopping),
-        recorder=Recorder(config, folder, device, print),
+        session=Session([], backend),
+        recorder=RunRecorder(config, folder, device, print),
         stop_requested=lambda: False,
     )
     data, parts = prepare_dataset(config.data, blueprint.codec), load_user_parts({}, arguments.learning_rate)

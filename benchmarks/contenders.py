@@ -20,9 +20,10 @@ from genexp.core import ranks
 from genexp.core.requests import IGNORED_LABEL
 from genexp.data.example import Example
 from genexp.evaluation.base import GenerationEvaluator, encoded_parts
-from genexp.evaluation.engine import run_task
 from genexp.evaluation.registry import build_evaluators
-from genexp.evaluation.task import Task, make_tasks
+from genexp.evaluation.session import Session
+from genexp.evaluation.task import Task
+from genexp.evaluation.task_setup import make_tasks
 from tests.support.models import sharded
 
 
@@ -64,7 +65,7 @@ def genexp(job: Job, weights: Any = "auto") -> Pass:
         )
 
     def work() -> Outcome:
-        result = run_task(task, backend)
+        result = Session([task], backend).evaluate(0).results[task.name]
         path = ". ".join([result.path, *{each.getMessage() for each in fallbacks.buffer}])
         return Outcome(result.samples, sum(ranks.all_gather(flops[0])), path)
 

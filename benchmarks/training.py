@@ -14,8 +14,8 @@ from benchmarks.measuring import DEVICE, FSDP_RANKS, Measurement, memory_bytes, 
 from genexp.codecs.kinds import codec_for
 from genexp.core import ranks
 from genexp.data.spec import DataSpec
+from genexp.evaluation.session import Session
 from genexp.models.gathering import is_sharded
-from genexp.training import conductor
 from genexp.training.cpu_fsdp import enable_fsdp_on_cpu
 from genexp.training.dataset import Collator, prepare_dataset
 from tests.support.jobs import SHARDED, run
@@ -60,14 +60,15 @@ def twenty_evaluations(model: str, data: Path, evaluator: dict[str, Any]) -> lis
     """Each evaluation's seconds, and the memory in use after it. A tiny learning rate keeps the answers as they are."""
 
     def note_evaluations(folder: str) -> None:
-        evaluate = conductor.run_task
+        evaluate = Session.evaluate
 
-        def noted(*args: Any) -> Any:
-            result = evaluate(*args)
-            _note(folder, [result.metrics["seconds"], memory_bytes("VmRSS")])
-            return result
+        def noted(*args: Any, **options: Any) -> Any:
+            evaluation = evaluate(*args, **options)
+            for result in evaluation.results.values():
+                _note(folder, [result.metrics["seconds"], memory_bytes("VmRSS")])
+            return evaluation
 
-        conductor.run_task = noted
+        Session.evaluate = noted  # type: ignore[method-assign]
 
     trainer = {"max_steps": 20, "eval_steps": 1, "eval_on_start": False, "learning_rate": 1e-9, "logging_steps": 100}
     layer = {"trainer": trainer | {"per_device_train_batch_size": 1}, "eval": {"timed": evaluator}}

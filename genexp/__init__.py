@@ -6,7 +6,7 @@ The names below are the whole public API. They load on first use, so the command
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import genexp.moved  # noqa: F401
+from genexp import compat
 from genexp.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from genexp.evaluation.api import evaluate
     from genexp.evaluation.base import Evaluator, GenerationEvaluator, Metric, Table
     from genexp.evaluation.check import check_evaluator
+    from genexp.evaluation.partitions import balanced, contiguous, strided
+    from genexp.evaluation.presentation import Presentation
     from genexp.evaluation.reductions import Count, Gather, Sum
-    from genexp.evaluation.shards import balanced, contiguous, strided
     from genexp.training.mixin import EvaluatorsMixin, Trainer
+
+compat.keep_old_module_paths()
 
 __all__ = [
     "Count",
@@ -30,6 +33,7 @@ __all__ = [
     "GenerationEvaluator",
     "GenexpError",
     "Metric",
+    "Presentation",
     "Sum",
     "Table",
     "Trainer",
@@ -47,8 +51,9 @@ _MODULES = {
     "evaluation.api": ("evaluate",),
     "evaluation.base": ("Evaluator", "GenerationEvaluator", "Metric", "Table"),
     "evaluation.check": ("check_evaluator",),
+    "evaluation.presentation": ("Presentation",),
     "evaluation.reductions": ("Count", "Gather", "Sum"),
-    "evaluation.shards": ("balanced", "contiguous", "strided"),
+    "evaluation.partitions": ("balanced", "contiguous", "strided"),
     "training.mixin": ("EvaluatorsMixin", "Trainer"),
 }
 

@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 import genexp.app.resolvers  # noqa: F401
+from genexp import compat
 from genexp.core import files
 from genexp.core.errors import GenexpError, SettingError, unknown
 from genexp.data.cache import cache_folder
@@ -19,11 +20,6 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # An installed wheel has the configs inside the package; a checkout has them beside it.
 BUILT_IN_CONFIGS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-# A user may have had a config of such a name before genexp did, and theirs wins.
-_ADDED_SINCE_0_1 = (
-    *(f"eval/{name}.yaml" for name in ("mmlu", "gsm8k", "hellaswag", "arc_easy")),
-    *("experiment/tool_calling.yaml", "model/smollm2_tools.yaml", "like_training.yaml"),
-)
 _FOLDER_FLAGS = ("--config-dir", "-cd")
 _FLAGS_WITH_A_VALUE = (*_FOLDER_FLAGS, "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p")
 _ADDED_GROUPS = ("experiment", "sweep")
@@ -99,7 +95,7 @@ def _same_names(folder: Path) -> list[str]:
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*.yaml"))
     same = [name for name in names if (BUILT_IN_CONFIGS / name).exists() and folder.resolve() != BUILT_IN_CONFIGS]
     for name in same:
-        if name not in _ADDED_SINCE_0_1:
+        if name not in compat.CONFIGS_ADDED_SINCE_0_1:
             raise GenexpError(
                 f"{folder / name} has the name of a built-in config, which Hydra would use instead. Rename it."
             )

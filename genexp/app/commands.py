@@ -70,8 +70,8 @@ def run(arguments: list[str]) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
+    from genexp.app.evaluate_command import parse_request
     from genexp.app.hydra_app import run_app
-    from genexp.app.later_job import parse_request
 
     run_app([f"resume={options.folder.absolute()}", *options.overrides], parse_request(options.steps, options.watch))
 

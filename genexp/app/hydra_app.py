@@ -14,10 +14,11 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from genexp import compat
 from genexp.app import slurm
 from genexp.app.command_line import Arguments, parse_arguments
+from genexp.app.evaluate_command import Request, base_config
 from genexp.app.job import LEDGER, evaluate_job, run_job
-from genexp.app.later_job import Request, base_config
 from genexp.core import secrets
 from genexp.core.appending import whole_lines
 from genexp.core.errors import GenexpError, unknown
@@ -49,24 +50,24 @@ class NoteFolders(Callback):
         slurm.request_resources(config)
 
 
-NoteSweepFolder = NoteFolders  # as copies of a released runtime.yaml name it
+__getattr__ = compat.renamed_in(__name__)
 
 
-def run_app(command_line: list[str], later: Request | None = None) -> None:
-    """With `later`, the command line names a run as if to resume it, and its checkpoints are scored instead."""
+def run_app(command_line: list[str], request: Request | None = None) -> None:
+    """With `request`, the command line names a run as if to resume it, and its checkpoints are scored instead."""
 
     def evaluate(composed: DictConfig) -> None:
-        if later:
-            evaluate_job(composed, later)
+        if request:
+            evaluate_job(composed, request)
 
     arguments, config_name = parse_arguments(command_line), "config"
     if arguments.resume_folder:
         run = RunFolder(Path(arguments.resume_folder))
-        config_name = _start_from(base_config(run) if later else saved_config(run))
+        config_name = _start_from(base_config(run) if request else saved_config(run))
     sys.argv[1:] = arguments.overrides + arguments.flags
     os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise Hydra prints errors itself, with a traceback
     try:
-        hydra.main(str(arguments.built_in_configs), config_name, version_base="1.3")(evaluate if later else run_job)()
+        hydra.main(str(arguments.built_in_configs), config_name, version_base="1.3")(evaluate if request else run_job)()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise GenexpError(_explain(error)) from None
     except ValueError:  # Optuna's, when it is asked for the best of no trials

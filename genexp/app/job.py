@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from genexp.app import devices, later_job, lifecycle
+from genexp.app import devices, evaluate_command, lifecycle
 from genexp.app.lifecycle import Job
 from genexp.app.preflight import preflight
 from genexp.app.resolvers import direction_of
@@ -23,9 +23,9 @@ from genexp.core import secrets
 from genexp.core.appending import append_line
 from genexp.core.errors import GenexpError, SettingError
 from genexp.runs import resume
+from genexp.runs.added_scores import AddedScores
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
-from genexp.runs.later import LaterRecord
 from genexp.tracking import console
 
 LEDGER = ".genexp-jobs"
@@ -59,22 +59,22 @@ def run_job(composed: DictConfig) -> float | None:
                 folder.path.rmdir()  # Hydra makes the folder even for a job that never uses it
 
 
-def evaluate_job(composed: DictConfig, request: later_job.Request) -> None:
+def evaluate_job(composed: DictConfig, request: evaluate_command.Request) -> None:
     job = Job(values={}, folder=RunFolder(Path(HydraConfig.get().runtime.output_dir)), overrides=[], sweep=None)
-    record = LaterRecord.of(job.folder)
+    record = AddedScores.of(job.folder)
     try:
         _read_values(composed, job)
-        values = later_job.as_evaluation(job.folder, job.values, request)
+        values = evaluate_command.as_evaluation(job.folder, job.values, request)
         preflight(config := parse_config(values))
         placement = devices.place(config, [] if config.launch.device == "cpu" else devices.visible_gpus())
         if problem := _too_few_gpus(placement):
             raise GenexpError(problem)
         with record.lock() as lock:
-            later_job.begin(record)
-            order = _order(values, config, record, placement) | {"later": request}
+            evaluate_command.begin(record)
+            order = _order(values, config, record, placement) | {"evaluate": request}
             environment = _environment(placement.ranks, placement.gpus[: placement.ranks])
             outcome = supervise(record, order, placement.ranks, environment, lock)
-            later_job.finish(record)
+            evaluate_command.finish(record)
         if outcome.error:
             raise GenexpError(outcome.error)
     except GenexpError as error:

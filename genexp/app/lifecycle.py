@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, describe
@@ -14,10 +14,9 @@ from genexp.runs import failures, ownership, recovery, resume
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
 from genexp.runs.manifest import TODAY, start_manifest
+from genexp.runs.records import Status
 
 log = logging.getLogger(__name__)
-
-Status = Literal["finished", "failed", "interrupted"]
 
 
 @dataclass(frozen=True, kw_only=True)

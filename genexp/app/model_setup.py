@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from genexp import compat
 from genexp.backends.local import LocalBackend
 from genexp.core import ranks
 from genexp.models.blueprint import Blueprint, DataLabels, open_model
@@ -31,7 +32,7 @@ def blueprint_of(
         settings = replace(settings, **head)
     blueprint = open_model(settings, labels)
     settings = replace(blueprint.settings, chat_date=blueprint.settings.chat_date or run.manifest().get("date"))
-    if saved and "added_tokens" not in saved:  # genexp 0.1 never grew the embeddings
+    if saved and not compat.grew_embeddings(saved):
         settings = replace(settings, added_tokens=())
     return replace(blueprint, settings=settings, resumed=checkpoint.path if checkpoint else None)
 

@@ -13,7 +13,8 @@ from genexp.data.loading import iter_examples
 from genexp.data.predictions import prediction_columns
 from genexp.data.spec import DataSpec
 from genexp.data.splits import parse_split, standard_name
-from genexp.evaluation.base import data_spec
+from genexp.evaluation.capabilities import BringsExamples, has
+from genexp.evaluation.columns import data_spec
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
 
@@ -34,7 +35,7 @@ def preflight(config: RunConfig) -> None:
             with under_key(part.key):
                 _read_first_row(part.spec)
     for instance, evaluator in config.evaluators.items():
-        if evaluator.brings_its_examples:
+        if has(evaluator, BringsExamples):
             continue
         if _is_quick_to_read(evaluator.data):
             with under_key(f"eval.{instance}"):

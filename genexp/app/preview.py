@@ -19,7 +19,8 @@ from genexp.data.example import Example
 from genexp.data.spec import MixPart
 from genexp.evaluation.base import encoded_parts
 from genexp.evaluation.predict import Requests
-from genexp.evaluation.task import Task, make_tasks
+from genexp.evaluation.task import Task
+from genexp.evaluation.task_setup import make_tasks
 from genexp.models.blueprint import open_model
 from genexp.runs.config import RunConfig
 from genexp.tracking import console

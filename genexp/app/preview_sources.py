@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from genexp.data.inventory import column_uses, file_uses, prediction_column_uses
 from genexp.data.named_columns import columns_named_by
 from genexp.data.spec import DataSpec
-from genexp.evaluation.base import grouped_by
+from genexp.evaluation.capabilities import BringsExamples, NamesColumns, ReadsWholeRow, has
+from genexp.evaluation.groups import group_field
 from genexp.evaluation.task import Task
-from genexp.evaluators.function import Function
-from genexp.evaluators.judge import Judge
 from genexp.tracking import console
 
 _FILES_SHOWN = 5
@@ -35,15 +34,14 @@ def show_sources(spec: DataSpec, also_named: Mapping[str, Iterable[str]], defaul
 
 def show_sources_of_task(task: Task) -> None:
     evaluator = task.evaluator
-    if evaluator.brings_its_examples:
+    if has(evaluator, BringsExamples):
         return
     spec = task.examples[0].spec  # This one has the usual columns filled in.
-    also_named = {"keep_columns": evaluator.keep_columns, "the samples' id": ("id",)}
-    if group_by := grouped_by(evaluator):
+    also_named: dict[str, Iterable[str]] = {"keep_columns": evaluator.keep_columns, "the samples' id": ("id",)}
+    if group_by := group_field(evaluator):
         also_named["group_by"] = columns_named_by(group_by)
-    if isinstance(evaluator, Judge):
-        given_by_the_judge = ("prediction", "prompt", "reference", "references")
-        also_named["rubric"] = tuple(set(columns_named_by(evaluator.rubric)).difference(given_by_the_judge))
+    if has(evaluator, NamesColumns):
+        also_named |= evaluator.named_columns()
     show_sources(spec, also_named, ["reference_calls", *(_SAMPLES_COLUMNS if spec.prediction else ())])
-    if isinstance(evaluator, Function) or not type(evaluator).__module__.startswith("genexp."):
+    if has(evaluator, ReadsWholeRow) or not type(evaluator).__module__.startswith("genexp."):
         console.say("Your own code gets the whole row, so it may read any column.")

@@ -6,19 +6,18 @@ from omegaconf import DictConfig, OmegaConf
 
 from genexp.core.errors import SettingError
 from genexp.data.spec import DataSpec
+from genexp.evaluation.capabilities import LoadsItsMetrics, has
 from genexp.runs.config import RunConfig, parse_config
 
 _DIRECTIONS = {"higher": "maximize", "lower": "minimize"}
 
 
 def direction_of(config: RunConfig) -> str:
-    from genexp.evaluators.harness.evaluator import LmEval  # only a sweeper asks, so other commands needn't load it
-
     if config.objective is None:
         raise SettingError("select", "this sweeper needs an objective, such as select=<evaluator>/<metric>")
     evaluator = config.evaluators[config.objective.instance]
-    hosted = evaluator.true_direction(config.objective.metric) if isinstance(evaluator, LmEval) else None
-    return _DIRECTIONS[hosted or config.objective.better]
+    loaded = evaluator.true_direction(config.objective.metric) if has(evaluator, LoadsItsMetrics) else None
+    return _DIRECTIONS[loaded or config.objective.better]
 
 
 def _direction_of_root(_root_: DictConfig) -> str:

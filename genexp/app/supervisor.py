@@ -17,11 +17,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from genexp.app.lifecycle import Status
 from genexp.app.watchdog import WARNING_SIGNALS
 from genexp.core.errors import GenexpError
 from genexp.runs import failures
 from genexp.runs.folder import RunFolder
+from genexp.runs.records import Status
 from genexp.tracking import console
 
 # After a failure, rank 0 gets this long to close its wandb run.

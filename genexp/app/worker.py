@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from genexp.app import lifecycle
-from genexp.app.later_job import Request
+from genexp.app.evaluate_command import Request
 from genexp.app.watchdog import Watchdog
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, Interrupted, SettingError
 from genexp.runs import failures, resume
+from genexp.runs.added_scores import AddedScores
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
-from genexp.runs.later import LaterRecord
 from genexp.tracking import console
 
 # Ranks get this long to find each other. After that the watchdog decides, since it knows whether any rank advances.
@@ -31,7 +31,7 @@ _COLLECTIVE_TIMEOUT = datetime.timedelta(days=7)
 def main(message: str) -> None:
     order = json.loads(message)
     run, rank = RunFolder(Path(order["folder"])), int(os.environ["RANK"])
-    request = Request(*order["later"]) if order.get("later") else None
+    request = Request(*order["evaluate"]) if order.get("evaluate") else None
     secrets.known.update(order["secrets"])
     console.attach_rank(run / "logs" / f"rank{rank}.log", rank)
     watchdog = Watchdog(run, rank, order["parent"], order["timeout"])
@@ -150,14 +150,14 @@ def _execute(
     import torch
     import torch.distributed as dist
 
-    from genexp.app.later_runner import LaterRunner
+    from genexp.app.checkpoint_scorer import CheckpointScorer
     from genexp.app.runner import Runner
 
     if config.launch.threads:
         torch.set_num_threads(config.launch.threads)
     where = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu")
     if request:
-        LaterRunner(config, lifecycle.saved_values(values), LaterRecord(run.path), where, watchdog).run(request)
+        CheckpointScorer(config, lifecycle.saved_values(values), AddedScores(run.path), where, watchdog).run(request)
     else:
         Runner(config, lifecycle.saved_values(values), run, where, watchdog).run()
     if dist.is_initialized():

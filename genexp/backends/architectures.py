@@ -51,7 +51,7 @@ _READ_BY = {
     "final_logit_softcapping": {"gemma2", "gemma3_text"},
 }
 _TOP_K_NAMES = ("index_topk", "indexer_budget", "keep_window_size")
-_SHARDING = ("torch.distributed.fsdp", "genexp.models.sharding")
+_SHARDING = ("torch.distributed.fsdp", "genexp.models.fsdp")
 
 UNPROVEN = "it has not been tested packed"
 """The obstacle that a check at run time can lift."""

@@ -15,12 +15,12 @@ import torch
 from genexp.backends import architectures, packed_decoding, processors, trials
 from genexp.backends.batching import Budget, batches, on_device
 from genexp.backends.decode_step import Choosing
-from genexp.backends.ending import Ending
 from genexp.backends.likelihood import Group, packed_likelihoods, plain_likelihoods
 from genexp.backends.packed_model import packed
 from genexp.backends.padding import Batching, PaddingTrial, Task
 from genexp.backends.plain_decoding import ALLOW_PADDING, generate_batch
 from genexp.backends.sampling import Draw, Sampler
+from genexp.backends.stopping import StopConditions
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import heartbeat
 from genexp.core.errors import GenexpError, describe
@@ -70,7 +70,7 @@ class ModelHandle:
         samples = options.num_return_sequences
         draws = [Draw(prompt, sample) for prompt in prompts for sample in range(samples)]
         generation_config = getattr(base_of(self.module), "generation_config", None)
-        ending = Ending(self.codec, options, generation_config, prompts[0].chat)
+        ending = StopConditions(self.codec, options, generation_config, prompts[0].chat)
         settings = processors.logits_settings(self.module, options)
         choosing = Choosing(Sampler(options, self.seed), settings, sorted(ending.ids))
         obstacle = (

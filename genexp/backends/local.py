@@ -1,7 +1,7 @@
 """The back end for a model in this process, whole or sharded."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -41,6 +41,8 @@ class LocalBackend:
         with (
             _in_eval_mode(model),
             torch.no_grad(),
+            # For an evaluator that calls the module itself. Trainer does the same around its own evaluation.
+            torch.autocast(device.type, self.precision) if self.precision else nullcontext(),
             hold_weights(model, self.weights, working.dtype) as held,
             working.in_place(layers_gathered_in_turn(model) if held == "sharded" else []),
         ):

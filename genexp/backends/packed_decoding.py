@@ -10,13 +10,13 @@ import torch
 from genexp.backends import processors
 from genexp.backends.batching import Budget
 from genexp.backends.decode_step import Choosing, DecodeStep, Row
-from genexp.backends.ending import Ending
 from genexp.backends.graphs import Capture, Graphs, cuda_capture
 from genexp.backends.packed_model import PackedModel
 from genexp.backends.paged_attention import KERNEL_PAGE_SIZE, Kernel
 from genexp.backends.pages import PagedCache, Piece, pages_for
 from genexp.backends.prefill import Prefill
 from genexp.backends.sampling import Draw
+from genexp.backends.stopping import StopConditions
 from genexp.core.prefixes import in_prefix_order, shared_lengths
 
 
@@ -52,7 +52,13 @@ class PackedDecoder:
     """A prompt's last token is left to the decoding step, so that every token is chosen there."""
 
     def __init__(
-        self, model: PackedModel, budget: Budget, choosing: Choosing, ending: Ending, new_tokens: int, tuning: Tuning
+        self,
+        model: PackedModel,
+        budget: Budget,
+        choosing: Choosing,
+        ending: StopConditions,
+        new_tokens: int,
+        tuning: Tuning,
     ) -> None:
         self._model, self._budget, self._choosing = model, budget, choosing
         self._ending, self._new_tokens = ending, new_tokens

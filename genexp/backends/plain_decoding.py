@@ -9,9 +9,9 @@ import torch
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from genexp.backends.decode_step import Choosing
-from genexp.backends.ending import Ending
 from genexp.backends.processors import for_one_row
 from genexp.backends.sampling import Draw, Sampler
+from genexp.backends.stopping import StopConditions
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import heartbeat
 from genexp.core.requests import Generate
@@ -54,7 +54,7 @@ class _SeededSampling(LogitsProcessor):
 class _EachStep(StoppingCriteria):
     """Reports progress, and stops at stop strings. transformers' own also match text that begins in the prompt."""
 
-    def __init__(self, ending: Ending, codec: Codec, inputs: Inputs, draws: Sequence[Draw]) -> None:
+    def __init__(self, ending: StopConditions, codec: Codec, inputs: Inputs, draws: Sequence[Draw]) -> None:
         self._ending, self._codec, self._inputs, self._draws = ending, codec, inputs, draws
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: Any) -> torch.Tensor:
@@ -72,7 +72,7 @@ def generate_batch(
     draws: Sequence[Draw],
     options: Generate,
     choosing: Choosing,
-    ending: Ending,
+    ending: StopConditions,
 ) -> list[list[int]]:
     settings = {name: getattr(options, name) for name in _PASSED_ON if getattr(options, name) is not None}
     processors = LogitsProcessorList()

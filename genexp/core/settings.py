@@ -6,13 +6,18 @@ import os
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
 from genexp.core.errors import SettingError, unknown
 
 T = TypeVar("T")
+
+MayChange = Annotated[T, "may change on a resume"]
+"""Marks a field that changes neither what a run learns nor what its scores mean. Every key below it is marked too."""
+MayChangeInEvaluation = Annotated[T, "may change on a resume, in an evaluator"]
+"""Marks a key of the data that may change for an evaluator, whose rendered rows are compared instead."""
 
 _PLAIN_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", type(None): "null"}
 _PLAIN_NAMES |= {tuple: "a list", list: "a list", dict: "a mapping"}
@@ -36,6 +41,14 @@ class Settings:
             value = getattr(self, name)
             if isinstance(value, int | float) and value < least:
                 raise SettingError(name, f"must be {least} or more, not {value}")
+
+
+def may_change(section: object, name: str, in_evaluator: bool) -> bool:
+    """Whether this field of a dataclass is marked as one that may change on a resume."""
+    cls: type = type(section)
+    marks = set(getattr(_field_hints(cls, with_marks=True).get(name), "__metadata__", ()))
+    allowed = (MayChange, MayChangeInEvaluation) if in_evaluator else (MayChange,)
+    return any(marks.issuperset(mark.__metadata__) for mark in allowed)
 
 
 def build(cls: type[T], values: Mapping[str, Any], key: str = "") -> T:
@@ -91,8 +104,8 @@ def _shallow(hint: Any) -> Any:
 
 
 @functools.cache
-def _field_hints(cls: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls)
+def _field_hints(cls: type, with_marks: bool = False) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=with_marks)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
 

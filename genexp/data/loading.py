@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from genexp import compat
 from genexp.core.errors import GenexpError
-from genexp.data.choices import correct_choice as correct_choice  # released plugins import it from here
 from genexp.data.example import Example
 from genexp.data.formats import format_of
 from genexp.data.predictions import Predictions, prediction_columns
@@ -21,6 +21,7 @@ from genexp.data.spec import DataSpec, FewShot, FileOptions
 from genexp.data.subsets import select, select_by_image
 
 log = logging.getLogger(__name__)
+__getattr__ = compat.renamed_in(__name__)
 
 _ROWS_TO_JUDGE_BY = 200
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from genexp.core.errors import SettingError, unknown
-from genexp.core.settings import Settings, build, convert
+from genexp.core.settings import MayChange, MayChangeInEvaluation, Settings, build, convert
 
 FormatName = Literal["json", "csv", "parquet", "arrow", "excel", "text"]
 
@@ -22,13 +22,13 @@ CAPTION_COLUMNS = {
 class FileOptions(Settings):
     """How to read a file where it is ambiguous."""
 
-    format: FormatName | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    quoted: bool | None = None
+    format: MayChangeInEvaluation[FormatName | None] = None
+    encoding: MayChangeInEvaluation[str | None] = None
+    delimiter: MayChangeInEvaluation[str | None] = None
+    quoted: MayChangeInEvaluation[bool | None] = None
     columns: tuple[str, ...] | None = None
-    sheet: str | None = None
-    sample_by: Literal["line", "paragraph", "document"] = "line"
+    sheet: MayChangeInEvaluation[str | None] = None
+    sample_by: MayChangeInEvaluation[Literal["line", "paragraph", "document"]] = "line"
 
     def check(self) -> None:
         super().check()
@@ -47,10 +47,10 @@ class FileOptions(Settings):
 class Source(FileOptions):
     """Where rows come from, and which of them are taken."""
 
-    path: str | None = None
+    path: MayChange[str | None] = None
     rows: Any = field(default=None, repr=False)
-    target_path: str | tuple[str, ...] | None = None
-    prediction_path: str | None = None
+    target_path: MayChange[str | tuple[str, ...] | None] = None
+    prediction_path: MayChange[str | None] = None
     name: str | None = None
     revision: str | None = None
     data_files: str | tuple[str, ...] | dict[str, Any] | None = None
@@ -100,10 +100,10 @@ class Fields(Settings):
     label: str | None = None
     prediction: str | None = None
 
-    image_root: str | None = None
+    image_root: MayChange[str | None] = None
     list_cells: bool | None = None
     unanswerable: bool = False
-    on_empty: Literal["error", "skip"] = "error"
+    on_empty: MayChangeInEvaluation[Literal["error", "skip"]] = "error"
 
     def check(self) -> None:
         super().check()
@@ -116,7 +116,7 @@ class FewShot(Settings):
     """Worked examples before every prompt. A row that is one of them is left out of the data."""
 
     n: int
-    path: str | None = None
+    path: MayChange[str | None] = None
     name: str | None = None
     split: str | None = None
     shuffle: bool = False

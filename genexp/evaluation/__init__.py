@@ -1,1 +1,1 @@
-"""The evaluator interface and the engine that runs it across ranks."""
+"""The evaluator interface and the session that runs evaluators across ranks."""

@@ -10,9 +10,10 @@ from genexp.codecs.kinds import codec_for
 from genexp.core.requests import EvalWeights
 from genexp.core.settings import convert
 from genexp.evaluation.base import Evaluator
-from genexp.evaluation.engine import Result, logged_metrics, run_task
 from genexp.evaluation.registry import build_evaluators
-from genexp.evaluation.task import make_tasks
+from genexp.evaluation.result import Result, logged_metrics
+from genexp.evaluation.session import Session
+from genexp.evaluation.task_setup import make_tasks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -52,4 +53,4 @@ def results_of(
     if model is not None:
         backend = LocalBackend(model, codec_for(model, tokenizer), weights, seed, reproducible=reproducible)
     tasks = make_tasks(build_evaluators(evaluators), backend.codec if backend else None)
-    return {task.name: run_task(task, backend) for task in tasks}
+    return Session(tasks, backend).evaluate(step=0).results

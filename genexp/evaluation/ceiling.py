@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from genexp.backends.ending import Ending
+from genexp.backends.stopping import StopConditions
 from genexp.codecs.audit import Findings
 from genexp.codecs.codec import Codec
 from genexp.codecs.references import taught_for
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Encoded, Generate
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, RightOrWrong
+from genexp.evaluation.base import GenerationEvaluator
+from genexp.evaluation.capabilities import RightOrWrong
 from genexp.evaluation.saved_answers import expected_calls
 
 # Each of these continues the words "12 rows".
@@ -48,7 +49,7 @@ class Ceiling(NamedTuple):
 
 def find_ceiling(name: str, evaluator: GenerationEvaluator, rows: Sequence[Row], codec: Codec | None) -> Ceiling:
     journey = _Journey(evaluator.generate, codec)
-    if not (isinstance(evaluator, RightOrWrong) and evaluator.has_ceiling):
+    if not (isinstance(evaluator, RightOrWrong) and _has_ceiling(evaluator)):
         return Ceiling(None, _references_cut_off(rows, journey).warnings(f"eval.{name}"))
 
     lost, floor = Findings(), Findings()
@@ -63,12 +64,18 @@ def find_ceiling(name: str, evaluator: GenerationEvaluator, rows: Sequence[Row],
     return Ceiling(value, lost.warnings(heading) + floor.warnings(f"eval.{name}"))
 
 
+def _has_ceiling(evaluator: GenerationEvaluator) -> bool:
+    """Not for a plugin that extends a built-in and scores in its own way, or has its own metric of that name."""
+    defines_score = next(cls for cls in type(evaluator).__mro__ if "score" in vars(cls))
+    return "is_right" in vars(defines_score) and "ceiling" not in evaluator.metrics
+
+
 class _Journey:
     """The way of a reference from the data to the answer that is scored."""
 
     def __init__(self, options: Generate, codec: Codec | None) -> None:
         self.options, self.codec = options, codec
-        self._endings: dict[tuple[Generate, bool], Ending] = {}
+        self._endings: dict[tuple[Generate, bool], StopConditions] = {}
 
     def answer(self, row: Row, reference: str, options: Generate | None = None) -> Answer:
         """Return the answer of a model that writes `reference` as it was taught, under `options` or the evaluator's."""
@@ -78,7 +85,7 @@ class _Journey:
             return ideal._replace(text=options.cut_at_stop(ideal.text))
         key = (options, row.prompt.chat)
         if key not in self._endings:
-            self._endings[key] = Ending(self.codec, options, None, row.prompt.chat)
+            self._endings[key] = StopConditions(self.codec, options, None, row.prompt.chat)
         tokens = taught_for(self.codec, row.source, reference).tokens
         answer, _ = self._endings[key].answer(tokens[: options.max_new_tokens], row.prompt)
         return answer

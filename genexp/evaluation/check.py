@@ -19,8 +19,8 @@ from genexp.codecs.codec import Processor
 from genexp.core.errors import describe
 from genexp.evaluation.api import results_of
 from genexp.evaluation.base import Evaluator
+from genexp.evaluation.rank_errors import OtherRankError
 from genexp.evaluation.registry import build_evaluators
-from genexp.evaluation.teamwork import OtherRankError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

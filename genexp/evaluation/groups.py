@@ -3,14 +3,20 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from genexp import compat
 from genexp.core.errors import SettingError
 from genexp.data.example import Example
 from genexp.data.fields import Field
 from genexp.data.labels import class_names, label_names
 from genexp.data.row import Row, is_blank
+from genexp.evaluation.base import Evaluator
 
 MOST_GROUPS = 200
 _NO_GROUP = "(none)"
+
+
+def group_field(evaluator: Evaluator) -> str | None:
+    return None if compat.has_own_field(evaluator, "group_by") else evaluator.group_by
 
 
 def groups_of(examples: Sequence[Example], field: str) -> list[str]:

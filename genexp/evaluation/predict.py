@@ -1,4 +1,4 @@
-"""Step 1: a prediction for each example, from a back end or from the data. Each rank ends up with its own share."""
+"""Getting a prediction for each example, from a back end or from the data. Each rank ends up with its own share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,115 +8,142 @@ from genexp.backends.protocol import Backend, Model
 from genexp.core import ranks
 from genexp.core.errors import GenexpError
 from genexp.data.example import Example
-from genexp.evaluation.base import Predicts, encoded_parts
-from genexp.evaluation.shards import check_partition
-from genexp.evaluation.sharing import Sharing
-from genexp.evaluation.teamwork import Observer, attempt
+from genexp.evaluation.base import Evaluator, encoded_parts
+from genexp.evaluation.partitions import check_partition
+from genexp.evaluation.prefix_partitions import PrefixPartitioner
+from genexp.evaluation.rank_errors import attempt
+from genexp.evaluation.recorder import Recorder
 
 if TYPE_CHECKING:
     from genexp.codecs.audit import Audit
-    from genexp.codecs.codec import Codec
+
+Batch = list[int]
+"""The positions of the requests that go into one call of the evaluator's `predict`."""
 
 
 class Predictions(NamedTuple):
     by_example: dict[int, Any]
-    """Those that this rank is to score."""
+    """Those that this rank is to score, by the example's index."""
     path: str
+    """Which code path made them, for the log."""
 
 
 class Predictor(Protocol):
-    def predict(self, backend: Backend | None, observer: Observer) -> Predictions: ...
+    def predict(self, backend: Backend | None, recorder: Recorder) -> Predictions: ...
 
 
 class Unit(NamedTuple):
+    """One request, which is the smallest piece of work that can go to a rank."""
+
     example: int
     request: Any
 
 
 class Requests:
-    """The examples, tokenised once per run into the units that are sharded."""
+    """An evaluator's requests for all its examples. They are made once, and answered at every evaluation."""
 
     def __init__(
-        self, name: str, evaluator: Predicts, examples: Sequence[Example], codec: "Codec", audit: "Audit"
+        self, name: str, evaluator: Evaluator, examples: Sequence[Example], codec: Any, audit: "Audit | None" = None
     ) -> None:
         self._name, self._evaluator = name, evaluator
         self.units: list[Unit] = []
-        self.cut: set[int] = set()
-        """The examples that don't fit the model."""
+        self.too_long: set[int] = set()
+        """The indexes of the examples that had to be cut to fit the model."""
         for example in examples:
-            if not (requests := evaluator.requests(example, codec)):
+            requests = evaluator.requests(example, codec)
+            if not requests:
                 raise GenexpError(f"{example.origin}: the row has no token to score")
             self.units += [Unit(example.index, request) for request in requests]
-            audit.note(example, parts := [part for request in requests for part in encoded_parts(request)])
-            self.cut |= {example.index for part in parts if part.cut}
+            sequences = [sequence for request in requests for sequence in encoded_parts(request)]
+            if audit:
+                audit.note(example, sequences)
+            if any(sequence.cut for sequence in sequences):
+                self.too_long.add(example.index)
         self._costs = [evaluator.cost(unit.request) for unit in self.units]
-        self._plans: dict[tuple[int, bool], list[list[list[int]]]] = {}
+        self._plans: dict[tuple[int, bool], list[list[Batch]]] = {}
 
-    def predict(self, backend: Backend | None, observer: Observer) -> Predictions:
+    def predict(self, backend: Backend | None, recorder: Recorder) -> Predictions:
         if backend is None:
             raise GenexpError(f"eval.{self._name} was prepared for a model, and has none")
-        if (key := (ranks.world_size(), backend.reproducible)) not in self._plans:
-            self._plans[key] = self._plan(*key)
-        shards = [[at for batch in batches for at in batch] for batches in self._plans[key]]
-        own, batches = shards[ranks.rank()], self._plans[key][ranks.rank()]
-        # A rank that failed still has to leave `serve` normally, because the others may need its shards.
+        setting = (ranks.world_size(), backend.reproducible)
+        if setting not in self._plans:
+            self._plans[setting] = self._plan(*setting)
+        batches_by_rank = self._plans[setting]
+        own_batches = batches_by_rank[ranks.rank()]
+
+        # A rank that failed still has to leave `serve` normally, because the others may need its shards of the weights.
         with (
-            observer.progress(self._name, len(own)) as advance,
+            recorder.progress(self._name, sum(map(len, own_batches))) as advance,
             backend.serve(self._name, self._evaluator.batch_size, advance) as model,
         ):
-            outputs = attempt(
-                lambda: {at: each for batch in batches for at, each in self._ask(model, batch).items()}, observer
-            )
-        parts = self._whole_examples(shards, outputs.agreed())
-        joined = attempt(lambda: {index: self._evaluator.join(each) for index, each in parts.items()}, observer)
-        return Predictions(joined.agreed(), ", ".join(dict.fromkeys(model.paths)))
+            outputs = attempt(lambda: self._ask(model, own_batches), recorder.failed)
+        outputs_by_example = self._collect_by_example(batches_by_rank, outputs.value_if_no_rank_failed())
 
-    def _plan(self, world_size: int, reproducible: bool) -> list[list[list[int]]]:
-        """For each rank, the units of each call to `predict`."""
-        if not reproducible and (world_size == 1 or type(self._evaluator).shard is not Predicts.shard):
-            return [[list(shard)] for shard in _shards(self._evaluator, self._costs)]
-        sharing = Sharing([[part.ids for part in encoded_parts(unit.request)] for unit in self.units], self._costs)
+        def join() -> dict[int, Any]:
+            return {index: self._evaluator.join(outputs) for index, outputs in outputs_by_example.items()}
+
+        predictions = attempt(join, recorder.failed).value_if_no_rank_failed()
+        return Predictions(predictions, ", ".join(dict.fromkeys(model.paths)))
+
+    def _plan(self, world_size: int, reproducible: bool) -> list[list[Batch]]:
+        """Return each rank's batches. A rank has just one, unless the batches must be the same on any world size."""
+        has_own_partition = type(self._evaluator).shard is not Evaluator.shard
+        if not reproducible and (world_size == 1 or has_own_partition):
+            return [[list(positions)] for positions in _partition(self._evaluator, self._costs)]
+        sequences = [[sequence.ids for sequence in encoded_parts(unit.request)] for unit in self.units]
+        partitioner = PrefixPartitioner(sequences, self._costs)
         if not reproducible:
-            return [[shard] for shard in sharing.shards(world_size)]
-        batches = sharing.fixed_batches()
-        return [[batches[at] for at in shard] for shard in _shards(self._evaluator, list(map(sharing.cost, batches)))]
+            return [[positions] for positions in partitioner.partition(world_size)]
+        batches = partitioner.fixed_batches()
+        numbers_by_rank = _partition(self._evaluator, [partitioner.cost(batch) for batch in batches])
+        return [[batches[number] for number in numbers] for numbers in numbers_by_rank]
 
-    def _ask(self, model: Model, positions: Sequence[int]) -> dict[int, Any]:
-        requests = [self.units[position].request for position in positions]
-        outputs = self._evaluator.predict(model, requests) if requests else []
-        if len(outputs) != len(requests):
-            raise GenexpError(f"`predict` gave {len(outputs)} outputs for {len(requests)} requests")
-        return dict(zip(positions, outputs, strict=True))
+    def _ask(self, model: Model, batches: Sequence[Batch]) -> dict[int, Any]:
+        """Return each request's output, by its position."""
+        outputs_by_position: dict[int, Any] = {}
+        for batch in filter(None, batches):
+            outputs = self._evaluator.predict(model, [self.units[position].request for position in batch])
+            if len(outputs) != len(batch):
+                raise GenexpError(f"`predict` gave {len(outputs)} outputs for {len(batch)} requests")
+            outputs_by_position.update(zip(batch, outputs, strict=True))
+        return outputs_by_position
 
-    def _whole_examples(self, shards: Sequence[Sequence[int]], outputs: dict[int, Any]) -> dict[int, list[Any]]:
-        """An example whose units are spread over ranks goes to the first of them."""
-        holders = defaultdict(set)
-        for rank, shard in enumerate(shards):
-            for position in shard:
-                holders[self.units[position].example].add(rank)
-        if spread := {index for index, each in holders.items() if len(each) > 1}:
-            shares = ranks.all_gather({at: each for at, each in outputs.items() if self.units[at].example in spread})
-            outputs = outputs | {position: each for share in shares for position, each in share.items()}
-        mine, own_rank = defaultdict(list), ranks.rank()
+    def _collect_by_example(
+        self, batches_by_rank: Sequence[Sequence[Batch]], outputs: dict[int, Any]
+    ) -> dict[int, list[Any]]:
+        """Return the outputs of each example that this rank scores. One that spans ranks goes to the first of them."""
+        ranks_of_example = defaultdict(set)
+        for rank, batches in enumerate(batches_by_rank):
+            for batch in batches:
+                for position in batch:
+                    ranks_of_example[self.units[position].example].add(rank)
+
+        spanning = {index for index, holders in ranks_of_example.items() if len(holders) > 1}
+        if spanning:
+            to_send = {place: output for place, output in outputs.items() if self.units[place].example in spanning}
+            for received in ranks.all_gather(to_send):
+                outputs = outputs | received
+
+        outputs_by_example, own_rank = defaultdict(list), ranks.rank()
         for position in sorted(outputs):
-            if min(holders[index := self.units[position].example]) == own_rank:
-                mine[index].append(outputs[position])
-        return mine
+            index = self.units[position].example
+            if min(ranks_of_example[index]) == own_rank:
+                outputs_by_example[index].append(outputs[position])
+        return outputs_by_example
 
 
-class Saved:
-    """Predictions that lie in the data. They stand in for the whole step, so no back end is asked."""
+class SavedPredictions:
+    """Predictions that lie in the data, so that no back end is asked."""
 
-    def __init__(self, evaluator: Predicts, examples: Sequence[Example]) -> None:
-        self._evaluator = evaluator
-        self._predictions = [evaluator.saved_prediction(example) for example in examples]
+    def __init__(self, evaluator: Evaluator, predictions: Sequence[Any]) -> None:
+        self._evaluator, self._predictions = evaluator, predictions
 
-    def predict(self, backend: Backend | None, observer: Observer) -> Predictions:
-        own = _shards(self._evaluator, [1] * len(self._predictions))[ranks.rank()]
-        return Predictions({index: self._predictions[index] for index in own}, "saved predictions")
+    def predict(self, backend: Backend | None, recorder: Recorder) -> Predictions:
+        own_indexes = _partition(self._evaluator, [1] * len(self._predictions))[ranks.rank()]
+        return Predictions({index: self._predictions[index] for index in own_indexes}, "saved predictions")
 
 
-def _shards(evaluator: Predicts, costs: Sequence[float]) -> Sequence[Sequence[int]]:
-    shards = evaluator.shard(costs, ranks.world_size())
-    check_partition(shards, len(costs), ranks.world_size())
-    return shards
+def _partition(evaluator: Evaluator, costs: Sequence[float]) -> Sequence[Sequence[int]]:
+    positions_by_rank = evaluator.shard(costs, ranks.world_size())
+    check_partition(positions_by_rank, len(costs), ranks.world_size())
+    return positions_by_rank

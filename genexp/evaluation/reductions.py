@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from genexp import compat
+
 
 class Reduction:
     def plain(self, value: Any) -> Any:
@@ -21,8 +23,7 @@ class Reduction:
         raise NotImplementedError
 
     def __init_subclass__(cls) -> None:
-        if {"partial", "merge"} <= vars(cls).keys():  # a plugin for genexp 0.1, which reduced in two steps
-            cls.total = lambda self, values: self.merge([self.partial(list(enumerate(values)))])  # type: ignore[method-assign,attr-defined]
+        compat.adapt_two_step_reduction(cls)
 
     def resampler(self, values: Sequence[Any]) -> Callable[[np.ndarray], Any]:
         """A function from how often each example was drawn to the total of that resample."""

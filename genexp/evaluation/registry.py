@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from importlib.metadata import entry_points
 from typing import Any
 
+from genexp import compat
 from genexp.core.errors import SettingError, unknown
 from genexp.core.settings import build, convert
 from genexp.core.user_code import load_named
@@ -26,8 +27,6 @@ BUILT_IN = {
     "text_overlap": "genexp.evaluators.text_overlap:TextOverlap",
     "tool_calls": "genexp.evaluators.tool_calls:ToolCalls",
 }
-# A plugin may have been registered under any other name before genexp took it, and so keeps it.
-_ALWAYS_BUILT_IN = ("captioning", "classification", "exact_match", "multiple_choice", "perplexity", "text_overlap")
 
 _ADDED_BY_THE_ENGINE = {"n", "seconds", "too_long"}
 
@@ -49,20 +48,25 @@ def build_evaluators(configs: Mapping[str, Any]) -> dict[str, Evaluator]:
     return evaluators
 
 
-def is_a_plugins_type(name: str) -> bool:
-    return name in entry_points(group=ENTRY_POINT_GROUP).names
+def installed_class(type_name: Any, key: str) -> type[Evaluator]:
+    """Return the class that a `type` stands for: a built-in, or one that an installed package has registered."""
+    targets = dict(BUILT_IN)
+    if type_name not in compat.FIRST_EVALUATOR_TYPES:
+        targets |= {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+    if not isinstance(type_name, str) or type_name not in targets:
+        raise SettingError(f"{key}.type", unknown("evaluator", type_name, targets))
+    return _load_class(targets[type_name], key)
 
 
 def _build(config: Any, key: str) -> Evaluator:
     fields = convert(config, dict, key)
-    name, target = fields.pop("type", None), fields.pop("_target_", None)
-    if target is None and name not in _ALWAYS_BUILT_IN:
-        installed = BUILT_IN | {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
-        if name not in installed:
-            raise SettingError(f"{key}.type", unknown("evaluator", name, installed))
-        target = installed[name]
-    cls = load_named(str(target or BUILT_IN[name]), f"{key}._target_", "evaluator class", _is_evaluator_class)
+    type_name, target = fields.pop("type", None), fields.pop("_target_", None)
+    cls = installed_class(type_name, key) if target is None else _load_class(str(target), key)
     return build(cls, fields, key)
+
+
+def _load_class(target: str, key: str) -> type[Evaluator]:
+    return load_named(target, f"{key}._target_", "evaluator class", _is_evaluator_class)
 
 
 def _is_evaluator_class(value: object) -> bool:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from genexp.codecs.chat.calls import Syntax
 from genexp.codecs.chat.marks import Reasoning
-from genexp.codecs.chat.unread_keys import KeyAccount
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Generate, Generation
 from genexp.data.example import Example
@@ -48,7 +47,6 @@ def _with_calls(answer: Answer) -> Answer:
 
 
 def saved_generation(example: Example, generate: Generate) -> Generation:
-    KeyAccount(None).settle(example, has_loss=False)  # refuses a reference with a part under an unknown key
     saved = example.prediction
     own_row = example.row if example.spec.prediction == "prediction" else {}
     saved = own_row.get("predictions", saved)  # a samples file keeps all of a prompt's samples beside the first

@@ -10,37 +10,40 @@ from genexp.core import heartbeat
 from genexp.core.errors import GenexpError
 from genexp.data.conversations import Message
 from genexp.data.example import Example
-from genexp.evaluation.base import Sample, Scores
-from genexp.evaluation.turns import AsksServer, own_turn
+from genexp.evaluation.base import Evaluator
+from genexp.evaluation.capabilities import ScoresInThreads, has
+from genexp.evaluation.sample import Sample
+from genexp.evaluation.server_limits import AsksServer, own_turn
 
 
 def score_all(
-    evaluator: Scores, pairs: Sequence[tuple[Example, Any]], advance: Callable[[float], None]
+    evaluator: Evaluator, pairs: Sequence[tuple[Example, Any]], advance: Callable[[float], None]
 ) -> Iterator[Sample]:
     """Every rank must call this, also with no pairs, since ranks that share a server may have to take turns."""
     turn = own_turn(evaluator.server) if isinstance(evaluator, AsksServer) else nullcontext()
-    with turn, ThreadPoolExecutor(threads := evaluator.scoring_threads()) as pool:
+    threads = evaluator.scoring_threads() if has(evaluator, ScoresInThreads) else 1
+    with turn, ThreadPoolExecutor(threads) as pool:
         for sample in (pool.map if threads > 1 else map)(lambda pair: score(evaluator, *pair), pairs):
             advance(1)
             yield sample
 
 
-def score(evaluator: Scores, example: Example, prediction: Any) -> Sample:
+def score(evaluator: Evaluator, example: Example, prediction: Any) -> Sample:
     fields = dict(evaluator.score(example, prediction))
     for name, reduction in evaluator.reduce.items():
         if name not in fields:
             raise GenexpError(f"{type(evaluator).__name__} reduces {name!r}, and its `score` gave only {list(fields)}")
         fields[name] = reduction.plain(fields[name])
     heartbeat.beat()
-    return {**_question(example), **evaluator.show(example, prediction), **fields}
+    return Sample({**_question(example), **evaluator.show(example, prediction), **fields})
 
 
 def question_text(example: Example) -> str | None:
     return "\n\n".join(map(_as_text, example.messages)) if example.messages else example.prompt or example.text
 
 
-def _question(example: Example) -> Sample:
-    image: Sample = {"image": str(example.image)} if example.image else {}
+def _question(example: Example) -> dict[str, Any]:
+    image: dict[str, Any] = {"image": str(example.image)} if example.image else {}
     image |= {"more_images": list(map(str, example.more_images))} if example.more_images else {}
     saved = example.row.get("prompt") if example.spec.prediction else None  # as in a samples file
     return {

@@ -8,18 +8,19 @@ import numpy as np
 
 from genexp.core import heartbeat
 from genexp.core.errors import GenexpError, describe
-from genexp.evaluation.base import Estimate, Samples, Summarises, Totals
+from genexp.evaluation.base import Estimate, Evaluator, Samples, Totals
+from genexp.evaluation.capabilities import OwnEstimate, has
 
 log = logging.getLogger(__name__)
 
 
-def totals_of(evaluator: Summarises, rows: Samples) -> Totals:
+def totals_of(evaluator: Evaluator, rows: Samples) -> Totals:
     return {field: each.total([row[field] for row in rows]) for field, each in evaluator.reduce.items()} | {
         "n": len(rows)
     }
 
 
-def metrics_of(evaluator: Summarises, totals: Totals) -> dict[str, float]:
+def metrics_of(evaluator: Evaluator, totals: Totals) -> dict[str, float]:
     declared = evaluator.metrics
     values = {name: totals[metric.mean_of] / totals["n"] for name, metric in declared.items() if metric.mean_of}
     values |= evaluator.compute(totals)
@@ -28,11 +29,11 @@ def metrics_of(evaluator: Summarises, totals: Totals) -> dict[str, float]:
     return {name: values[name] if isinstance(values[name], int) else float(values[name]) for name in declared}
 
 
-def metrics_of_rows(evaluator: Summarises, rows: Samples) -> dict[str, float]:
+def metrics_of_rows(evaluator: Evaluator, rows: Samples) -> dict[str, float]:
     return metrics_of(evaluator, totals_of(evaluator, rows))
 
 
-def bootstrap(evaluator: Summarises, rows: Samples, resamples: int) -> dict[str, np.ndarray]:
+def bootstrap(evaluator: Evaluator, rows: Samples, resamples: int) -> dict[str, np.ndarray]:
     """Each metric on resamples of the rows.
 
     A metric is left out, with a warning, where resampling fails or plainly doesn't suit it.
@@ -80,8 +81,8 @@ def standard_error(values: Sequence[float]) -> float:
     return float(np.std(values, ddof=1)) / math.sqrt(len(values))
 
 
-def estimate(evaluator: Summarises, rows: Samples) -> Estimate:
-    if own := evaluator.own_estimate(rows):
+def estimate(evaluator: Evaluator, rows: Samples) -> Estimate:
+    if has(evaluator, OwnEstimate) and (own := evaluator.own_estimate(rows)):
         return own
     values = metrics_of_rows(evaluator, rows)
     if len(rows) < 2:

@@ -5,11 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from genexp.evaluation.base import Estimate, Metric, Samples, Summarises, Table
+from genexp.evaluation.base import Estimate, Evaluator, Metric, Samples, Table
+from genexp.evaluation.capabilities import AdaptsToSamples, has
 from genexp.evaluation.statistics import estimate, interval, totals_of
 
 log = logging.getLogger(__name__)
@@ -22,9 +23,9 @@ class Summary(NamedTuple):
     resampled: dict[str, np.ndarray]
 
 
-def summarise(evaluator: Summarises, samples: Samples, grouped: bool = False) -> Summary:
+def summarise(evaluator: Evaluator, samples: Samples, grouped: bool = False) -> Summary:
     """The whole, then each group, their mean, and the rows that training hasn't seen."""
-    evaluator = evaluator.for_samples(samples)
+    evaluator = summariser_of(evaluator, samples)
     groups: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
     for row in samples if grouped else ():
         groups[row["group"]].append({**row, **row.get("within_group", {})})
@@ -54,6 +55,11 @@ def summarise(evaluator: Summarises, samples: Samples, grouped: bool = False) ->
     return Summary(metrics, dict(evaluator.tables(totals_of(evaluator, samples))), declared, resampled)
 
 
+def summariser_of(evaluator: Evaluator, samples: Samples) -> Evaluator:
+    """Return the evaluator as it summarises these samples, which may have revealed more of its metrics."""
+    return cast(Evaluator, evaluator.for_samples(samples)) if has(evaluator, AdaptsToSamples) else evaluator
+
+
 def with_subsets(metrics: Mapping[str, Metric], groups: Iterable[str], unseen: bool) -> dict[str, Metric]:
     prefixes = [f"by/{name}/" for name in sorted(groups)]
     prefixes = ["macro/"] * bool(prefixes) + ["unseen/"] * unseen + prefixes
@@ -64,14 +70,14 @@ def with_subsets(metrics: Mapping[str, Metric], groups: Iterable[str], unseen: b
     return declared
 
 
-def _counted(evaluator: Summarises, rows: Samples) -> Estimate:
+def _counted(evaluator: Evaluator, rows: Samples) -> Estimate:
     values, resampled = estimate(evaluator, rows)
     if values.get("n", len(rows)) != len(rows):
         log.warning("%s's metric 'n' gives way to the number of rows. Give it another name.", type(evaluator).__name__)
     return Estimate(values | {"n": len(rows)}, resampled)
 
 
-def _mean_of(evaluator: Summarises, groups: list[Estimate]) -> Estimate:
+def _mean_of(evaluator: Evaluator, groups: list[Estimate]) -> Estimate:
     """Each group is resampled by itself. One that has a single row counts as certain."""
     macro = Estimate({}, {})
     for name in evaluator.metrics:

@@ -9,6 +9,7 @@ from genexp.core.requests import Generation
 from genexp.data.example import Example
 from genexp.data.spec import CAPTION_COLUMNS
 from genexp.evaluation.base import GenerationEvaluator, Metric, Totals
+from genexp.evaluation.capabilities import OneExamplePerImage, ScoresAgainstCorpus, UsualColumns
 from genexp.evaluation.reductions import Sum
 from genexp.metrics import captions, ptb
 
@@ -17,12 +18,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Captioning(GenerationEvaluator):
+class Captioning(UsualColumns, OneExamplePerImage, ScoresAgainstCorpus, GenerationEvaluator):
     tokenize: Literal["ptb", "whitespace"] = "ptb"
 
     needs = ("image", "target|messages")
     model_kinds = ("vision",)
-    one_example_per_image = scores_depend_on_the_corpus = True
     reduce = dict.fromkeys(("cider", "bleu_counts", "rouge_l", "truncated"), Sum())
     metrics = {
         "cider": Metric(mean_of="cider"),

@@ -13,6 +13,7 @@ from genexp.data.labels import LEFT_UNLABELLED, UNLABELLED, class_names, label_n
 from genexp.data.row import is_blank
 from genexp.data.spec import label_columns
 from genexp.evaluation.base import Evaluator, Metric, Table, Totals
+from genexp.evaluation.capabilities import LeavesOutRows, ScoresSavedPredictions, UsualColumns
 from genexp.evaluation.reductions import Count, Sum
 from genexp.metrics import classes
 
@@ -29,7 +30,7 @@ class _Truth(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classification(Evaluator):
+class Classification(UsualColumns, LeavesOutRows, ScoresSavedPredictions, Evaluator):
     needs = ("text|prompt", "label")
     model_kinds = ("classifier",)
     reduce = {"accuracy": Sum(), "pairs": Count(), "decisions": Sum()}

@@ -1,6 +1,5 @@
 """Does the generated answer equal a reference?"""
 
-import copy
 import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,10 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import regex
 
+from genexp import compat
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import Answer, Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric, RightOrWrong, Samples
+from genexp.evaluation.base import GenerationEvaluator, Metric, Samples
+from genexp.evaluation.capabilities import AdaptsToSamples, RightOrWrong
 from genexp.evaluation.reductions import Reduction, Sum
 from genexp.evaluation.saved_answers import expected_calls, with_calls, with_reference_calls
 from genexp.metrics import answers
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExactMatch(GenerationEvaluator, RightOrWrong):
+class ExactMatch(RightOrWrong, AdaptsToSamples, GenerationEvaluator):
     extract: str | None = None
     extract_which: Literal["first", "last"] = "first"
     normalize: Normalization | tuple[Normalization, ...] = ()
@@ -102,11 +103,7 @@ class ExactMatch(GenerationEvaluator, RightOrWrong):
         return any(self._same(given, expected) for expected in self._expected(example))
 
     def for_samples(self, samples: Samples) -> "ExactMatch":
-        if not self._has_majority or "majority" in samples[0]:
-            return self
-        earlier = copy.copy(self)  # genexp 0.1 took no vote
-        object.__setattr__(earlier, "_votes", False)
-        return earlier
+        return compat.without_vote(self) if self._has_majority and "majority" not in samples[0] else self
 
     @property
     def _has_majority(self) -> bool:

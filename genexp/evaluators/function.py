@@ -13,6 +13,7 @@ from genexp.core.settings import convert
 from genexp.core.user_code import load_named
 from genexp.data.example import Example
 from genexp.evaluation.base import GenerationEvaluator, Metric, Samples
+from genexp.evaluation.capabilities import AdaptsToSamples, MetricsKnownLate, ReadsWholeRow, UsesOutsideResources
 from genexp.evaluation.reductions import Reduction, Sum
 
 Better = Literal["higher", "lower"] | None
@@ -23,7 +24,7 @@ _TAKEN = frozenset(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Function(GenerationEvaluator):
+class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideResources, GenerationEvaluator):
     function: Any
     better: Better = "higher"
     keys: tuple[str, ...] | dict[str, Any] | None = None

@@ -11,13 +11,17 @@ from typing import TYPE_CHECKING, Any
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import Generation
+from genexp.core.settings import MayChange
 from genexp.data.example import Example
 from genexp.data.fields import Field
+from genexp.data.named_columns import columns_named_by
 from genexp.data.row import Row
 from genexp.evaluation.base import GenerationEvaluator, Metric, Samples, Totals
+from genexp.evaluation.capabilities import AdaptsToSamples, NamesColumns, ScoresInThreads, UsesOutsideResources
+from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Sum
 from genexp.evaluation.score import question_text
-from genexp.evaluation.turns import AsksServer, own_share, own_turn
+from genexp.evaluation.server_limits import AsksServer, own_share, own_turn
 from genexp.evaluators.judge_client import ChatClient, Refused, Unreachable
 from genexp.metrics.verdicts import Verdict, read_verdict
 
@@ -34,20 +38,24 @@ _INSTRUCTIONS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Judge(GenerationEvaluator, AsksServer):
-    base_url: str
+class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOutsideResources, GenerationEvaluator):
+    base_url: MayChange[str]
     model: str
     rubric: str
     scale: tuple[float, ...] = (1, 5)
-    concurrency: int = 8
-    api_key: str | None = field(default=None, repr=False)
-    timeout: float = 120
-    retries: int = 4
+    concurrency: MayChange[int] = 8
+    api_key: MayChange[str | None] = field(default=None, repr=False)
+    timeout: MayChange[float] = 120
+    retries: MayChange[int] = 4
     request: dict[str, Any] = field(default_factory=dict)
     """More arguments of the completion, such as `max_tokens`."""
 
     reduce = dict.fromkeys(("points", "graded", "unparsed", "failed", "truncated"), Sum())
     metrics = {"score": Metric(), **{name: Metric(None, mean_of=name) for name in ("unparsed", "failed", "truncated")}}
+    presentation = Presentation(
+        alerts={"unparsed": "of the verdicts can't be read, and the score is without them."},
+        no_score_when=("failed", "unparsed"),
+    )
 
     def check(self) -> None:
         self.require_at_least(1, "concurrency", "timeout")
@@ -60,6 +68,10 @@ class Judge(GenerationEvaluator, AsksServer):
             raise SettingError("rubric", "must show the answer, with {{ prediction }}")
         if self.generate.num_return_sequences > 1:
             raise SettingError("generate.num_return_sequences", "a judge grades one answer per row")
+
+    def named_columns(self) -> Mapping[str, Sequence[str]]:
+        supplied = ("prediction", "prompt", "reference", "references")
+        return {"rubric": [name for name in columns_named_by(self.rubric) if name not in supplied]}
 
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
         for example in examples:

@@ -12,6 +12,7 @@ from genexp.core.requests import Encoded
 from genexp.data.choices import chosen, chosen_in_column, correct_choices
 from genexp.data.example import Example
 from genexp.evaluation.base import Evaluator, Metric
+from genexp.evaluation.capabilities import ScoresSavedPredictions, UsualColumns
 from genexp.evaluation.reductions import Sum
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MultipleChoice(Evaluator):
+class MultipleChoice(UsualColumns, ScoresSavedPredictions, Evaluator):
     needs = ("prompt|messages|image", "choices", "label")
     reduce = {"accuracy": Sum(), "accuracy_norm": Sum()}
     metrics = {name: Metric(mean_of=name) for name in reduce}

@@ -12,6 +12,8 @@ from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import IGNORED_LABEL, Encoded, Likelihood
 from genexp.data.example import Example
 from genexp.evaluation.base import Evaluator, Metric, Totals
+from genexp.evaluation.capabilities import UsualColumns
+from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Sum
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ _LARGEST_EXPONENT = 709
 
 
 @dataclass(frozen=True, kw_only=True)
-class Perplexity(Evaluator):
+class Perplexity(UsualColumns, Evaluator):
     window: int | None = None
     stride: int | None = None
 
@@ -35,6 +37,7 @@ class Perplexity(Evaluator):
         "sequence_accuracy": Metric(mean_of="sequence_accuracy"),
         "tokens": Metric(None),
     }
+    presentation = Presentation(has_answers=False)
 
     def check(self) -> None:
         self.require_at_least(1, "window", "stride")

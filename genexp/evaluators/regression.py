@@ -11,6 +11,7 @@ from genexp.data.example import Example
 from genexp.data.labels import number_in
 from genexp.data.spec import label_columns
 from genexp.evaluation.base import Evaluator, Metric, Totals
+from genexp.evaluation.capabilities import ScoresSavedPredictions, UsualColumns
 from genexp.evaluation.reductions import Gather, Sum
 from genexp.metrics.correlation import pearson, spearman
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Regression(Evaluator):
+class Regression(UsualColumns, ScoresSavedPredictions, Evaluator):
     needs = ("text|prompt", "label")
     model_kinds = ("classifier",)
     reduce = {"squared_error": Sum(), "label": Gather(), "prediction": Gather()}

@@ -9,6 +9,7 @@ from genexp.core.errors import SettingError
 from genexp.core.requests import Generation
 from genexp.data.example import Example
 from genexp.evaluation.base import GenerationEvaluator, Metric, Totals
+from genexp.evaluation.capabilities import LeavesOutRows, ScoresAgainstCorpus
 from genexp.evaluation.reductions import Sum
 from genexp.metrics import overlap, scripts
 
@@ -20,13 +21,12 @@ class _Corpus(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextOverlap(GenerationEvaluator):
+class TextOverlap(LeavesOutRows, ScoresAgainstCorpus, GenerationEvaluator):
     tokenize: Literal["13a", "intl", "zh", "char", "none"] | None = None
     """sacreBLEU's tokenizer. By default the references' script decides."""
     stem: bool = False
 
     needs = (*GenerationEvaluator.needs, "target|messages")
-    scores_depend_on_the_corpus = True
     reduce = dict.fromkeys(("bleu_counts", "chrf_counts", *overlap.ROUGE_TYPES, "truncated"), Sum())
     metrics = {
         "bleu": Metric(),

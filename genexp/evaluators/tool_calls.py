@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Encoded, Generate, Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric, RightOrWrong
+from genexp.evaluation.base import GenerationEvaluator, Metric
+from genexp.evaluation.capabilities import RightOrWrong, UsualColumns
 from genexp.evaluation.reductions import Sum
 from genexp.evaluation.saved_answers import expected_calls, with_calls, with_reference_calls
 from genexp.metrics.calls import same_calls, same_names
@@ -23,7 +24,7 @@ _SCORES = ("call_accuracy", "name_accuracy", "parsed")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToolCalls(RightOrWrong, GenerationEvaluator):
+class ToolCalls(UsualColumns, RightOrWrong, GenerationEvaluator):
     generate: Generate = field(default_factory=lambda: Generate(max_new_tokens=256))
 
     needs = ("target|messages",)

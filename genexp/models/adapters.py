@@ -10,8 +10,8 @@ import torch
 
 from genexp.core.errors import SettingError
 from genexp.models.blueprint import Blueprint
+from genexp.models.fsdp import is_in_vision_tower
 from genexp.models.options import LoraSettings
-from genexp.models.sharding import is_in_vision_tower
 from genexp.models.vocabulary import embedding_layers
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ from genexp.models import tiny
 from genexp.models.adapters import Unlearned, with_adapter
 from genexp.models.blueprint import Blueprint, missing_package
 from genexp.models.deferred import Deferred, saved_dtype
+from genexp.models.fsdp import shard_model
 from genexp.models.options import FsdpSettings
 from genexp.models.own_model import OwnModel
 from genexp.models.saved_weights import load_weights
-from genexp.models.sharding import shard_model
 from genexp.models.vocabulary import grow_embeddings, untrained_tokens
 
 if TYPE_CHECKING:

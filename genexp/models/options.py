@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from genexp.core.errors import SettingError
 from genexp.core.requests import EvalWeights, Kind
-from genexp.core.settings import Settings
+from genexp.core.settings import MayChange, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class LoraSettings(Settings):
     dropout: float = 0.0
     target_modules: str | tuple[str, ...] = "all-linear"
     modules_to_save: tuple[str, ...] = ()
-    merge: bool = False
+    merge: MayChange[bool] = False
 
     def check(self) -> None:
         self.require_at_least(1, "r")
@@ -28,9 +28,9 @@ class ModelSettings(Settings):
     revision: str | None = None
     kind: Kind | None = None
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    fast_training: bool = True
-    attention: str | None = None
+    export_dtype: MayChange[Literal["float32", "bfloat16", "float16"] | None] = None
+    fast_training: MayChange[bool] = True
+    attention: MayChange[str | None] = None
     trust_remote_code: bool = False
     config: dict[str, Any] = field(default_factory=dict)
     processor: dict[str, Any] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class ModelSettings(Settings):
     multi_label: bool | None = None
     lora: LoraSettings | bool | None = None
     freeze: tuple[str, ...] = ()
-    wrap: tuple[str, ...] = ()
+    wrap: MayChange[tuple[str, ...]] = ()
     _target_: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from genexp import compat
 from genexp.core.errors import GenexpError
-from genexp.evaluation.base import Samples
+from genexp.evaluation.sample import Sample
 from genexp.reporting.pairing import Side, paired, row_score
 from genexp.reporting.ranking import rank, seed_keys
 from genexp.reporting.summary import RunSummary, summarise, summarise_jobs, varying_overrides
 from genexp.runs.folder import RunFolder
+from genexp.runs.records import DeclaredMetric
 from genexp.tracking import console
 
 _RESAMPLES = 2000
@@ -107,10 +109,10 @@ def _compare(a: _Chosen, b: _Chosen, step: int | None, trust_code: bool) -> list
     return [_compare_sides(side_a, side_b, trust_code) for side_a, side_b in sides]
 
 
-def _own_metrics(declared: dict[str, Any]) -> frozenset[str]:
-    return frozenset(
-        name for name in declared if name != "majority" and not name.startswith(("by/", "macro/", "unseen/"))
-    )
+def _own_metrics(declared: dict[str, DeclaredMetric]) -> frozenset[str]:
+    """Return the metrics that two runs must both have: not those of subsets, which depend on the data."""
+    of_all_rows = frozenset(name for name in declared if not name.startswith(("by/", "macro/", "unseen/")))
+    return of_all_rows.difference(compat.METRICS_ADDED_SINCE_0_1)
 
 
 def _compare_sides(a: Side, b: Side, trust_code: bool) -> dict[str, Any]:
@@ -156,18 +158,18 @@ def _step_to_compare(summary: RunSummary, name: str, asked: int | None) -> int:
     return steps[wanted if wanted is not None and wanted in steps else max(steps)]
 
 
-def _flips(rows_a: Samples, rows_b: Samples, field: str, higher: bool) -> list[dict[str, Any]]:
+def _flips(rows_a: list[Sample], rows_b: list[Sample], field: str, higher: bool) -> list[dict[str, Any]]:
     """The examples whose score changed, the largest change first."""
     scored = ((a, b) for a, b in zip(rows_a, rows_b, strict=True) if None not in (a[field], b[field]))
     changed = [(a, b) for a, b in scored if abs(a[field] - b[field]) > 1e-9]
     return [
         {
-            "index": a["index"],
+            "index": a.index,
             "better": "b" if (b[field] > a[field]) == higher else "a",
-            "prompt": a["prompt"],
-            "references": a.get("reference_calls") or a["references"],
-            "a": a.get("predicted_calls") or a["prediction"],
-            "b": b.get("predicted_calls") or b["prediction"],
+            "prompt": a.prompt,
+            "references": a.reference_calls or a.references,
+            "a": a.predicted_calls or a.prediction,
+            "b": b.predicted_calls or b.prediction,
         }
         for a, b in sorted(changed, key=lambda pair: -abs(pair[0][field] - pair[1][field]))
     ]

@@ -6,8 +6,8 @@ from typing import Any
 from genexp.core import files
 from genexp.reporting.pairing import Side, paired
 from genexp.reporting.summary import RunSummary
-from genexp.runs import concerns
-from genexp.runs.folder import Event
+from genexp.runs import score_warnings
+from genexp.runs.records import Event
 
 _MOST_POINTS = 5_000
 _RESAMPLES = 500
@@ -28,7 +28,7 @@ def overview(summary: RunSummary) -> dict[str, Any]:
         "step": summary.step,
         "bestStep": summary.best_step,
         "worldSize": manifest.get("world_size"),
-        "sharded": (run.results() or {}).get("sharded"),
+        "sharded": results.get("sharded") if (results := run.results()) else None,
         "metrics": declared,
         "selected": {key: value for key, value in summary.selected.items() if "/by/" not in key},
         "warnings": _warnings(summary, list(shown.values())),
@@ -43,11 +43,14 @@ def overview(summary: RunSummary) -> dict[str, Any]:
 
 
 def _warnings(summary: RunSummary, sides: list[Side]) -> list[str]:
-    found = concerns.about_training_data(summary.manifest.get("training_data", {}))
+    warnings = score_warnings.about_training_data(summary.manifest.get("training_data", {}))
     for side in sides:
-        if values := side.values():
-            found += concerns.about_overlap(side.name, values) + concerns.about_evaluator(side.name, values)
-    return found
+        if metrics := side.values():
+            warnings += score_warnings.about_overlap(side.name, metrics)
+            if "ceiling" not in summary.manifest["evaluators"][side.name]:  # or it is a user's own metric
+                warnings += score_warnings.about_ceiling(side.name, metrics)
+            warnings += score_warnings.about_scores(side.name, metrics, summary.presentations[side.name]).values()
+    return warnings
 
 
 def _changes(side: Side, first_step: int) -> list[dict[str, Any]]:
@@ -67,7 +70,7 @@ def _curve(events: list[Event], key: str) -> dict[str, Any]:
     points = [event for event in events if key in event]
     kept = _thinned(points, key) if len(points) > _MOST_POINTS else points
     return {
-        "step": [event.get("selected_step", event["step"]) for event in kept],
+        "step": [event.weights_step for event in kept],
         **{name: [event.get(key + suffix) for event in kept] for name, suffix in _CURVE_PARTS},
         "total": len(points),
     }

@@ -11,9 +11,12 @@ from genexp.core import files
 from genexp.core.errors import GenexpError
 from genexp.evaluation import statistics
 from genexp.evaluation.base import Evaluator
-from genexp.evaluation.registry import build_evaluators, is_a_plugins_type
+from genexp.evaluation.capabilities import UsesOutsideResources
+from genexp.evaluation.registry import build_evaluators, installed_class
+from genexp.evaluation.sample import Sample
+from genexp.evaluation.summarise import summariser_of
 from genexp.reporting.summary import RunSummary
-from genexp.runs.later import LaterRecord
+from genexp.runs.added_scores import AddedScores
 from genexp.runs.resume import saved_config
 
 Draws = Mapping[str, np.ndarray]
@@ -32,16 +35,13 @@ class Side(NamedTuple):
         return next((step for step in steps if steps[step] == self.step), self.step)
 
     def values(self) -> dict[str, float]:
-        prefix = f"eval/{self.name}/"
-        events = (event for event in self.summary.events if event["step"] == self.step)
-        return {
-            key.removeprefix(prefix): value
-            for event in events
-            for key, value in event.items()
-            if key.startswith(prefix)
-        }
+        values: dict[str, float] = {}
+        for event in self.summary.events:
+            if event.step == self.step:
+                values |= event.metrics_of(self.name)
+        return values
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[Sample]:
         run = self.summary.run
         rows, count = run.samples(self.name, self.step), self.summary.final.get(f"eval/{self.name}/n")
         if count and len(rows) != count:
@@ -59,15 +59,18 @@ class Side(NamedTuple):
     def evaluator(self, plugins: bool) -> Evaluator | None:
         """None where the run can't rebuild it from its samples alone, or only by running code that isn't wanted."""
         run = self.summary.run
-        config = (saved_config(run).get("eval", {}) | LaterRecord.of(run).known("configs")).get(self.name)
+        config = (saved_config(run).get("eval", {}) | AddedScores.of(run).configs()).get(self.name)
         if not config or (config.get("_target_") and not plugins):
             return None
-        if config.get("type") in ("lm_eval", "function", "judge") and not is_a_plugins_type(config["type"]):
+        if not config.get("_target_") and issubclass(
+            installed_class(config.get("type"), self.name), UsesOutsideResources
+        ):
             return None
         return build_evaluators({self.name: config})[self.name]
 
     def fresh_draws(self, evaluator: Evaluator, resamples: int) -> Draws:
-        return statistics.bootstrap(evaluator.for_samples(rows := self.rows()), rows, resamples)
+        rows = self.rows()
+        return statistics.bootstrap(summariser_of(evaluator, rows), rows, resamples)
 
     def draws_of_means(self, resamples: int) -> Draws:
         """Resample the metrics that are a field's mean, which needs no evaluator, unless the run saved its own."""
@@ -83,7 +86,7 @@ class Side(NamedTuple):
         return draws
 
     def any_draws(self, resamples: int) -> Draws:
-        """Runs of genexp 0.1 saved none."""
+        """Return the saved resamples, or fresh ones where the run has none."""
         with suppress(GenexpError):
             if (
                 not (draws := self.saved_draws())

@@ -12,6 +12,8 @@ from typing import Any
 from genexp.core.errors import GenexpError
 from genexp.core.files import DamagedError
 from genexp.data.images import load_image
+from genexp.evaluation.presentation import Presentation
+from genexp.evaluation.sample import Sample
 from genexp.reporting.pairing import row_score
 from genexp.reporting.summary import RunSummary
 from genexp.runs.folder import RunFolder
@@ -22,7 +24,6 @@ _MOST_CHARACTERS = 48_000_000
 _MOST_PICTURES = 300
 _SHORTEST_CUT = 2_000
 _THUMBNAIL_SIDE = 224
-_DETAILS = {"reasoning": "reasoning", "answer": "extracted", "reason": "verdict", "predictions": "all samples"}
 
 
 class Pictures:
@@ -49,10 +50,11 @@ class Pictures:
 def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures) -> dict[str, Any] | None:
     run, steps = summary.run, summary.run.sample_steps(name)
     rows = next(filter(None, (_readable(run, name, step) for step in reversed(steps))), [])
-    if all(row["prediction"] is None for row in rows):
+    if all(row.prediction is None for row in rows):
         return None
     field, higher = row_score(summary.manifest["evaluators"][name], rows[0]) or (None, True)
-    every, longest = _limits(rows, len(steps), share)
+    presentation = summary.presentations[name]
+    every, longest = _limits(rows, presentation, len(steps), share)
     examples, answers, means, notices = rows[::every], list[list[Any]](), [], []
     written: list[Any] = [None] * len(examples)
     for step in list(steps):
@@ -65,7 +67,7 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
         means.append(math.fsum(scores) / len(scores) if scores else None)
         answers.append([])
         for at, row in enumerate(at_step[::every]):
-            now = _answer(row), {label: _text(row[key]) for key, label in _DETAILS.items() if row.get(key)}
+            now = _answer(row), {label: _text(row[key]) for key, label in presentation.details.items() if row.get(key)}
             # An answer that is as it was at the step before is only its score.
             texts = (
                 [] if now == written[at] else [_cut(now[0], longest), {k: _cut(v, longest) for k, v in now[1].items()}]
@@ -79,7 +81,7 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
         )
     if longest:
         notices.append(f"Texts over {longest:,} characters keep only their two ends here, and search sees only those.")
-    shown = _examples(examples, longest, pictures)
+    shown = _examples(examples, presentation, longest, pictures)
     if lacking := sum(isinstance(each, str) for example in shown for each in example.get("pictures", ())):
         notices.append(
             f"{lacking:,} pictures are not shown: their files have moved, or they follow the first {_MOST_PICTURES}."
@@ -95,38 +97,42 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
     }
 
 
-def _readable(run: RunFolder, name: str, step: int) -> list[dict[str, Any]]:
+def _readable(run: RunFolder, name: str, step: int) -> list[Sample]:
     try:
         return run.samples(name, step)
     except DamagedError:
         return []
 
 
-def _limits(rows: list[dict[str, Any]], steps: int, share: float) -> tuple[int, int | None]:
+def _limits(rows: list[Sample], presentation: Presentation, steps: int, share: float) -> tuple[int, int | None]:
     """Every how-manyth row fits, and how long a text may be. Texts are cut before rows are dropped."""
     every = math.ceil(len(rows) * steps / (_MOST_ANSWERS * share))
     lengths = [
-        len(text) for row in rows[::every] for text in (_answer(row), *(_text(row.get(key)) for key in _DETAILS))
+        len(text)
+        for row in rows[::every]
+        for text in (_answer(row), *(_text(row.get(key)) for key in presentation.details))
     ] * steps
-    lengths += [len(own) for _, own in _front_coded([_text(row["prompt"]) for row in rows[::every]])]
+    lengths += [len(own) for _, own in _front_coded([_text(row.prompt) for row in rows[::every]])]
     longest, room = max(lengths), _MOST_CHARACTERS * share
     while (size := sum(min(each, longest) for each in lengths)) > room and longest > _SHORTEST_CUT:
         longest = max(_SHORTEST_CUT, longest // 2)
     return every * max(1, math.ceil(size / room)), longest if longest < max(lengths) else None
 
 
-def _examples(rows: list[dict[str, Any]], longest: int | None, pictures: Pictures) -> list[dict[str, Any]]:
+def _examples(
+    rows: list[Sample], presentation: Presentation, longest: int | None, pictures: Pictures
+) -> list[dict[str, Any]]:
     examples = []
-    for row, prompt in zip(rows, _front_coded([_cut(_text(row["prompt"]), longest) for row in rows]), strict=True):
-        references = [each for each in (*row["references"], *map(_call, row.get("reference_calls", ()))) if each]
+    for row, prompt in zip(rows, _front_coded([_cut(_text(row.prompt), longest) for row in rows]), strict=True):
+        references = [each for each in (*row.references, *map(_call, row.reference_calls)) if each]
         optional = {
             "id": _text(row.get("id")),
-            "group": row.get("group") if isinstance(row.get("group"), str) else row.get("task"),
-            "seen": row.get("seen_in_training"),
-            "pictures": [pictures.of(each) for each in (row.get("image"), *row.get("more_images", ())) if each],
+            "group": row.get(presentation.group_column or "") if row.group is None else row.group,
+            "seen": row.seen_in_training,
+            "pictures": [pictures.of(path) for path in row.images],
         }
         example = {
-            "index": row["index"],
+            "index": row.index,
             "prompt": prompt,
             "references": [_cut(_text(each), longest) for each in references],
         }
@@ -144,15 +150,15 @@ def _front_coded(texts: list[str]) -> list[tuple[int, str]]:
     ]
 
 
-def _answer(row: Mapping[str, Any]) -> str:
-    return "\n".join(filter(None, [_text(row["prediction"]), *map(_call, row.get("predicted_calls", ()))]))
+def _answer(row: Sample) -> str:
+    return "\n".join(filter(None, [_text(row.prediction), *map(_call, row.predicted_calls)]))
 
 
 def _call(call: Mapping[str, Any]) -> str:
     return f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})"
 
 
-def _score(row: Mapping[str, Any], field: str | None) -> float | None:
+def _score(row: Sample, field: str | None) -> float | None:
     value = row.get(field or "")
     return value + 0 if isinstance(value, int | float) and math.isfinite(value) else None
 

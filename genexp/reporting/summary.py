@@ -1,16 +1,18 @@
 """A run in a few figures, whether or not it has finished."""
 
+import functools
 import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from genexp.core.files import DamagedError
-from genexp.runs.config import EarlyStopping, Objective
-from genexp.runs.folder import Event, RunFolder, metrics_in, runs_in
-from genexp.runs.later import all_events, whole_manifest
-from genexp.runs.selection import Selection
+from genexp.evaluation.presentation import Presentation
+from genexp.runs.added_scores import all_events, whole_manifest
+from genexp.runs.folder import RunFolder, runs_in
+from genexp.runs.manifest import saved_presentations
+from genexp.runs.records import Event, Manifest, metrics_in
+from genexp.runs.results import selection_of
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +20,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class RunSummary:
     run: RunFolder
-    manifest: dict[str, Any]
+    manifest: Manifest
     status: str
     step: int | None
     final: dict[str, float]
@@ -27,6 +29,10 @@ class RunSummary:
     """Every metric at the selected step."""
     events: list[Event]
     """Also those of `evaluate`."""
+
+    @functools.cached_property
+    def presentations(self) -> dict[str, Presentation]:
+        return saved_presentations(self.run)
 
     @property
     def selected(self) -> dict[str, float]:
@@ -54,26 +60,17 @@ class RunSummary:
 
     def scored_steps(self, name: str) -> dict[int, int]:
         """For each step of the weights, the step that names its files. They differ under `every: end`."""
-        late = (each for each in self.events if "selected_step" in each and f"eval/{name}/n" in each)
-        of_weights = {each["step"]: each["selected_step"] for each in late}
+        of_weights = {event.step: event.weights_step for event in self.events if f"eval/{name}/n" in event}
         return {of_weights.get(step, step): step for step in self.run.sample_steps(name)}
 
 
 def summarise(run: RunFolder) -> RunSummary:
     manifest, results, events = whole_manifest(run), run.results(), all_events(run)
-    status = manifest.get("status", "running")
+    status: str = manifest.get("status", "running")
     if status == "running" and not run.is_locked():
         status = "finished" if results else "killed"
-    best_step = None
-    if results and results["best"]:
-        best_step = results["best"]["step"]
-    elif select := manifest["select"]:
-        _, instance, metric = select["metric"].split("/", 2)
-        selection = Selection(Objective(instance, metric, select["better"]), EarlyStopping())
-        for event in run.events():
-            selection.update(event["step"], event)
-        best_step = selection.best_step
-    step = results["step"] if results else events[-1]["step"] if events else None
+    best_step = results["best"]["step"] if results and results["best"] else selection_of(run).best_step
+    step = results["step"] if results else events[-1].step if events else None
     best = {} if best_step is None else metrics_in(events, best_step)
     return RunSummary(run, manifest, status, step, metrics_in(events), best_step, best, events)
 

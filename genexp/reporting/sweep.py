@@ -73,7 +73,7 @@ def _print_jobs(folder: Path, ranking: Ranking) -> None:
 def _every_setting(ranking: Ranking) -> Table:
     """With the deciding metric, and the first of each evaluator and of each task that one names."""
     declared = [key for job in ranking.jobs for key in job.declared]
-    firsts = {next((key for key in declared if key.startswith(each)), None) for each in _headings(ranking.jobs[0])}
+    firsts = {next((key for key in declared if key.startswith(each)), None) for each in _headlines(ranking.jobs[0])}
     firsts |= set({key.split("/")[1]: key for key in reversed(declared)}.values())
     keys = [key for key in dict.fromkeys([ranking.key, *declared]) if key and (key == ranking.key or key in firsts)]
     rows = [
@@ -92,14 +92,9 @@ def _cell(setting: Setting, key: str) -> str:
     return f"{figures} ({', '.join(filter(caveats.get, caveats))})" if any(caveats.values()) else figures
 
 
-def _headings(job: RunSummary) -> list[str]:
-    configs = job.run.config().get("eval", {})
-    tasks = {name: each.get("tasks") or () for name, each in configs.items() if isinstance(each, dict)}
-    return [
-        f"eval/{name}/{str(task).strip()}/"
-        for name, each in tasks.items()
-        for task in (each if isinstance(each, list | tuple) else str(each).split(","))
-    ]
+def _headlines(job: RunSummary) -> list[str]:
+    """Return the prefixes of the logged metrics that the evaluators want in the table."""
+    return [f"eval/{name}/{prefix}" for name, shown in job.presentations.items() for prefix in shown.headlines]
 
 
 def _every_job(folder: Path, ranking: Ranking) -> Table:

@@ -7,12 +7,17 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from genexp.core.errors import SettingError, unknown
-from genexp.core.settings import Settings, build
+from genexp.core.settings import MayChange, Settings, build
 from genexp.data.spec import DataSpec
-from genexp.evaluation.base import Evaluator, Metric
+from genexp.evaluation.base import Evaluator, presentation_of
+from genexp.evaluation.capabilities import MetricsKnownLate, has
+from genexp.evaluation.metric import Metric
 from genexp.evaluation.registry import build_evaluators
+from genexp.evaluation.selection import EarlyStopping, Objective
 from genexp.models.options import FsdpSettings, ModelSettings
 from genexp.runs.trainer_fields import check_trainer
+
+LOCAL_BACKEND = "local"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,46 +46,24 @@ class WandbSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EarlyStopping(Settings):
-    patience: int | None = None
-    min_delta: float = 0.0
-
-    def check(self) -> None:
-        self.require_at_least(1, "patience")
-        self.require_at_least(0, "min_delta")
-
-
-@dataclass(frozen=True)
-class Objective:
-    """The metric that `select` names."""
-
-    instance: str
-    metric: str
-    better: Literal["higher", "lower"]
-
-    @property
-    def key(self) -> str:
-        return f"eval/{self.instance}/{self.metric}"
-
-
-@dataclass(frozen=True, kw_only=True)
 class RunConfig(Settings):
     mode: Literal["train", "eval", "score", "preview"] = "train"
     seed: int = 42
     precision: Literal["fp32", "bf16", "fp16", "auto"] | None = None
     reproducible: bool = False
-    resume: str | None = None
-    overwrite: bool = False
+    resume: MayChange[str | None] = None
+    overwrite: MayChange[bool] = False
     select: str | None = None
-    early_stopping: EarlyStopping = field(default_factory=EarlyStopping)
+    early_stopping: MayChange[EarlyStopping] = field(default_factory=EarlyStopping)
     model: ModelSettings = field(default_factory=ModelSettings)
-    fsdp: FsdpSettings = field(default_factory=FsdpSettings)
-    launch: LaunchSettings = field(default_factory=LaunchSettings)
+    backend: str | dict[str, Any] = LOCAL_BACKEND
+    fsdp: MayChange[FsdpSettings] = field(default_factory=FsdpSettings)
+    launch: MayChange[LaunchSettings] = field(default_factory=LaunchSettings)
     trainer: dict[str, Any] = field(default_factory=dict)
     data: DataSpec = field(default_factory=DataSpec)
-    vars: dict[str, Any] = field(default_factory=dict)
+    vars: MayChange[dict[str, Any]] = field(default_factory=dict)
     eval: dict[str, Any] = field(default_factory=dict)
-    wandb: WandbSettings = field(default_factory=WandbSettings)
+    wandb: MayChange[WandbSettings] = field(default_factory=WandbSettings)
 
     def check(self) -> None:
         self.require_at_least(0, "seed")
@@ -95,6 +78,8 @@ class RunConfig(Settings):
             raise SettingError("precision", f"fp32 needs float32 weights, and model.dtype is {self.model.dtype}")
         if not self.evaluators and self.mode in ("eval", "score"):
             raise SettingError("eval", f"mode={self.mode} needs at least one evaluator")
+        if self.backend != LOCAL_BACKEND and (self.mode != "eval" or self.fsdp.enabled):
+            raise SettingError("backend", "a back end of your own is for mode=eval, with fsdp=none")
         if self.mode == "train" and not self.has_training_data:
             raise SettingError("data.path", "training needs data. Set it, or start from +experiment=smoke")
         if self.objective is None and self.early_stopping.patience:
@@ -116,37 +101,46 @@ class RunConfig(Settings):
 
     @functools.cached_property
     def objective(self) -> Objective | None:
-        """As far as can be told without the data. `objective_among` has the last word."""
+        """What `select` names, as far as can be told without the data. `objective_among` has the last word."""
         if self.select is None:
             return None
-        named = self.select if self.select.partition("/")[0] in self.evaluators else self.select.removeprefix("eval/")
-        instance, _, name = named.partition("/")
-        evaluator = self.evaluators.get(instance)
-        subset = re.match(r"(macro|unseen)/|by/.+/", name) if evaluator and name not in evaluator.metrics else None
-        metric = evaluator and evaluator.expected_metric(name[subset.end() :] if subset else name)
-        known = {each: dict(evaluator.metrics) for each, evaluator in self.evaluators.items()}
-        return self.objective_among(known | ({instance: {name: metric}} if metric and metric.better else {}))
+        declared = {name: dict(evaluator.metrics) for name, evaluator in self.evaluators.items()}
+        starts_with_evaluator = self.select.partition("/")[0] in self.evaluators
+        instance, _, name = (self.select if starts_with_evaluator else self.select.removeprefix("eval/")).partition("/")
+        if instance in self.evaluators:
+            metric = _expected_metric(self.evaluators[instance], name)
+            if metric and metric.better:
+                declared[instance] = {name: metric}
+        return self.objective_among(declared)
 
     def objective_among(self, declared: Mapping[str, Mapping[str, Metric]]) -> Objective | None:
+        """Return what `select` names, given each evaluator's metrics."""
         if self.select is None:
             return None
-        valid = {
-            f"{instance}/{name}": Objective(instance, name, metric.better)
-            for instance, metrics in declared.items()
-            for name, metric in metrics.items()
-            if metric.better
-        }
+        valid = {}
+        for instance, metrics in declared.items():
+            no_score_when = presentation_of(self.evaluators[instance]).no_score_when
+            for name, metric in metrics.items():
+                if metric.better:
+                    valid[f"{instance}/{name}"] = Objective(instance, name, metric.better, no_score_when)
         objective = valid.get(self.select.removeprefix("eval/"), valid.get(self.select))
         if objective is None:
-            advice = " There are `unseen` metrics only if some rows, but not all, are training rows." * (
-                "unseen/" in self.select
-            )
-            raise SettingError("select", unknown("metric", self.select, valid) + advice)
+            problem = unknown("metric", self.select, valid)
+            if "unseen/" in self.select:
+                problem += " There are `unseen` metrics only if some rows, but not all, are training rows."
+            raise SettingError("select", problem)
         if self.mode == "train" and self.evaluators[objective.instance].every == "end":
             raise SettingError(
                 "select", f"eval.{objective.instance} runs only at the end, so it can't pick a checkpoint"
             )
         return objective
+
+
+def _expected_metric(evaluator: Evaluator, name: str) -> Metric | None:
+    """A metric of a subset, such as `macro/accuracy` or `by/maths/accuracy`, is declared as the plain one is."""
+    if name not in evaluator.metrics:
+        name = re.sub(r"^(macro/|unseen/|by/.+/)", "", name)
+    return evaluator.expected_metric(name) if has(evaluator, MetricsKnownLate) else evaluator.metrics.get(name)
 
 
 def parse_config(values: Mapping[str, Any]) -> RunConfig:

@@ -7,17 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack, cast
 
 import yaml
 
+from genexp import compat
 from genexp.core import files
 from genexp.core.appending import append_line, whole_lines
 from genexp.core.errors import GenexpError
+from genexp.evaluation.sample import Sample
+from genexp.runs.records import Event, Manifest, Results, metrics_in
 
-Event = dict[str, Any]
-
-SET_ASIDE, LATER = "set_aside", "evaluated_later"
+SET_ASIDE = "set_aside"
+ADDED_SCORES = "evaluated_later"
 _LOCK_TRIES = 10
 
 # Between these two lines, a config that has lost its end can be told from one that is merely short.
@@ -82,19 +84,21 @@ class RunFolder:
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         files.write_text(self / "config.yaml", [_CONFIG_START, text, _CONFIG_END])
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         if not self.exists():
             raise GenexpError(f"{self.path} is not a run folder: it has no run.json")
-        return files.read_versioned(self / self.manifest_name)
+        return cast(Manifest, files.read_versioned(self / self.manifest_name))
 
-    def write_manifest(self, **values: Any) -> None:
+    def write_manifest(self, **values: Unpack[Manifest]) -> None:
         files.write_json(self / self.manifest_name, {"format_version": files.FORMAT_VERSION, **values})
 
-    def update_manifest(self, **values: Any) -> None:
+    def update_manifest(self, **values: Unpack[Manifest]) -> None:
         self.write_manifest(**self.manifest() | values)
 
-    def results(self) -> dict[str, Any] | None:
-        return files.read_versioned(self / "results.json") if (self / "results.json").is_file() else None
+    def results(self) -> Results | None:
+        """Return None unless the run has finished."""
+        path = self / "results.json"
+        return cast(Results, files.read_versioned(path)) if path.is_file() else None
 
     def events(self) -> list[Event]:
         return read_events(self / "metrics.jsonl")
@@ -121,12 +125,12 @@ class RunFolder:
         numbers = (path.stem.removeprefix("step-") for path in (self / "samples" / instance).glob("step-*.jsonl"))
         return sorted(int(each) for each in numbers if each.isdecimal())
 
-    def samples(self, instance: str, step: int, every: int = 1) -> list[dict[str, Any]]:
+    def samples(self, instance: str, step: int) -> list[Sample]:
         path = self.samples_path(instance, step)
         try:
             with path.open(encoding="utf-8", newline="\n") as stream:
-                return [json.loads(line) for number, line in enumerate(stream) if number % every == 0]
-        except (OSError, ValueError) as error:
+                return [Sample(json.loads(line)) for line in stream]
+        except (OSError, ValueError, TypeError) as error:
             raise files.DamagedError(path, f"is damaged: {error}") from None
 
     def wandb_folders(self) -> list[Path]:
@@ -134,36 +138,19 @@ class RunFolder:
         return sorted((self / "wandb").glob(f"*run-*-{self.manifest()['wandb_id']}"))
 
 
-def metrics_in(events: Iterable[Event], step: int | None = None) -> dict[str, float]:
-    """Each evaluation metric's last value, or its value at `step`."""
-    wanted = (event for event in events if step in (None, event.get("selected_step", event["step"])))
-    return {key: value for event in wanted for key, value in event.items() if key.startswith("eval/")}
-
-
-def evaluated_in(events: Iterable[Event]) -> set[tuple[str, int]]:
-    """Each evaluator's name with each of its steps."""
-    return {(key.split("/")[1], event["step"]) for event in events for key in event if key.startswith("eval/")}
-
-
 def read_events(path: Path, strict: bool = True) -> list[Event]:
     """Unless `strict`, the events up to the first damaged one."""
     events = []
     for number, line in enumerate(whole_lines(path), 1):
         try:
-            event = json.loads(_without_torn_start(line))
-            event["step"] = int(event["step"])
+            event = Event(json.loads(compat.without_torn_start(line)))
+            event["step"] = event.step
         except (ValueError, TypeError, KeyError):
             if strict:
                 raise files.DamagedError(path, f"is damaged in line {number}") from None
             break
         events.append(event)
     return events
-
-
-def _without_torn_start(line: bytes) -> bytes:
-    """After a full disk, genexp 0.2 appended an event to the unfinished one. Events are flat, and start with `step`."""
-    is_two_events = line.startswith(b"{") and (start := line.rfind(b'{"step": ')) > 0
-    return line[start:] if is_two_events else line
 
 
 def write_events(path: Path, events: Iterable[Event]) -> None:

@@ -14,12 +14,22 @@ from genexp.data.sources import local_files
 from genexp.data.spec import DataSpec, Source
 from genexp.models.checkpoint import own_files
 from genexp.runs import checkpoints
+from genexp.runs.added_scores import AddedScores, whole_manifest
 from genexp.runs.config import RunConfig
-from genexp.runs.folder import LATER, SET_ASIDE, RunFolder
-from genexp.runs.later import LaterRecord, whole_manifest
+from genexp.runs.folder import ADDED_SCORES, SET_ASIDE, RunFolder
 
 _EXPORTS = ("model", "merged")
-_WORK = ("metrics.jsonl", "results.json", "samples", "tables", "resamples", "checkpoints", LATER, SET_ASIDE, *_EXPORTS)
+_WORK = (
+    "metrics.jsonl",
+    "results.json",
+    "samples",
+    "tables",
+    "resamples",
+    "checkpoints",
+    ADDED_SCORES,
+    SET_ASIDE,
+    *_EXPORTS,
+)
 _RECORDS = ("run.json", "config.yaml", "report.html", "logs", "wandb")
 _LOG = re.compile(r"rank\d+\.log|failure-rank\d+\.json|failed|heartbeat")
 _STEP_FILE = re.compile(r"step-\d+\.jsonl?")
@@ -51,11 +61,11 @@ def clear(run: RunFolder, config: RunConfig) -> None:
     """Delete an earlier run's files, apart from run.json, which keeps the folder a run's."""
     if not run.exists():
         return
-    doomed, later = [*_work_in(run.path, run), *_records(run)], LaterRecord.of(run)
-    if later.is_locked():
+    doomed, added = [*_work_in(run.path, run), *_records(run)], AddedScores.of(run)
+    if added.is_locked():
         raise GenexpError(f"{run.path} is in use by `evaluate`")
-    if later.exists():
-        doomed += [*_records(later), later / later.manifest_name]
+    if added.exists():
+        doomed += [*_records(added), added / added.manifest_name]
     # An adapter's `base/` links to its base model's files, and deleting a link leaves those alone.
     resolved = {path.resolve() for path in doomed if not (path.is_symlink() and path.is_file())}
     for name, paths in _inputs(config):
@@ -68,7 +78,7 @@ def _work_in(root: Path, run: RunFolder) -> Iterator[Path]:
     manifest = whole_manifest(run)
     yield from (
         path
-        for path in (root / "results.json", root / "metrics.jsonl", root / LATER / "metrics.jsonl")
+        for path in (root / "results.json", root / "metrics.jsonl", root / ADDED_SCORES / "metrics.jsonl")
         if path.is_file()
     )
     for kind in ("samples", "tables", "resamples"):

@@ -9,18 +9,26 @@ from genexp.core import files
 from genexp.core.errors import GenexpError
 from genexp.models.checkpoint import Checkpoint, open_checkpoint
 from genexp.runs import checkpoints
-from genexp.runs.folder import SET_ASIDE, Event, RunFolder, evaluated_in, read_events, write_events
-from genexp.runs.later import LaterRecord, whole_manifest
+from genexp.runs.added_scores import AddedScores, whole_manifest
+from genexp.runs.folder import SET_ASIDE, RunFolder, read_events, write_events
+from genexp.runs.records import Event, evaluated_in
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Restart:
-    checkpoint: Checkpoint | None = None
+    """The point that a run continues from. By default that is the very start."""
+
+    step: int = -1
+    """The last step that is kept."""
     events: list[Event] = field(default_factory=list)
-    """Those that came before the checkpoint."""
+    """The events that are kept."""
+    checkpoint: Checkpoint | None = None
+    later_checkpoints: list[Path] = field(default_factory=list)
+    """Those that couldn't be used."""
     damage: list[str] = field(default_factory=list)
+    """What is wrong with any later checkpoint, or with the events."""
 
 
 def find_restart(run: RunFolder) -> Restart:
@@ -35,7 +43,8 @@ def find_restart(run: RunFolder) -> Restart:
         except files.DamagedError as error:
             damage.append(str(error))
         else:
-            return Restart(checkpoint, events, list(dict.fromkeys(damage)))
+            later = [path for path in checkpoints.folders_in(run.path) if checkpoints.step_of(path) > checkpoint.step]
+            return Restart(checkpoint.step, events, checkpoint, later, list(dict.fromkeys(damage)))
     if damage:
         raise GenexpError(
             f"can't resume {run.path}: {'; '.join(dict.fromkeys(damage))}. Nothing was changed. Restore what is "
@@ -45,34 +54,34 @@ def find_restart(run: RunFolder) -> Restart:
 
 
 def rewind(run: RunFolder, restart: Restart) -> None:
-    """Set aside all that followed the checkpoint, because the resumed run does it again."""
-    added = LaterRecord.of(run)
+    """Set aside the events, samples and results that followed the restart, because the run does those steps again."""
+    added = AddedScores.of(run)
     with added.writing() if added.exists() else nullcontext():
-        _rewind(run, restart, added)
+        kept_events = {run / "metrics.jsonl": restart.events}
+        if added.exists():
+            events = read_events(added / "metrics.jsonl", strict=False)
+            kept_events[added / "metrics.jsonl"] = [event for event in events if event.step <= restart.step]
+
+        if outdated := _outdated_files(run, kept_events) + restart.later_checkpoints:
+            target = _set_aside(run, outdated)
+            for problem in restart.damage:
+                log.warning("%s. Going on from step %d. What came later is in %s.", problem, restart.step, target)
+        for path, events in kept_events.items():
+            if not path.exists():
+                write_events(path, events)
     checkpoints.remove_unfinished(run.path)
 
 
-def _rewind(run: RunFolder, restart: Restart, added: LaterRecord) -> None:
-    step = restart.checkpoint.step if restart.checkpoint else -1
-    still_true = [event for event in read_events(added / "metrics.jsonl", strict=False) if event["step"] <= step]
-    evaluated = evaluated_in([*restart.events, *still_true])
-    later = [run / "results.json"]
-    for instance in whole_manifest(run)["evaluators"]:
-        for each in run.sample_steps(instance):
-            if (instance, each) not in evaluated:
-                later += run.step_files(instance, each)
-    later += [folder for folder in checkpoints.folders_in(run.path) if checkpoints.step_of(folder) > step]
-    records = {run / "metrics.jsonl": restart.events} | (
-        {added / "metrics.jsonl": still_true} if added.exists() else {}
-    )
-    later += [path for path, events in records.items() if _differs(path, events)]
-    if later := [path for path in later if path.exists()]:
-        target = set_aside(run, later)
-        for problem in restart.damage:
-            log.warning("%s. Going on from step %d. What came later is in %s.", problem, step, target)
-    for path, events in records.items():
-        if not path.exists():
-            write_events(path, events)
+def _outdated_files(run: RunFolder, kept_events: dict[Path, list[Event]]) -> list[Path]:
+    """`kept_events` has, for each file of events, those that stay in it."""
+    kept = evaluated_in(event for events in kept_events.values() for event in events)
+    paths = [run / "results.json"]
+    for name in whole_manifest(run)["evaluators"]:
+        for step in run.sample_steps(name):
+            if (name, step) not in kept:
+                paths += run.step_files(name, step)
+    paths += [path for path, events in kept_events.items() if _differs(path, events)]
+    return [path for path in paths if path.exists()]
 
 
 def _events_before(checkpoint: Checkpoint, run: RunFolder, damage: list[str]) -> list[Event]:
@@ -93,7 +102,7 @@ def _differs(record: Path, events: list[Event]) -> bool:
     return len(lines) != len(events) or repr(read_events(record, strict=False)) != repr(events)
 
 
-def set_aside(run: RunFolder, paths: list[Path]) -> Path:
+def _set_aside(run: RunFolder, paths: list[Path]) -> Path:
     numbers = [int(each.name) for each in (run / SET_ASIDE).glob("*") if each.name.isdecimal()]
     target = run / SET_ASIDE / str(max(numbers, default=0) + 1)
     for path in paths:

@@ -2,36 +2,25 @@
 
 import dataclasses
 import glob
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from genexp import compat
 from genexp.core.errors import GenexpError
 from genexp.core.files import DamagedError
 from genexp.core.secrets import REDACTED, redact
+from genexp.core.settings import may_change
 from genexp.core.user_code import with_whole_path
 from genexp.models.checkpoint import open_checkpoint
 from genexp.runs.checkpoints import checkpoint_path
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
+from genexp.runs.trainer_fields import trainer_field_may_change
 
 _PATH_KEYS = ("path", "target_path", "prediction_path", "image_root", "include_path")
 _CODE_KEYS = ("._target_", ".function", ".loss", ".optimizer", ".callbacks")
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.num_train_epochs", "early_stopping.patience", "early_stopping.min_delta")
-# These don't change what is learned or how it is scored. Data is judged by its content, not by where it lies.
-_FREE = re.compile(
-    r"""resume | overwrite | (launch|wandb|fsdp|early_stopping|vars)\..*
-    | model\.(wrap|attention|lora\.merge|export_dtype|fast_training)
-    | (eval\.[^.]+\.)?data\.(mix\.\d+\.)?(fewshot\.)?(path|target_path|prediction_path|image_root)
-    | eval\.[^.]+\.data\.(format|encoding|delimiter|quoted|sheet|sample_by|on_empty)
-    | eval\.[^.]+\.(batch_size|every|bootstrap|_target_|keep_columns|include_path)
-    | eval\.[^.]+\.(base_url|api_key|concurrency|timeout|retries)
-    | trainer\.( max_steps | num_train_epochs | per_device_train_batch_size | gradient_accumulation_steps
-               | (logging|save|eval|ddp|hub|log)_.* | report_to | run_name | disable_tqdm
-               | dataloader_(?!drop_last).* | (activation|gradient)_checkpointing.* )""",
-    re.VERBOSE,
-)
 
 
 def saved_config(run: RunFolder) -> dict[str, Any]:
@@ -70,13 +59,36 @@ def check_compatible(run: RunFolder, config: RunConfig) -> None:
 
 
 def changes(then: RunConfig, now: RunConfig) -> dict[str, str]:
-    """Each key whose change matters, with that change in words."""
-    before, after = _flat(then), _flat(now)
-    return {
-        key: f"{key} ({before.get(key)!r} -> {after.get(key)!r})"
-        for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key) and not _FREE.fullmatch(key) and REDACTED not in str(before.get(key))
-    }
+    """Return each key whose change matters, with that change in words."""
+    before, after, changed = _flat(then), _flat(now), {}
+    for key in sorted(before.keys() | after.keys()):
+        was_secret = REDACTED in str(before.get(key))  # its value wasn't saved
+        if before.get(key) != after.get(key) and not (was_secret or _may_change(then, key) or _may_change(now, key)):
+            changed[key] = f"{key} ({before.get(key)!r} -> {after.get(key)!r})"
+    return changed
+
+
+def _may_change(config: RunConfig, key: str) -> bool:
+    """Whether the field that a dotted key names, or a section above it, is marked with `MayChange`."""
+    section: object
+    match key.split("."):
+        case ["trainer", name, *_]:
+            return trainer_field_may_change(name)
+        case ["eval", _, name] if name in compat.PLUGIN_FIELDS_THAT_MAY_CHANGE:
+            return True
+        case ["eval", evaluator, *names]:
+            section = config.evaluators.get(evaluator)
+        case ["data", "mix", position, *names] if int(position) < len(config.data.mix):
+            section = config.data.parts[int(position)].spec
+        case names:
+            section = config
+    for name in names:
+        if not dataclasses.is_dataclass(section):
+            return False
+        if may_change(section, name, in_evaluator=key.startswith("eval.")):
+            return True
+        section = getattr(section, name, None)
+    return False
 
 
 def is_done(run: RunFolder, config: RunConfig) -> bool:

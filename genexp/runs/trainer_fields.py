@@ -29,6 +29,14 @@ _MANAGED = {
     "push_to_hub": "`hf upload` on the run's model folder",
     "auto_find_batch_size": "gradient_accumulation_steps",
 }
+# These fields belong to transformers, so they can't be marked where they are declared, as genexp's own are.
+_MAY_CHANGE = ("max_steps", "num_train_epochs", "report_to", "run_name", "disable_tqdm")
+# A resume keeps the checkpoint's global batch, and takes these only as a way of splitting it.
+_SPLIT_THE_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_PREFIXES_THAT_MAY_CHANGE = (
+    *("logging_", "log_", "save_", "eval_", "ddp_", "hub_", "dataloader_"),
+    *("activation_checkpointing", "gradient_checkpointing"),
+)
 USER_CODE_KEYS = ("_target_", "callbacks", "optimizer", "loss")
 _PLAIN_TYPES: dict[str, Any] = {"int": int, "float": float, "bool": bool, "str": str, "None": None}
 
@@ -46,6 +54,13 @@ def trainer_fields() -> dict[str, str]:
 def as_installed(name: str) -> str:
     """Older versions of transformers call activation checkpointing gradient checkpointing."""
     return name if name in trainer_fields() else name.replace("activation_checkpointing", "gradient_checkpointing")
+
+
+def trainer_field_may_change(name: str) -> bool:
+    """Whether a resume may give this field another value."""
+    if name == "dataloader_drop_last":  # it decides which rows are trained on
+        return False
+    return name in _MAY_CHANGE + _SPLIT_THE_BATCH or name.startswith(_PREFIXES_THAT_MAY_CHANGE)
 
 
 def check_trainer(values: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Rank 0's record of a run: metrics.jsonl and samples first, then wandb and the console."""
+"""Recording a run as it goes: first into its folder, then to wandb and the console."""
 
 import json
 import logging
@@ -13,75 +13,118 @@ import torch
 
 from genexp.core import files, heartbeat, ranks
 from genexp.core.errors import SettingError
-from genexp.evaluation.engine import Result, logged_metrics
+from genexp.evaluation.base import presentation_of
+from genexp.evaluation.recorder import Recorder
+from genexp.evaluation.result import Result, logged_metrics
+from genexp.evaluation.selection import Objective, Selection
 from genexp.evaluation.task import Task
-from genexp.evaluation.teamwork import Observer
-from genexp.runs import concerns
-from genexp.runs.config import Objective, RunConfig
-from genexp.runs.folder import Event, RunFolder
-from genexp.runs.manifest import declarations, described
-from genexp.tracking import console
+from genexp.runs import score_warnings
+from genexp.runs.config import RunConfig
+from genexp.runs.folder import RunFolder
+from genexp.runs.manifest import note_evaluator, selected_metric
+from genexp.runs.records import Event, Outcome
+from genexp.runs.results import write_results
+from genexp.tracking import console, score_lines
 from genexp.tracking.progress import Forecast, Progress
 from genexp.tracking.wandb_mirror import WandbMirror
 
 log = logging.getLogger(__name__)
 
-_HEADLINE_METRICS = 2
-# With more metrics than this, the last table leaves the groups to the report.
-_MOST_LINES = 30
 
-
-class Recorder(Observer):
-    """Every rank has one and calls it alike. Only rank 0's writes."""
+class RunRecorder(Recorder):
+    """Every rank has one and calls it alike, unless a method says otherwise. Only rank 0's writes."""
 
     def __init__(
         self,
         config: RunConfig,
         folder: RunFolder,
         device: torch.device,
-        fail: Callable[[Exception], None],
+        end_rank: Callable[[Exception], None],
         quiet: bool = False,
     ) -> None:
-        """`fail` ends the rank. A `quiet` one leaves the console to Trainer."""
-        self._say_line = (lambda _: None) if quiet else console.say
-        self._config, self._folder, self._device, self._fail = config, folder, device, fail
+        """`end_rank` is called with an evaluation's error. A `quiet` recorder leaves the console to Trainer."""
+        self._config, self._folder, self._device = config, folder, device
+        self._end_rank, self._quiet = end_rank, quiet
         self._writes = ranks.rank() == 0
         self._hide_bars = bool(config.trainer.get("disable_tqdm"))
         self._wandb = WandbMirror(config, folder)
-        self._training: Progress | None = None
-        self._forecast, self._last_step = Forecast({}), 0
         self._objective: Objective | None = None
-        self._started = self._window_start = time.monotonic()
-        self._evaluating = 0.0
-        self._rows = self._tokens = 0
-        self._concerns: set[str] = set()
-        self.events = 0
+        self._warned_of: set[tuple[str, str]] = set()
+        self.event_count = 0
+
+        self._training_progress: Progress | None = None
+        self._forecast, self._last_step = Forecast({}), 0
+        self._start_time, self._evaluation_seconds = time.monotonic(), 0.0
+        # Throughput is measured over a window from one training log to the next, less the time spent evaluating.
+        self._window_start, self._window_rows, self._window_tokens = self._start_time, 0, 0
+
+    # Before the first step
 
     def start(self, saved_values: Mapping[str, Any]) -> None:
-        self.events = len(self._folder.events())
+        """Only rank 0 calls this. `saved_values` is the config with its secrets redacted."""
+        self.event_count = len(self._folder.events())
         self._wandb.start(saved_values)
 
     def declare(self, tasks: Sequence[Task], objective: Objective | None) -> None:
-        """What only the data could tell."""
+        """Save what only reading the data could tell, such as the groups' metrics."""
         self._objective = objective
-        for task in tasks if self._writes else ():
-            self._note_metrics(task.name, declarations(task.declared))
-            for concern in concerns.about_overlap(task.name, task.counts | {"n": len(task.examples)}):
-                log.warning("%s", concern)
-        if self._writes and objective:
-            self._folder.update_manifest(select=described(objective))
+        if not self._writes:
+            return
+        for task in tasks:
+            note_evaluator(self._folder, task.name, task.declared, presentation_of(task.evaluator))
+            warn_of_overlap(task)
+        if objective:
+            self._folder.update_manifest(select=selected_metric(objective))
 
-    def expect(self, runs: Mapping[str, int]) -> None:
-        self._forecast = Forecast(runs)
-
-    def training_data(self, counts: Mapping[str, int]) -> None:
+    def training_data(self, counts: dict[str, int]) -> None:
         if self._writes:
             self._folder.update_manifest(training_data=counts)
-        for concern in concerns.about_training_data(counts):
-            log.warning("%s", concern)
+        for warning in score_warnings.about_training_data(counts):
+            log.warning("%s", warning)
 
-    def abort(self, status: int) -> None:
-        self._wandb.finish(status)
+    def expect_evaluations(self, counts: Mapping[str, int]) -> None:
+        """`counts` says how often each evaluator will still run."""
+        self._forecast = Forecast(counts)
+
+    # Training
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        self._start_time = self._window_start = time.monotonic()
+        try:
+            yield
+        finally:
+            if self._training_progress:
+                self._training_progress.close()
+
+    def step(self, step: int, last_step: int) -> None:
+        heartbeat.beat()
+        if self._training_progress is None:
+            self._training_progress = Progress("train", last_step, "steps", hidden=self._hide_bars, done=step)
+        self._training_progress.advance(step - self._training_progress.done)
+        self._last_step = last_step
+        self._forecast.stepped(step)
+        self._forecast.tell(last_step)
+
+    def count(self, rows: int, tokens: int) -> None:
+        """Count one of this rank's batches towards the throughput."""
+        self._window_rows += rows
+        self._window_tokens += tokens
+
+    def training_log(self, step: int, logs: Mapping[str, Any]) -> None:
+        metrics = {f"train/{name}": float(value) for name, value in logs.items()}
+        if self._window_rows:
+            # Rank 0's counts stand for every rank's, which spares a collective.
+            per_second = ranks.world_size() / max(1e-9, time.monotonic() - self._window_start)
+            metrics["train/rows_per_second"] = self._window_rows * per_second
+            metrics["train/tokens_per_second"] = self._window_tokens * per_second
+        if self._writes:
+            self._append(Event(step=step, **metrics), {})
+        status = f" ({self._training_progress.status()})" if self._training_progress else ""
+        self._say(f"step {step}: loss {console.number(metrics['train/loss'])}{status}")
+        self._window_start, self._window_rows, self._window_tokens = time.monotonic(), 0, 0
+
+    # Evaluation
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator[Callable[[float], None]]:
@@ -89,125 +132,91 @@ class Recorder(Observer):
             yield progress.advance
 
     def failed(self, error: Exception) -> None:
-        self._fail(error)
+        self._end_rank(error)
 
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        self._started = self._window_start = time.monotonic()
-        try:
-            yield
-        finally:
-            if self._training:
-                self._training.close()
-
-    def step(self, step: int, total: int) -> None:
-        heartbeat.beat()
-        self._training = self._training or Progress("train", total, "steps", hidden=self._hide_bars, done=step)
-        self._training.advance(step - self._training.done)
-        self._forecast.stepped(step)
-        self._forecast.tell(total)
-        self._last_step = total
-
-    def count(self, rows: int, tokens: int) -> None:
-        self._rows += rows
-        self._tokens += tokens
-
-    def training_log(self, step: int, logs: Mapping[str, Any]) -> None:
-        # Rank 0's counts stand for every rank's, which spares a collective.
-        rate = ranks.world_size() / max(1e-9, time.monotonic() - self._window_start)
-        event = {f"train/{name}": float(value) for name, value in logs.items()}
-        if self._rows:
-            event |= {"train/rows_per_second": self._rows * rate, "train/tokens_per_second": self._tokens * rate}
-        self._write({"step": step, **event})
-        status = f" ({self._training.status()})" if self._training else ""
-        self._say_line(f"step {step}: loss {console.number(event['train/loss'])}{status}")
-        self._window_start, self._rows, self._tokens = time.monotonic(), 0, 0
-
-    def evaluation(self, step: int, results: Mapping[str, Result], **more: int) -> None:
-        seconds = sum(result.metrics["seconds"] for result in results.values())
-        self._evaluating += seconds
-        self._window_start += seconds
-        self.record(step, results, **more)
-        self._forecast.evaluated({name: result.metrics["seconds"] for name, result in results.items()})
+    def record(self, step: int, results: Mapping[str, Result], selected_step: int | None = None) -> None:
+        seconds = {name: result.metrics["seconds"] for name, result in results.items()}
+        self._evaluation_seconds += sum(seconds.values())
+        self._window_start += sum(seconds.values())
+        if self._writes:
+            self._write_evaluation(step, results, selected_step)
+        self._forecast.evaluated(seconds)
         self._forecast.tell(self._last_step)
         ranks.barrier()
 
-    def record(self, step: int, results: Mapping[str, Result], **more: int) -> None:
-        """The event comes last, so that a step is done only once its files are there."""
-        if not self._writes:
-            return
+    def _write_evaluation(self, step: int, results: Mapping[str, Result], selected_step: int | None = None) -> None:
+        """The event comes last, so that a step counts as done only once its files are there."""
+        event = Event(step=step) if selected_step is None else Event(step=step, selected_step=selected_step)
+        event.update(logged_metrics(results))
         with heartbeat.timed(False):
             for name, result in results.items():
-                self._save(name, step, result)
-                self._say(name, step, result)
-            self._write({"step": step, **more, **logged_metrics(results)}, results)
+                self._write_step_files(name, step, result)
+                self._say(score_lines.evaluation_line(step, name, result, self._selected_metric(name, result)))
+                self._warn_once(name, result)
+            self._append(event, results)
 
-    def _save(self, name: str, step: int, result: Result) -> None:
-        self._note_metrics(name, declarations(result.declared))
-        rows = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in result.samples)
-        files.write_text(self._folder.samples_path(name, step), rows)
+    def _write_step_files(self, name: str, step: int, result: Result) -> None:
+        note_evaluator(self._folder, name, result.declared, result.presentation)
+        lines = (json.dumps(sample, ensure_ascii=False, default=str) + "\n" for sample in result.samples)
+        files.write_text(self._folder.samples_path(name, step), lines)
         if result.tables:
             tables = {title: table._asdict() for title, table in result.tables.items()}
             files.write_json(self._folder.tables_path(name, step), tables)
         if result.resampled:
-            draws = {metric: [float(f"{each:.7g}") for each in values] for metric, values in result.resampled.items()}
-            files.write_text(self._folder.resamples_path(name, step), json.dumps(draws))
+            rounded = {
+                metric: [float(f"{value:.7g}") for value in values] for metric, values in result.resampled.items()
+            }
+            files.write_text(self._folder.resamples_path(name, step), json.dumps(rounded))
 
-    def _say(self, name: str, step: int, result: Result) -> None:
-        metrics, objective = result.metrics, self._objective
-        first = [objective.metric] if objective and objective.instance == name else []
-        if first and first[0] not in metrics:
-            raise SettingError("select", f"eval.{name} gave {list(result.declared)}, and not {first[0]!r}")
-        directed = dict.fromkeys(first + [each for each, metric in result.declared.items() if metric.better])
-        scores = ", ".join(f"{each} {console.number(metrics[each])}" for each in list(directed)[:_HEADLINE_METRICS])
-        self._say_line(f"step {step}: {name}: {scores} ({metrics['n']} rows, {metrics['seconds']:.1f} s)")
-        self._warn_once(name, metrics)
+    def _selected_metric(self, name: str, result: Result) -> str | None:
+        """Return the metric that `select` names, if it is this evaluator's."""
+        objective = self._objective
+        if objective is None or objective.instance != name:
+            return None
+        if objective.metric not in result.metrics:
+            raise SettingError("select", f"eval.{name} gave {list(result.declared)}, and not {objective.metric!r}")
+        return objective.metric
 
-    def _note_metrics(self, name: str, declared: Mapping[str, Any]) -> None:
-        known = self._folder.manifest().get("evaluators", {})
-        if known.get(name) != declared:
-            self._folder.update_manifest(evaluators=known | {name: declared})
+    def _warn_once(self, name: str, result: Result) -> None:
+        """Log each kind of warning once per evaluator."""
+        for kind, warning in score_warnings.about_scores(name, result.metrics, result.presentation).items():
+            if (name, kind) not in self._warned_of:
+                self._warned_of.add((name, kind))
+                log.warning("%s", warning)
 
-    def _warn_once(self, name: str, metrics: Mapping[str, float]) -> None:
-        """A share may change at every evaluation, and is then no news."""
-        for concern in concerns.about_evaluator(name, metrics):
-            if (kind := name + concern[-40:]) not in self._concerns:
-                self._concerns.add(kind)
-                log.warning("%s", concern)
+    # The end
 
-    def finish(self, results: Mapping[str, Any]) -> None:
-        best, metrics = results["best"], results["metrics"]
-        show_best = best and self._config.mode == "train"
-        rows = []
-        for instance, declared in self._folder.manifest()["evaluators"].items():
-            shown = [name for name in declared if len(declared) <= _MOST_LINES or not name.startswith("by/")]
-            for key in filter(metrics.__contains__, (f"eval/{instance}/{name}" for name in (*shown, "n"))):
-                low, high = metrics.get(f"{key}_ci_low"), metrics.get(f"{key}_ci_high")
-                interval = "" if low is None else f"{console.number(low)} to {console.number(high)}"
-                rows.append(
-                    [
-                        key.removeprefix("eval/"),
-                        metrics[key],
-                        interval,
-                        *([best["metrics"].get(key)] if show_best else []),
-                    ]
-                )
-        if rows:
-            columns = ["metric", "final", "95% interval", *([f"selected (step {best['step']})"] if show_best else [])]
-            console.table(columns, rows)
+    def finish(self, outcome: Outcome, selection: Selection) -> None:
+        """Write results.json, and close the wandb run. Only rank 0 calls this."""
+        results = write_results(self._folder, outcome, selection)
+        if not self._quiet:
+            score_lines.print_final_table(self._folder.manifest(), results, has_trained=self._config.mode == "train")
         self._wandb.summarise(results)
-        self._wandb.finish(0)
+        self.close(0)
 
-    def _write(self, event: Event, results: Mapping[str, Result] | None = None) -> None:
-        if not self._writes:
-            return
-        share = min(1.0, self._evaluating / max(1e-9, time.monotonic() - self._started))
-        event |= {"run/peak_memory_gb": self._peak_bytes() / 1e9, "run/eval_time_share": share}
+    def close(self, exit_status: int) -> None:
+        """Close the wandb run. This is all that happens when a run ends early."""
+        self._wandb.finish(exit_status)
+
+    def _say(self, line: str) -> None:
+        if not self._quiet:
+            console.say(line)
+
+    def _append(self, event: Event, results: Mapping[str, Result]) -> None:
+        elapsed = max(1e-9, time.monotonic() - self._start_time)
+        event["run/peak_memory_gb"] = _peak_bytes(self._device) / 1e9
+        event["run/eval_time_share"] = min(1.0, self._evaluation_seconds / elapsed)
         self._folder.append_event(event)
-        self.events += 1
-        self._wandb.log(event, results or {})
+        self.event_count += 1
+        self._wandb.log(event, results)
 
-    def _peak_bytes(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+def warn_of_overlap(task: Task) -> None:
+    for warning in score_warnings.about_overlap(task.name, task.counts | {"n": len(task.examples)}):
+        log.warning("%s", warning)
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -15,9 +15,11 @@ from unittest import mock
 from genexp.core.errors import describe
 from genexp.core.settings import build
 from genexp.evaluation.base import Metric, Table
-from genexp.evaluation.engine import Result
+from genexp.evaluation.result import Result
+from genexp.evaluation.sample import Sample
 from genexp.runs.config import RunConfig, WandbSettings
-from genexp.runs.folder import Event, RunFolder
+from genexp.runs.folder import RunFolder
+from genexp.runs.records import Event, Results
 from genexp.tracking import console
 from genexp.tracking.wandb_tables import SamplesTable, table_media
 
@@ -86,9 +88,9 @@ class WandbMirror:
                 )
             shown = {name: (each.samples[: self._config.wandb.samples], each.tables) for name, each in results.items()}
             # The step is a field. Passing it as `step=` would drop rows after a resume.
-            self._work.put(("couldn't log an event", lambda: run.log(event | self._media(event["step"], shown))))
+            self._work.put(("couldn't log an event", lambda: run.log(event | self._media(event.step, shown))))
 
-    def summarise(self, results: Mapping[str, Any]) -> None:
+    def summarise(self, results: Results) -> None:
         if (run := self._run) and (best := results["best"]):
             summary = {f"best/{key.removeprefix('eval/')}": value for key, value in best["metrics"].items()}
             summary |= {"best/step": best["step"], "best/value": best["value"]}
@@ -171,12 +173,12 @@ class WandbMirror:
                 summary = "last,max" if metric.better == "higher" else "last,min"
                 run.define_metric(f"eval/{instance}/{name}", step_metric="step", summary=summary)
 
-    def _media(self, step: int, shown: Mapping[str, tuple[list[dict[str, Any]], dict[str, Table]]]) -> dict[str, Any]:
+    def _media(self, step: int, shown: Mapping[str, tuple[list[Sample], dict[str, Table]]]) -> dict[str, Any]:
         media: dict[str, Any] = {}
         with _guard("couldn't build a table"):
             for instance, (samples, tables) in shown.items():
                 media |= table_media(instance, tables)
-                if rows := [row for row in samples if row["prediction"] is not None]:
+                if rows := [row for row in samples if row.prediction is not None]:
                     media[f"samples/{instance}"] = self._samples[instance].extended(step, rows)
         return media
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from genexp.core.errors import GenexpError, describe
 from genexp.runs.folder import runs_in
+from genexp.runs.manifest import saved_presentations
 from genexp.tracking import console
 from genexp.tracking.wandb_mirror import has_credentials
 
@@ -28,10 +29,13 @@ def build_workspace(folder: Path, entity: str | None, project: str | None) -> An
 
     run = max(runs_in(folder), key=lambda each: len(each.manifest()["evaluators"]))
     manifest, settings = run.manifest(), run.config().get("wandb", {})
+    presentations = saved_presentations(run)
     sections = [section("Selection", [manifest["select"]["metric"]])] if manifest["select"] else []
     for instance, metrics in manifest["evaluators"].items():
         keys = [f"eval/{instance}/{name}" for name, metric in metrics.items() if metric["better"]]
-        sections.append(section(instance, keys, () if "perplexity" in metrics else (f"samples/{instance}",)))
+        sections.append(
+            section(instance, keys, (f"samples/{instance}",) if presentations[instance].has_answers else ())
+        )
     seconds = [f"eval/{instance}/seconds" for instance in manifest["evaluators"]]
     return workspaces.Workspace(
         entity=entity or settings.get("entity") or os.environ.get("WANDB_ENTITY", ""),

@@ -8,8 +8,9 @@ from transformers import TrainingArguments
 
 from genexp.core import ranks
 from genexp.core.errors import SettingError
+from genexp.evaluation.selection import Objective
 from genexp.models.checkpoint import Checkpoint
-from genexp.runs.config import Objective, RunConfig
+from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
 from genexp.runs.trainer_fields import as_installed, trainer_fields
 from genexp.training.precision import half_precision

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,9 +17,10 @@ from genexp.core.requests import EvalWeights
 from genexp.core.settings import convert
 from genexp.core.wrappers import replaced
 from genexp.evaluation.api import Evaluators
-from genexp.evaluation.engine import Result, logged_metrics, run_task
 from genexp.evaluation.registry import build_evaluators
-from genexp.evaluation.task import Task, make_tasks
+from genexp.evaluation.result import Result, logged_metrics
+from genexp.evaluation.session import Session
+from genexp.evaluation.task_setup import make_tasks
 from genexp.training.cpu_fsdp import enable_fsdp_on_cpu
 from genexp.training.schedule import Schedule
 from genexp.training.script_run import ScriptRun
@@ -63,8 +64,10 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
         self._unreported: dict[str, float] = {}
         self.add_callback(self._schedule)
         self._take_direction_from_evaluator()
+        self._session = Session(self._tasks, self._backend)
         self._script_run = ScriptRun(Path(run_folder), self, self._tasks, evaluators) if run_folder else None
         if self._script_run:
+            self._session.recorder = self._script_run.recorder
             self.add_callback(self._script_run)
 
     def _validate_args(self) -> None:
@@ -80,7 +83,7 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
         resuming = bool(args[0] if args else kwargs.get("resume_from_checkpoint"))
         with self._script_run.held(resuming) if self._script_run else nullcontext():
             output = super().train(*args, **kwargs)
-            if results := self._run_tasks(self._schedule.at_the_end()):  # on the weights that training left
+            if results := self._run_evaluators(self._schedule.at_the_end()):  # on the weights that training left
                 self.log(logged_metrics(results, prefix="eval_"))
         return output
 
@@ -89,8 +92,8 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
         usual = functools.partial(super().evaluate, eval_dataset, *args, **kwargs)
         if eval_dataset is not None:
             return usual()
-        tasks = self._schedule.take_due() if self.is_in_train else self._tasks
-        metrics = logged_metrics(self._run_tasks(tasks), prefix=f"{kwargs.get('metric_key_prefix', 'eval')}_")
+        names = self._schedule.take_due() if self.is_in_train else None
+        metrics = logged_metrics(self._run_evaluators(names), prefix=f"{kwargs.get('metric_key_prefix', 'eval')}_")
         if self.eval_dataset is not None and (self._schedule.regular or not self.is_in_train):
             self._unreported = metrics
             return usual()
@@ -113,17 +116,15 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
             return False  # only evaluators on another schedule ran
         return bool(super()._determine_best_metric(metrics, trial))
 
-    def _run_tasks(self, tasks: Iterable[Task]) -> dict[str, Result]:
+    def _run_evaluators(self, names: Collection[str] | None) -> dict[str, Result]:
+        """Run the named evaluators, or all."""
         if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
-            fsdp2_prepare_model(self.accelerator, self.model)  # Trainer shards only when it trains; twice is once
+            # Trainer shards the model only in train(). A second call does nothing.
+            fsdp2_prepare_model(self.accelerator, self.model)
         if self._backend:
             self._backend.model = self.model  # Trainer may have replaced it
-        with self._script_run.held() if self._script_run else nullcontext():
-            with self.accelerator.autocast():
-                results = {task.name: run_task(task, self._backend) for task in tasks}
-            if self._script_run:
-                self._script_run.evaluation(results)
-        return results
+        with self._script_run.held() if self._script_run else nullcontext(), self.accelerator.autocast():
+            return self._session.evaluate(self.state.global_step, names).results
 
     def _take_direction_from_evaluator(self) -> None:
         watched = (self.args.metric_for_best_model or "").removeprefix("eval_")

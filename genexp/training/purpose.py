@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from genexp.backends.ending import Ending
+from genexp.backends.stopping import StopConditions
 from genexp.codecs.codec import Codec
 from genexp.core.requests import Generate
+from genexp.evaluation.selection import Objective
 from genexp.evaluation.task import Task
 from genexp.models.blueprint import Blueprint
 from genexp.models.decoding import Decoding
-from genexp.runs.config import Objective
 from genexp.training.dataset import TrainingData
 
 _EXPORTED_OPTIONS = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
@@ -51,7 +51,7 @@ def _decoding(codec: Codec, data: TrainingData, tasks: Sequence[Task], objective
         if all(other.get(name) == value for other in arguments):
             agreed[name] = value
     return {
-        "end_ids": sorted(Ending(codec, Generate(stop=shared_stops), None, is_chat).ids),
+        "end_ids": sorted(StopConditions(codec, Generate(stop=shared_stops), None, is_chat).ids),
         "max_new_tokens": max((options.max_new_tokens for options in requested.values()), default=None),
         "options": agreed,
     }

@@ -19,13 +19,17 @@ class Schedule(TrainerCallback):
         self.regular = True
         """Whether Trainer's own schedule asked for this evaluation."""
 
-    def take_due(self) -> list[Task]:
+    def take_due(self) -> list[str]:
         names, self.due = self.due, []
         self.done.update(names)
-        return [task for task in self.tasks if task.name in names]
+        return names
 
-    def at_the_end(self) -> list[Task]:
-        return [task for task in self.tasks if task.evaluator.every == "end"]
+    def not_done(self) -> list[str]:
+        """Return the evaluators that would still have to run if this were the last step."""
+        return [task.name for task in self.tasks if task.evaluator.every != "end" and task.name not in self.done]
+
+    def at_the_end(self) -> list[str]:
+        return [task.name for task in self.tasks if task.evaluator.every == "end"]
 
     def remaining(self, args: TrainingArguments, state: TrainerState) -> dict[str, int]:
         """About how often each evaluator runs after this step."""

@@ -7,20 +7,36 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from genexp.core import files, ranks, secrets
+from genexp.core import ranks, secrets
 from genexp.core.errors import GenexpError, describe
-from genexp.evaluation.engine import Result
-from genexp.evaluation.task import Task
-from genexp.evaluation.teamwork import Observer, attempt
+from genexp.evaluation.rank_errors import attempt
+from genexp.evaluation.result import Result
+from genexp.evaluation.task import Task, fingerprints_of
 from genexp.reporting.report import write_run_report
-from genexp.runs import ownership
+from genexp.runs import ownership, recovery
 from genexp.runs.config import RunConfig, WandbSettings
-from genexp.runs.folder import RunFolder, evaluated_in, write_events
+from genexp.runs.folder import RunFolder
 from genexp.runs.manifest import start_manifest
-from genexp.runs.recovery import set_aside
-from genexp.tracking.recorder import Recorder
+from genexp.runs.records import SelectedMetric, Status
+from genexp.runs.results import selection_of
+from genexp.tracking.recorder import RunRecorder
+
+
+class _ScriptRecorder(RunRecorder):
+    def __init__(self, config: RunConfig, folder: RunFolder, device: torch.device) -> None:
+        super().__init__(config, folder, device, end_rank=lambda _: None, quiet=True)
+        self.loaded_best_step: int | None = None
+        """Set once Trainer has put the weights of its best step back into the model."""
+
+    def record(self, step: int, results: Mapping[str, Result], selected_step: int | None = None) -> None:
+        if self.loaded_best_step:
+            # Only the evaluators with `every: end` are news. The others have scored these weights at their own step.
+            results = {name: result for name, result in results.items() if self._config.evaluators[name].every == "end"}
+        if results:
+            super().record(step, results, self.loaded_best_step)
 
 
 class ScriptRun(TrainerCallback):
@@ -28,8 +44,8 @@ class ScriptRun(TrainerCallback):
         self._folder, self._trainer, self._tasks, self._configs = RunFolder(path), trainer, tasks, configs
         evaluators = {task.name: task.evaluator for task in tasks}
         self._config = RunConfig(mode="eval", eval=evaluators, wandb=WandbSettings(mode="disabled"))
-        self._recorder = Recorder(self._config, self._folder, trainer.args.device, lambda _: None, quiet=True)
-        self._is_open = self._is_held = self._has_trained = False
+        self.recorder = _ScriptRecorder(self._config, self._folder, trainer.args.device)
+        self._is_open = self._is_held = False
 
     @contextmanager
     def held(self, resuming: bool = False) -> Iterator[None]:
@@ -38,7 +54,7 @@ class ScriptRun(TrainerCallback):
             yield
             return
         with ExitStack() as stack:
-            attempt(lambda: self._open(stack, resuming) if ranks.rank() == 0 else None, Observer()).agreed()
+            attempt(lambda: self._open(stack, resuming) if ranks.rank() == 0 else None).value_if_no_rank_failed()
             self._is_open = self._is_held = True
             stack.callback(setattr, self, "_is_held", False)
             try:
@@ -48,32 +64,22 @@ class ScriptRun(TrainerCallback):
                 raise
             self._close("finished", None)
 
-    def evaluation(self, results: Mapping[str, Result]) -> None:
-        state, more = self._trainer.state, {}
-        if self._has_trained and self._trainer.args.load_best_model_at_end and state.best_global_step:
-            # These are the best step's weights. The other evaluators have scored them at that step already.
-            results = {task.name: results[task.name] for task in self._tasks if task.evaluator.every == "end"}
-            more = {"selected_step": state.best_global_step}
-        if results:
-            self._recorder.evaluation(state.global_step, results, **more)
-
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._has_trained = True
+        self.recorder.loaded_best_step = (args.load_best_model_at_end and state.best_global_step) or None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """A resumed script does again what followed its checkpoint."""
-        self._has_trained = False
-        run, events = self._folder, self._folder.events() if ranks.rank() == 0 else []
-        if redone := [event for event in events if event["step"] > state.global_step]:
-            paths = [path for name, step in evaluated_in(redone) for path in run.step_files(name, step)]
-            set_aside(run, [path for path in (run / "metrics.jsonl", *paths) if path.exists()])
-            write_events(run / "metrics.jsonl", [event for event in events if event["step"] <= state.global_step])
+        self.recorder.loaded_best_step = None
+        events = self._folder.events() if ranks.rank() == 0 else []
+        kept_events = [event for event in events if event.step <= state.global_step]
+        if len(kept_events) < len(events):
+            recovery.rewind(self._folder, recovery.Restart(state.global_step, kept_events))
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
     ) -> None:
         if "loss" in logs:
-            self._recorder.training_log(
+            self.recorder.training_log(
                 state.global_step, {key: each for key, each in logs.items() if isinstance(each, numbers.Real)}
             )
 
@@ -82,7 +88,7 @@ class ScriptRun(TrainerCallback):
         ownership.check_no_clash(run)
         stack.enter_context(run.lock())
         if not self._is_open:
-            fingerprints = {f"eval.{task.name}.data": task.fingerprint for task in self._tasks}
+            fingerprints = fingerprints_of(self._tasks)
             if not ownership.holds_work(run):
                 start_manifest(run, self._config)
                 run.write_config(self._saved_values())
@@ -91,9 +97,9 @@ class ScriptRun(TrainerCallback):
                     f"{run.path} already holds a run. Resume it with the same evaluators, or choose another run_folder."
                 )
             run.update_manifest(fingerprints=fingerprints, world_size=ranks.world_size())
-            self._recorder.declare(self._tasks, None)
+            self.recorder.declare(self._tasks, None)
         watched, arguments = self._trainer.args.metric_for_best_model or "", self._trainer.args
-        select = {
+        select: SelectedMetric = {
             "metric": f"eval/{watched.removeprefix('eval_')}",
             "better": "higher" if arguments.greater_is_better else "lower",
         }
@@ -108,14 +114,10 @@ class ScriptRun(TrainerCallback):
         trainer = json.loads(self._trainer.args.to_json_string())
         return dict(secrets.redact({"mode": "script", "trainer": trainer, "eval": evaluators}))
 
-    def _close(self, status: str, error: str | None) -> None:
+    def _close(self, status: Status, error: str | None) -> None:
         run = self._folder
         if ranks.rank() == 0:
             if status == "finished":
-                facts = {"step": self._trainer.state.global_step, "world_size": ranks.world_size(), "best": None}
-                files.write_json(
-                    run / "results.json",
-                    {"format_version": files.FORMAT_VERSION, **facts, "metrics": run.latest_metrics()},
-                )
+                self.recorder.finish({"step": self._trainer.state.global_step}, selection_of(run))
             run.update_manifest(status=status, error=error and secrets.scrub(error))
             write_run_report(run)

@@ -1,4 +1,4 @@
-"""The Trainer of a genexp run: its batches and its loss. The conductor does the rest."""
+"""The Trainer of a genexp run: its batches and its loss. `RunCallback` does the rest."""
 
 import functools
 import inspect
@@ -27,9 +27,9 @@ from genexp.models.checkpoint import Checkpoint
 from genexp.models.gathering import is_sharded
 from genexp.training import saving
 from genexp.training.arguments import global_batch
-from genexp.training.conductor import Conductor, NothingLeft, RunContext
 from genexp.training.dataset import Collator, TrainingData
 from genexp.training.order import EpochOrder
+from genexp.training.run_callback import NothingLeft, RunCallback, RunContext
 from genexp.training.shortcuts import Shortcut, is_patched, why_no_shortcut
 from genexp.training.user_parts import UserParts
 
@@ -74,8 +74,8 @@ class RunTrainer(transformers.Trainer):
             raise SettingError("trainer.dataloader_drop_last", f"drops all {len(rows)} rows, which fill no batch")
         for callback in (PrinterCallback, ProgressCallback):
             self.remove_callback(callback)
-        self.conductor = Conductor(self, context, resumed)
-        for own in (*user.callbacks, self._order, self.conductor):
+        self.run_callback = RunCallback(self, context, resumed)
+        for own in (*user.callbacks, self._order, self.run_callback):
             self.add_callback(own)
 
     def run(self) -> None:
@@ -176,7 +176,7 @@ class RunTrainer(transformers.Trainer):
 
     def _diverged(self, what: str, value: float) -> GenexpError:
         step = self.state.global_step + 1
-        return self.conductor.fault(f"the {what} is {value} at step {step}. Try a lower learning rate.")
+        return self.run_callback.fault(f"the {what} is {value} at step {step}. Try a lower learning rate.")
 
 
 def trainer_class(user: UserParts) -> type[RunTrainer]:

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from genexp.app import commands
+from genexp.runs.added_scores import AddedScores
 from genexp.runs.folder import RunFolder
-from genexp.runs.later import LaterRecord
 from tests.support.commands import command, started
 from tests.support.jobs import HELD_OUT, ROOT, SHARDED, run, wait_until
 from tests.support.weights import curve
@@ -38,7 +38,7 @@ def contents(run):
 
 
 def test_checkpoints_are_scored_at_their_steps_once_and_a_resume_keeps_what_it_does_not_redo(tmp_path, copy):
-    before, own, record = contents(copy), curve(copy, "own/loss"), LaterRecord.of(copy)
+    before, own, record = contents(copy), curve(copy, "own/loss"), AddedScores.of(copy)
     command("evaluate", "run", "--steps", "0,best", *AGAIN, "fsdp=none", cwd=tmp_path)
     assert curve(record, "again/loss") == pytest.approx({step: own[step] for step in (0, 6)}, rel=1e-5)
     assert "step 6" not in command("evaluate", "run", cwd=tmp_path)
@@ -72,7 +72,7 @@ def test_watching_follows_a_live_run_and_survives_a_rotation(tmp_path, trained, 
     waiting = tmp_path / "waiting"
     shutil.move(copy / "checkpoints/checkpoint-6", waiting)
     slow = [f"eval.again._target_={ROOT}/tests/support/faulty.py:Faulty", "eval.again.fault=dawdle", AGAIN[1]]
-    record, output = LaterRecord.of(copy), tmp_path / "output"
+    record, output = AddedScores.of(copy), tmp_path / "output"
     with started("evaluate", "run", "--watch", *slow, "fsdp=none", cwd=tmp_path) as watcher:
         with copy.lock():
             wait_until(lambda: "Loading" in output.read_text())
@@ -92,7 +92,7 @@ def test_a_released_run_is_scored_and_listed(tmp_path, capsys):
     shutil.copytree(ROOT / "tests/stored_runs/version-1-unfinished", tmp_path / "runs/unfinished")
     again = ["eval.again.type=perplexity", "eval.again.data=${eval.heldout.data}"]
     command("evaluate", old.path, "--steps", "last", *again, "fsdp=none", cwd=tmp_path)
-    assert curve(LaterRecord.of(old), "again/loss") == {4: pytest.approx(curve(old, "heldout/loss")[4], rel=1e-5)}
+    assert curve(AddedScores.of(old), "again/loss") == {4: pytest.approx(curve(old, "heldout/loss")[4], rel=1e-5)}
     commands.run(["runs", str(tmp_path / "runs"), "--csv"])
     first, second = csv.DictReader(io.StringIO(capsys.readouterr().out))
     assert (first["status"], float(first["value"]), second["status"]) == (
@@ -119,7 +119,7 @@ def test_an_evaluator_that_failed_can_be_corrected_under_its_name(tmp_path, copy
     ]
     command(*mine, "eval.mine.function=m.py:wrong", cwd=tmp_path, status=1)
     command(*mine, "eval.mine.function=m.py:right", cwd=tmp_path)
-    assert curve(LaterRecord.of(copy), "mine/right") == {6: 1}
+    assert curve(AddedScores.of(copy), "mine/right") == {6: 1}
 
 
 def test_a_test_set_added_afterwards_is_scored_once_and_checked_for_overlap(tmp_path, copy):

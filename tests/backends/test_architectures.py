@@ -8,9 +8,9 @@ import transformers
 from genexp.backends import architectures, batching
 from genexp.backends.local import LocalBackend
 from genexp.codecs.kinds import codec_for
-from genexp.evaluation.engine import run_task
 from genexp.evaluation.registry import build_evaluators
-from genexp.evaluation.task import make_tasks
+from genexp.evaluation.session import Session
+from genexp.evaluation.task_setup import make_tasks
 from genexp.models.tiny import tiny_tokenizer
 from tests.support.graphs import Operators
 from tests.support.models import (
@@ -212,7 +212,7 @@ def test_a_back_end_keeps_nothing_from_before_an_update(name):
     backend = LocalBackend(model, codec_for(model, tiny_tokenizer()))
     (task,) = make_tasks(build_evaluators({"tested": generation_of(PROMPTS, max_new_tokens=8)}), backend.codec)
     for _ in range(2):
-        result = run_task(task, backend)
+        result = Session([task], backend).evaluate(0).results[task.name]
         assert result.path == "whole weights, packed decoding"
         assert predictions(result) == plain_generations(model, PROMPTS, max_new_tokens=8)
         answers.append(predictions(result))

@@ -21,7 +21,7 @@ from genexp.backends.paged_attention import Decode, Kernel, Tables
 from genexp.backends.pages import PagedCache
 from genexp.backends.sampling import Sampler
 from genexp.core.requests import Generate
-from genexp.evaluation.sharing import Sharing
+from genexp.evaluation.prefix_partitions import PrefixPartitioner
 from genexp.models.memory import is_out_of_memory
 from genexp.models.tiny import tiny_tokenizer
 from tests.support.graphs import Operators, Recorder
@@ -87,9 +87,9 @@ def test_each_distinct_token_is_computed_about_once():
 
 def test_a_prefixs_rows_stay_on_one_rank_where_that_pays():
     def shards(prompts, world_size):
-        return Sharing([[np.frombuffer(each.encode(), np.uint8)] for each in prompts], list(map(len, prompts))).shards(
-            world_size
-        )
+        return PrefixPartitioner(
+            [[np.frombuffer(each.encode(), np.uint8)] for each in prompts], list(map(len, prompts))
+        ).partition(world_size)
 
     assert sorted(shards(PROMPTS, 3)) == [[0, 3, 6], [1, 4, 7], [2, 5, 8]]
     assert list(map(len, shards([SUBJECTS[0] + each for each in texts([30] * 8)], 2))) == [4, 4]
@@ -97,9 +97,11 @@ def test_a_prefixs_rows_stay_on_one_rank_where_that_pays():
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6), min_size=1, max_size=12), st.integers(1, 5))
 def test_shards_and_fixed_batches_are_partitions(sequences, world_size):
-    sharing = Sharing([[np.array(each)] if each else [] for each in sequences], [len(each) + 1 for each in sequences])
-    assert len(sharing.shards(world_size)) == world_size
-    for parts in (sharing.shards(world_size), sharing.fixed_batches()):
+    sharing = PrefixPartitioner(
+        [[np.array(each)] if each else [] for each in sequences], [len(each) + 1 for each in sequences]
+    )
+    assert len(sharing.partition(world_size)) == world_size
+    for parts in (sharing.partition(world_size), sharing.fixed_batches()):
         assert sorted(at for part in parts for at in part) == list(range(len(sequences)))
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import genexp
-from genexp.backends.ending import Ending
+from genexp.backends.stopping import StopConditions
 from genexp.core.requests import Answer, Generate
 from genexp.data.loading import iter_examples
 from genexp.data.spec import DataSpec
@@ -22,7 +22,10 @@ def generated(name, written, row=None, **options):
     """What comes of a model that writes this, token by token."""
     codec = family(name)
     (example,) = iter_examples(DataSpec(rows=[{"m": [user("Hi")], **(row or {})}], messages="m"))
-    prompt, ending = codec.prompt(example), Ending(codec, Generate(**{"max_new_tokens": 999} | options), None, True)
+    prompt, ending = (
+        codec.prompt(example),
+        StopConditions(codec, Generate(**{"max_new_tokens": 999} | options), None, True),
+    )
     ids = codec.tokenize(written)
     end = next(at for at in range(1, len(ids) + 1) if ending.is_over(ids[:at], prompt))
     return ending.answer(ids[:end], prompt)

@@ -280,3 +280,9 @@ def test_an_evaluator_warns_of_unused_keys(caplog):
     data = {"rows": [{"messages": [QUESTION | {"lang": "en"}, ANSWER]}], "messages": "messages"}
     evaluated(causal_model(), {"type": "exact_match", "data": data, "generate": {"max_new_tokens": 1}})
     assert caplog.text.count("1 rows have the key `lang` in a turn, which is not used") == 1
+
+
+def test_scoring_saved_answers_warns_of_unused_keys(caplog):
+    data = {"rows": [{"messages": [QUESTION | {"lang": "en"}, ANSWER], "prediction": "No."}], "messages": "messages"}
+    genexp.evaluate(None, None, {"e": {"type": "exact_match", "data": data}})
+    assert caplog.text.count("1 rows have the key `lang` in a turn, which is not used") == 1

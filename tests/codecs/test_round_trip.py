@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from genexp.backends.ending import Ending
+from genexp.backends.stopping import StopConditions
 from genexp.codecs.chat.answers import LOSES_WORDS
 from genexp.core.errors import GenexpError
 from genexp.core.requests import IGNORED_LABEL, Generate
@@ -50,7 +50,7 @@ def memorised(codec, example, **options):
     prompt = codec.prompt(example)
     labels = codec.pairs(example, example.references[0], training=True)[-1].labels.tolist()
     taught = labels[len(labels) - labels[::-1].index(IGNORED_LABEL) :]
-    ending = Ending(codec, Generate(max_new_tokens=2000, **options), None, chat=True)
+    ending = StopConditions(codec, Generate(max_new_tokens=2000, **options), None, chat=True)
     end = next((count for count in range(1, len(taught) + 1) if ending.is_over(taught[:count], prompt)), None)
     assert end, "training teaches no token that stops the generation"
     return ending.answer(taught[:end], prompt)[0]

@@ -54,7 +54,7 @@ def test_grouped_scores_equal_separate_runs(size):
             f"by/{topic}/{name}": value
             for topic, metrics in alone.items()
             for name, value in metrics.items()
-            if name not in ("seconds", "too_long")
+            if name not in ("seconds", "too_long", "ceiling")
         }
         first = next(iter(alone["law"]))
         wanted[f"macro/{first}"] = sum(each[first] for each in alone.values()) / 3

@@ -9,11 +9,11 @@ from sklearn.metrics import f1_score
 from genexp import Example, Generation
 from genexp.codecs.kinds import codec_for
 from genexp.data.spec import DataSpec
-from genexp.evaluation.engine import run_task
+from genexp.evaluation.recorder import Recorder
 from genexp.evaluation.score import score
+from genexp.evaluation.session import Session
 from genexp.evaluation.summarise import summarise
-from genexp.evaluation.task import make_tasks
-from genexp.evaluation.teamwork import Observer
+from genexp.evaluation.task_setup import make_tasks
 from genexp.evaluators.classification import Classification
 from genexp.evaluators.exact_match import ExactMatch
 from tests.support.models import causal_model, tiny_tokenizer
@@ -44,7 +44,7 @@ def task_of(evaluator):
 
 
 def test_predict_asks_any_back_end_and_gives_each_example_to_one_rank():
-    shares = on_ranks(2, lambda: task_of(MATCH).predictor.predict(Mirror(), Observer()))
+    shares = on_ranks(2, lambda: task_of(MATCH).predictor.predict(Mirror(), Recorder()))
     assert sorted((index, each.text) for share in shares for index, each in share.by_example.items()) == [
         (0, "ba"),
         (1, "edc"),
@@ -55,7 +55,7 @@ def test_predict_asks_any_back_end_and_gives_each_example_to_one_rank():
 
 def test_saved_predictions_stand_in_for_the_whole_step():
     (task,) = make_tasks({"it": replace(MATCH, data=replace(MATCH.data, prediction="q"))}, None)
-    assert [each.text for each in task.predictor.predict(None, Observer()).by_example.values()] == ["ab", "cde", "f"]
+    assert [each.text for each in task.predictor.predict(None, Recorder()).by_example.values()] == ["ab", "cde", "f"]
 
 
 def test_score_needs_only_an_example_and_its_prediction():
@@ -86,5 +86,5 @@ def test_the_weights_are_released_before_scoring():
         def score(self, example, prediction):
             return super().score(example, prediction) | {"serving": backend.serving}
 
-    result = run_task(task_of(Watchful(data=MATCH.data)), backend)
+    (result,) = Session([task_of(Watchful(data=MATCH.data))], backend).evaluate(0).results.values()
     assert ([row["serving"] for row in result.samples], result.metrics["exact_match"]) == ([False] * 3, 2 / 3)

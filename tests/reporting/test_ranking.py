@@ -8,7 +8,7 @@ from genexp.evaluation.base import Table
 from genexp.reporting.listing import list_runs
 from genexp.reporting.sweep import summarise_sweep
 from genexp.reporting.tables import as_latex, as_markdown
-from genexp.runs.later import LaterRecord
+from genexp.runs.added_scores import AddedScores
 from tests.support.jobs import run, scoring_run
 
 
@@ -30,7 +30,7 @@ def test_a_score_that_only_some_seeds_have_says_so(tmp_path, step, caveats):
     for seed in (1, 2):
         done = scoring_run(tmp_path / str(seed), ["yes", "no"], overrides=[f"seed={seed}"], sweep="it")
         done.update_manifest(select={"metric": "eval/qa/exact_match", "better": "higher"})
-    later = LaterRecord.of(done)
+    later = AddedScores.of(done)
     later.path.mkdir()
     later.write_manifest(evaluators={"late": {"score": {"better": "higher"}}})
     later.append_event({"step": step, "eval/late/score": 0.25})

@@ -26,15 +26,15 @@ def killed_at(target, call, number=signal.SIGKILL):
     def arrange():
         from genexp.backends.handle import ModelHandle
         from genexp.models import saved_weights
-        from genexp.training.conductor import Conductor
+        from genexp.training.run_callback import RunCallback
         from genexp.training.trainer import RunTrainer
 
         owner, name = {
             "step": (RunTrainer, "training_step"),
             "evaluation": (ModelHandle, "loglikelihood"),
             "save": (saved_weights, "save_optimizer"),
-            "after logging an evaluation": (Conductor, "_stop_requested"),
-            "export": (Conductor, "run_final_evaluators"),
+            "after logging an evaluation": (RunCallback, "_stop_requested"),
+            "export": (RunCallback, "run_final_evaluators"),
         }[target]
         original, calls = getattr(owner, name), []
 

@@ -4,9 +4,8 @@ import math
 
 import pytest
 
+from genexp.evaluation.selection import EarlyStopping, Objective, Selection
 from genexp.reporting.summary import summarise
-from genexp.runs.config import EarlyStopping, Objective
-from genexp.runs.selection import Selection
 from tests.support.jobs import EVALUATORS, OVERFITTING, SHARDED, run
 from tests.support.weights import curve
 
@@ -15,7 +14,7 @@ def selected(values, better="higher", **stopping):
     selection = Selection(Objective("a", "m", better), EarlyStopping(**stopping))
     for step, value in enumerate(values):
         selection.update(step, {"eval/a/m": value})
-        if selection.exhausted:
+        if selection.is_out_of_patience:
             break
     return selection.best_step, step
 

@@ -15,10 +15,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError, SettingError, describe
 from genexp.core.requests import Generate, Generation
-from genexp.core.settings import build
+from genexp.core.settings import MayChange, build
 from genexp.data.example import Example
 from genexp.data.spec import DataSpec
 from genexp.evaluation.base import Estimate, Evaluator, Metric, Samples
+from genexp.evaluation.capabilities import (
+    AdaptsToSamples,
+    BringsExamples,
+    LoadsItsMetrics,
+    MetricsKnownLate,
+    OwnEstimate,
+    UsesOutsideResources,
+)
+from genexp.evaluation.metric import Better
+from genexp.evaluation.presentation import Presentation
 from genexp.evaluators.harness import aggregation
 from genexp.evaluators.harness.loading import Loaded, build_requests, filters_of, load_tasks
 from genexp.evaluators.harness.requests import Request, Tokeniser
@@ -40,11 +50,13 @@ class _Document(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LmEval(Evaluator):
+class LmEval(
+    BringsExamples, MetricsKnownLate, LoadsItsMetrics, AdaptsToSamples, OwnEstimate, UsesOutsideResources, Evaluator
+):
     tasks: str | tuple[str, ...]
     num_fewshot: int | None = None
     limit: int | float | None = None
-    include_path: str | tuple[str, ...] = ()
+    include_path: MayChange[str | tuple[str, ...]] = ()
     chat: bool = False
     template_args: dict[str, Any] = field(default_factory=dict)
     generate: dict[str, Any] = field(default_factory=dict)
@@ -52,7 +64,6 @@ class LmEval(Evaluator):
     unsafe_code: bool = False
     data: DataSpec = field(default_factory=DataSpec)
 
-    brings_its_examples = True
     model_kinds = ("causal", "vision")
     reduce = {}
 
@@ -80,10 +91,14 @@ class LmEval(Evaluator):
         """Empty until the tasks are loaded, which the process that only starts the ranks never does."""
         return self._metrics if "_loaded" in vars(self) else {}
 
+    @property
+    def presentation(self) -> Presentation:
+        return Presentation(group_column="task", headlines=tuple(f"{name}/" for name in self._names))
+
     def expected_metric(self, name: str) -> Metric:
         return Metric("lower" if name.endswith(_LOWER_IS_BETTER) else "higher")
 
-    def true_direction(self, name: str) -> str | None:
+    def true_direction(self, name: str) -> Better | None:
         """It loads the tasks. `name` may be a subset's metric."""
         return next((each.better for own, each in self._metrics.items() if f"/{name}".endswith(f"/{own}")), None)
 

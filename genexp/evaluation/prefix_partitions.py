@@ -1,4 +1,4 @@
-"""Splitting requests over ranks with an eye on what they have in common."""
+"""Splitting requests over ranks so that those with a common prefix, which is computed once, stay together."""
 
 import bisect
 from collections.abc import Sequence
@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from genexp.core.prefixes import in_prefix_order, shared_length, shared_lengths
-from genexp.evaluation.shards import balanced
+from genexp.evaluation.partitions import balanced
 
 # A reproducible evaluation is this many batches, each within these sizes.
 _BATCHES, _SMALLEST, _LARGEST = 16, 8, 256
 
 
-class Sharing:
+class PrefixPartitioner:
     def __init__(self, parts: Sequence[Sequence[np.ndarray]], costs: Sequence[float]) -> None:
         """`parts` are each request's sequences, whose tokens its cost includes."""
         self._starts = [each[0] if each else np.empty(0, np.int32) for each in parts]
@@ -21,7 +21,7 @@ class Sharing:
         self._order = in_prefix_order(self._starts)
         self._places = np.argsort(self._order).tolist()
 
-    def shards(self, world_size: int) -> list[list[int]]:
+    def partition(self, world_size: int) -> list[list[int]]:
         """Runs of requests that start alike, unless spreading them evenly would finish sooner."""
         saved = shared_lengths([self._starts[at] for at in self._order])
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _LONGEST_MARK = 48
 
 
-class Ending:
+class StopConditions:
     """The end-of-sequence tokens and stop strings of one generation."""
 
     def __init__(self, codec: Codec, options: Generate, generation_config: GenerationConfig | None, chat: bool) -> None:

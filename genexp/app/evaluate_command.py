@@ -8,9 +8,9 @@ from genexp.core.errors import GenexpError, SettingError
 from genexp.evaluation.base import Evaluator
 from genexp.reporting.report import write_run_report
 from genexp.runs import checkpoints, failures, resume
+from genexp.runs.added_scores import AddedScores
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
-from genexp.runs.later import LaterRecord
 from genexp.runs.manifest import new_wandb_id
 from genexp.tracking import console
 
@@ -33,7 +33,7 @@ def parse_request(steps: str, watch: bool) -> Request:
 def base_config(run: RunFolder) -> dict[str, Any]:
     """The run's, with the evaluators that were added since."""
     values = resume.saved_config(run)
-    return values | {"eval": values.get("eval", {}) | LaterRecord.of(run).known("configs")}
+    return values | {"eval": values.get("eval", {}) | AddedScores.of(run).configs()}
 
 
 def as_evaluation(run: RunFolder, values: dict[str, Any], request: Request) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def evaluators_to_run(run: RunFolder, config: RunConfig) -> dict[str, Evaluator]
     return {name: each for name, each in config.evaluators.items() if each.every != "end" or not own.get(name)}
 
 
-def begin(record: LaterRecord) -> None:
+def begin(record: AddedScores) -> None:
     run = record.run
     if not record.exists():
         manifest = run.manifest()
@@ -70,11 +70,11 @@ def begin(record: LaterRecord) -> None:
     failures.forget(record)
 
 
-def added_evaluators(record: LaterRecord, values: dict[str, Any]) -> dict[str, Any]:
+def added_evaluators(record: AddedScores, values: dict[str, Any]) -> dict[str, Any]:
     own = record.run.config().get("eval", {})
     added = {name: each for name, each in values["eval"].items() if each and not own.get(name)}
     return dict(secrets.redact(resume.relocated({"eval": added}, Path.cwd()))["eval"])
 
 
-def finish(record: LaterRecord) -> None:
+def finish(record: AddedScores) -> None:
     console.say(f"Report: {write_run_report(record.run)}")

@@ -7,18 +7,16 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from genexp.backends.protocol import Backend
 from genexp.core import files, heartbeat, ranks
 from genexp.core.errors import GenexpError, Interrupted
-from genexp.evaluation.engine import Result, logged_metrics, run_task
-from genexp.evaluation.task import Task
+from genexp.evaluation.result import logged_metrics
+from genexp.evaluation.session import Session
 from genexp.models import saved_weights
 from genexp.models.blueprint import Blueprint
 from genexp.models.checkpoint import Checkpoint, open_checkpoint
 from genexp.runs import checkpoints
 from genexp.runs.folder import RunFolder
-from genexp.runs.selection import Selection
-from genexp.tracking.recorder import Recorder
+from genexp.tracking.recorder import RunRecorder
 from genexp.training import saving
 from genexp.training.arguments import METRIC_SCHEDULES, global_batch
 from genexp.training.schedule import Schedule
@@ -30,10 +28,8 @@ log = logging.getLogger(__name__)
 class RunContext:
     folder: RunFolder
     blueprint: Blueprint
-    tasks: list[Task]
-    backend: Backend
-    selection: Selection
-    recorder: Recorder
+    session: Session
+    recorder: RunRecorder
     stop_requested: Callable[[], bool]
 
 
@@ -41,12 +37,13 @@ class NothingLeft(Exception):
     """A resumed run is at its end already. Trainer would notice only after one more step."""
 
 
-class Conductor(TrainerCallback):
+class RunCallback(TrainerCallback):
     """The last of Trainer's callbacks. It does the evaluating and saving that the others ask for."""
 
     def __init__(self, trainer: Trainer, context: RunContext, resumed: Checkpoint | None) -> None:
         self._trainer, self._context, self._resumed = trainer, context, resumed
-        self._schedule = Schedule(context.tasks)
+        self._schedule = Schedule(context.session.tasks)
+        self._selection = context.session.selection
         self._eval_on_start, trainer.args.eval_on_start = trainer.args.eval_on_start, False
         self._scheduled_save = self._awaits_log = False
         self._saved_step = resumed.step if resumed else None
@@ -55,15 +52,15 @@ class Conductor(TrainerCallback):
         state.compute_steps(args, state.max_steps)  # or a resumed run would keep the checkpoint's intervals
         if self._resumed:
             self._restore(self._resumed, state)
-        over = state.global_step >= state.max_steps or self._context.selection.exhausted
+        over = state.global_step >= state.max_steps or self._selection.is_out_of_patience
         self._schedule.add_due(everything=over or (self._eval_on_start and not self._resumed))
-        self._context.recorder.expect(self._schedule.remaining(args, state))
+        self._context.recorder.expect_evaluations(self._schedule.remaining(args, state))
         self._context.recorder.step(state.global_step, state.max_steps)
         if self._schedule.due:
             self._evaluate_and_save()
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if state.global_step >= state.max_steps or self._context.selection.exhausted:
+        if state.global_step >= state.max_steps or self._selection.is_out_of_patience:
             raise NothingLeft
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -105,10 +102,12 @@ class Conductor(TrainerCallback):
             raise self.fault(f"the best step can't be exported: {problem}.")
         saved_weights.load_weights(self._trainer.model, path)
 
-    def run_final_evaluators(self) -> dict[str, Result]:
-        if results := self._run(self._schedule.at_the_end()):
+    def run_final_evaluators(self, selected_step: int) -> None:
+        """Run those with `every: end`. The model must hold the weights of `selected_step`."""
+        step, names = self._trainer.state.global_step, self._schedule.at_the_end()
+        results, _ = self._context.session.evaluate(step, names, selected_step=selected_step)
+        if results:
             self._trainer.log(logged_metrics(results, prefix="eval_"))
-        return results
 
     def fault(self, problem: str) -> GenexpError:
         kept = "" if self._saved_step is None else f" The checkpoint of step {self._saved_step} is intact."
@@ -119,7 +118,7 @@ class Conductor(TrainerCallback):
         before = TrainerState.load_from_json(str(checkpoint.path / "trainer_state.json")).max_steps
         if before != state.max_steps:
             log.warning("The learning-rate schedule now spans %d steps, not %d.", state.max_steps, before)
-        self._context.selection.restore(checkpoint.info["selection"])
+        self._selection.restore(checkpoint.info["selection"])
         self._schedule.due, self._schedule.done = list(checkpoint.info["due"]), set(checkpoint.info["done"])
         self._scheduled_save = checkpoint.info["scheduled"]
 
@@ -133,31 +132,25 @@ class Conductor(TrainerCallback):
             self._save()
 
     def _evaluate_and_save(self) -> None:
-        trainer, selection, step = self._trainer, self._context.selection, self._trainer.state.global_step
-        results = self._run(self._schedule.take_due())
-        improved = selection.update(step, logged_metrics(results))
+        trainer, selection, step = self._trainer, self._selection, self._trainer.state.global_step
+        due = self._schedule.take_due()
+        results, is_best = self._context.session.evaluate(step, due, also_if_stopping=self._schedule.not_done())
+        self._schedule.done.update(results)
         value = selection.value_in(logged_metrics(results))
         if step and value is not None and trainer.args.lr_scheduler_type in METRIC_SCHEDULES:
             trainer.lr_scheduler.step(value)
-        if selection.exhausted:
-            self._schedule.add_due(everything=True)
-            results |= self._run(self._schedule.take_due())
+        if selection.is_out_of_patience:
             trainer.control.should_training_stop = True
             self._scheduled_save |= trainer.args.save_strategy != "no"
-        self._context.recorder.evaluation(step, results)
         metrics = logged_metrics(results, prefix="eval_")
         trainer.log(dict(metrics))
         trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
         (trainer.control.should_training_stop,) = ranks.any_of(trainer.control.should_training_stop)
         interrupted = self._stop_requested()
-        if improved or interrupted or self._scheduled_save:
+        if is_best or interrupted or self._scheduled_save:
             self._save()
         if interrupted:
             raise Interrupted
-
-    def _run(self, tasks: list[Task]) -> dict[str, Result]:
-        with self._trainer.accelerator.autocast():
-            return {task.name: run_task(task, self._context.backend, self._context.recorder) for task in tasks}
 
     def _stop_requested(self) -> bool:
         return not ranks.minimum(not self._context.stop_requested())
@@ -173,7 +166,7 @@ class Conductor(TrainerCallback):
                     raise self.fault(str(error)) from error
             self._saved_step = step
             if ranks.rank() == 0:
-                checkpoints.prune(context.folder.path, trainer.args.save_total_limit, context.selection.best_step)
+                checkpoints.prune(context.folder.path, trainer.args.save_total_limit, self._selection.best_step)
             ranks.barrier()
         trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
 
@@ -183,10 +176,10 @@ class Conductor(TrainerCallback):
             "scheduled": self._scheduled_save,
             "world_size": ranks.world_size(),
             "global_batch": global_batch(self._trainer.args),
-            "selection": self._context.selection.state(),
+            "selection": self._selection.state(),
             "due": self._schedule.due,
             "done": sorted(self._schedule.done),
-            "events": self._context.recorder.events,
+            "events": self._context.recorder.event_count,
         }
 
 

@@ -1,7 +1,6 @@
-"""Work that all ranks do together: if it fails on one, it fails on all."""
+"""Work that all ranks do together. If it fails on one rank, it raises on all, so that none waits for ever."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from genexp.core import ranks
@@ -10,27 +9,18 @@ from genexp.core.errors import GenexpError, describe
 T = TypeVar("T")
 
 
-class Observer:
-    """Told how an evaluation is going."""
-
-    @contextmanager
-    def progress(self, name: str, total: int) -> Iterator[Callable[[float], None]]:
-        yield lambda _: None
-
-    def failed(self, error: Exception) -> None:
-        """Called at once on the rank that failed, while the others may still be working."""
-
-
 class OtherRankError(GenexpError):
     """An evaluation failed on another rank."""
 
 
 class Attempt(NamedTuple, Generic[T]):
+    """What some work returned or raised on this rank."""
+
     value: T | None
     error: Exception | None
 
-    def agreed(self) -> T:
-        """The value, unless any rank has an error. Every rank must call this."""
+    def value_if_no_rank_failed(self) -> T:
+        """Every rank must call this."""
         try:
             messages = ranks.all_gather(self.error and describe(self.error))
         finally:
@@ -42,9 +32,11 @@ class Attempt(NamedTuple, Generic[T]):
         return self.value  # type: ignore[return-value]
 
 
-def attempt(work: Callable[[], T], observer: Observer) -> Attempt[T]:
+def attempt(work: Callable[[], T], on_error: Callable[[Exception], None] | None = None) -> Attempt[T]:
+    """Run `work`, and keep any error for later. `on_error` hears of it at once, while other ranks may still work."""
     try:
         return Attempt(work(), None)
     except Exception as error:
-        observer.failed(error)
+        if on_error:
+            on_error(error)
         return Attempt(None, error)

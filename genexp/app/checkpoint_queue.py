@@ -1,0 +1,89 @@
+"""Which steps of a run the `evaluate` command still has to score. With `--watch`, it waits for new checkpoints."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from genexp.app.evaluate_command import Request
+from genexp.core.errors import SettingError
+from genexp.evaluation.base import Evaluator
+from genexp.models.checkpoint import Checkpoint
+from genexp.reporting.summary import summarise
+from genexp.runs import checkpoints
+from genexp.runs.added_scores import all_events
+from genexp.runs.folder import RunFolder
+from genexp.runs.records import evaluated_in
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1
+
+
+class StepToScore(NamedTuple):
+    step: int
+    checkpoint: Checkpoint | None
+    """The step's own. Step 0 needs none, and gets any that the run has, for the model's shapes."""
+    evaluators: list[str]
+    """Those that have no score at this step yet."""
+
+
+class CheckpointQueue:
+    """Iterating gives the earliest step that lacks a score, until there is none and the run has ended."""
+
+    def __init__(self, run: RunFolder, evaluators: Mapping[str, Evaluator], request: Request) -> None:
+        self._run, self._evaluators, self._request = run, evaluators, request
+
+    def __iter__(self) -> Iterator[StepToScore]:
+        # A resume may write another checkpoint for a step, so each is known by its step and its digest.
+        tried: set[tuple[int, object]] = set()
+        waiting: dict[int, object] = {}
+        while True:
+            is_live = self._request.watch and self._run.is_locked()
+            saved = {checkpoint.step: checkpoint for checkpoint in checkpoints.complete_checkpoints(self._run.path)}
+            for step in sorted(waiting.keys() - saved.keys() - {0}):
+                log.warning("The checkpoint of step %d was removed before it could be scored.", step)
+
+            unscored, waiting = self._unscored_evaluators(self._wanted_steps(saved, is_live)), {}
+            for step, names in unscored.items():
+                digest = saved[step].info.get("digest") if step in saved else None
+                if names and (step, digest) not in tried:
+                    waiting[step] = digest
+
+            if waiting:
+                step = min(waiting)
+                tried.add((step, waiting.pop(step)))
+                yield StepToScore(step, saved.get(step) or next(iter(saved.values()), None), unscored[step])
+            elif is_live:
+                time.sleep(_POLL_SECONDS)
+            else:
+                return
+
+    def _wanted_steps(self, saved: Mapping[int, Checkpoint], is_live: bool) -> set[int]:
+        """Return the steps that `--steps` names and that can be scored now."""
+        asked = self._request.steps
+        wanted = {int(name) for name in asked if name.isdecimal()}
+        if not self._request.watch:
+            without_checkpoint = self._unscored_evaluators(wanted - saved.keys() - {0})
+            if missing := [step for step, names in without_checkpoint.items() if names]:
+                raise SettingError("--steps", f"there is no checkpoint of step {min(missing)}, only of {sorted(saved)}")
+        if "all" in asked:
+            wanted.update(saved)
+        if "last" in asked and saved:
+            wanted.add(max(saved))
+        if "best" in asked and (best_step := summarise(self._run).best_step) is not None:
+            wanted.add(best_step)
+        # For step 0, a live run's first checkpoint is awaited, since it has the model's shapes.
+        can_score_step_0 = bool(saved) or not is_live
+        return {step for step in wanted if step in saved or (step == 0 and can_score_step_0)}
+
+    def _unscored_evaluators(self, steps: Iterable[int]) -> dict[int, list[str]]:
+        """Return, for each step, the evaluators that should have a score there and have none."""
+        done, results = evaluated_in(all_events(self._run)), self._run.results()
+        selected_step = (results["best"] or results)["step"] if results else None
+        unscored: dict[int, list[str]] = {step: [] for step in steps}
+        for step, names in unscored.items():
+            for name, evaluator in self._evaluators.items():
+                if (name, step) not in done and (evaluator.every != "end" or step == selected_step):
+                    names.append(name)
+        return unscored

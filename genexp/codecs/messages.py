@@ -1,0 +1,44 @@
+"""Requests that stay as text and messages, for a back end that tokenises them itself, such as a server."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from genexp.core.errors import GenexpError
+from genexp.data.conversations import Message
+from genexp.data.example import Example
+
+
+@dataclass(frozen=True, kw_only=True)
+class MessageRequest:
+    """One prompt. It has either `messages` or `text`."""
+
+    messages: tuple[Message, ...] | None = None
+    """The conversation so far, in OpenAI's form, for a row with `messages` or `chat: true`."""
+    text: str | None = None
+    """The text to continue, for any other row."""
+    tools: Sequence[Mapping[str, Any]] | None = None
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    images: tuple[Path, ...] = ()
+    origin: str = ""
+    """The file and row, for error messages."""
+
+
+class MessageCodec:
+    """It stands in for a `Codec` in an evaluator's `requests`, and can only make prompts."""
+
+    def prompt(self, example: Example, room: int = 0) -> MessageRequest:
+        return MessageRequest(
+            messages=example.messages,
+            text=None if example.messages else example.prompt or example.text or "",
+            tools=example.tools,
+            template_args=example.template_args,
+            images=example.images,
+            origin=example.origin,
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise GenexpError("needs the model's tokens, and this `backend` takes messages. It can only generate.")

@@ -1,0 +1,21 @@
+"""Where an evaluation session's progress and results go."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from genexp.evaluation.result import Result
+
+
+class Recorder:
+    """This one records nothing. tracking/recorder.py has the one for a run folder. Every rank calls its own alike."""
+
+    @contextmanager
+    def progress(self, name: str, total: int) -> Iterator[Callable[[float], None]]:
+        """Yield a function to call with each number of rows that are finished."""
+        yield lambda _: None
+
+    def failed(self, error: Exception) -> None:
+        """Called at once on the rank that failed, while the others may still be working."""
+
+    def record(self, step: int, results: Mapping[str, Result], selected_step: int | None = None) -> None:
+        """`selected_step` is the step whose weights were scored, where that may be another than `step`."""

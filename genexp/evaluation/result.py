@@ -1,0 +1,36 @@
+"""What one evaluator gives at one step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from genexp.evaluation.base import Table
+from genexp.evaluation.metric import Metric
+from genexp.evaluation.presentation import Presentation
+from genexp.evaluation.sample import Sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The same on every rank, except that only rank 0 holds the samples."""
+
+    metrics: dict[str, float]
+    samples: list[Sample]
+    tables: dict[str, Table]
+    path: str
+    """How the weights were held and which code path ran."""
+    declared: dict[str, Metric] = field(default_factory=dict)
+    """The evaluator's metrics, with those of its groups and any that only the samples revealed."""
+    resampled: dict[str, np.ndarray] = field(default_factory=dict)
+    """Each metric on every resample of the bootstrap."""
+    presentation: Presentation = field(default_factory=Presentation)
+
+
+def logged_metrics(results: Mapping[str, Result], prefix: str = "eval/") -> dict[str, float]:
+    """Return all the metrics under the names that they are logged by, such as `eval/dev/exact_match`."""
+    metrics = {}
+    for name, result in results.items():
+        for metric, value in result.metrics.items():
+            metrics[f"{prefix}{name}/{metric}"] = value
+    return metrics

@@ -1,0 +1,127 @@
+"""The evaluation session, which is the one place that runs evaluators.
+
+Training, `mode=eval`, `mode=score`, the `evaluate` command, the Trainer mixin and `genexp.evaluate` all use it. They
+differ only in the back end that answers the requests, and in the recorder that takes the results.
+"""
+
+import logging
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from genexp.backends.protocol import Backend
+from genexp.core import heartbeat, ranks
+from genexp.core.randomness import random_state_kept
+from genexp.evaluation.base import presentation_of
+from genexp.evaluation.rank_errors import attempt
+from genexp.evaluation.recorder import Recorder
+from genexp.evaluation.result import Result, logged_metrics
+from genexp.evaluation.sample import Sample
+from genexp.evaluation.score import score, score_all
+from genexp.evaluation.selection import Selection
+from genexp.evaluation.summarise import Summary, summarise
+from genexp.evaluation.task import Task
+
+log = logging.getLogger(__name__)
+
+# A reader of the samples file takes these columns for the model's output, so a data column can't have such a name.
+_OUTPUT_COLUMNS = ("answer", "reasoning", "reason", "predictions", "predicted_calls", "malformed_call", "score")
+
+
+class Evaluation(NamedTuple):
+    results: dict[str, Result]
+    """By the evaluator's name."""
+    is_best: bool
+    """Whether this step has become the selected one."""
+
+
+@dataclass
+class Session:
+    tasks: Sequence[Task]
+    backend: Backend | None
+    """None where every task's predictions are saved in its data."""
+    recorder: Recorder = field(default_factory=Recorder)
+    selection: Selection = field(default_factory=Selection)
+
+    def evaluate(
+        self,
+        step: int,
+        names: Collection[str] | None = None,
+        *,
+        also_if_stopping: Collection[str] = (),
+        selected_step: int | None = None,
+    ) -> Evaluation:
+        """Run the named evaluators, or all, then update the selection and record the results.
+
+        Every rank must call this. If any rank fails, all raise, with the model as it was.
+        `also_if_stopping` names more evaluators to run if early stopping makes this the last step.
+        `selected_step` is given after training, when the weights are those of that step.
+        """
+        results = self._run_all(names)
+        is_best = selected_step is None and self.selection.update(step, logged_metrics(results))
+        if self.selection.is_out_of_patience:
+            results |= self._run_all([name for name in also_if_stopping if name not in results])
+        if results:
+            self.recorder.record(step, results, selected_step)
+        return Evaluation(results, is_best)
+
+    def _run_all(self, names: Collection[str] | None) -> dict[str, Result]:
+        return {task.name: self._run(task) for task in self.tasks if names is None or task.name in names}
+
+    def _run(self, task: Task) -> Result:
+        start = time.perf_counter()
+        with random_state_kept(), heartbeat.timed():
+            predictions, path = task.predictor.predict(self.backend, self.recorder)
+            # Trainer's autocast is for the model. An evaluator's own arithmetic must give the same in every mode.
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                samples = self._score(task, predictions)
+                summary = self._summarise(task, samples)
+
+        seconds, paths = zip(*ranks.all_gather((time.perf_counter() - start, path)), strict=True)
+        path = max(paths, key=len)  # a rank that had no rows has less to tell
+        log.info("eval.%s ran with %s", task.name, path)
+        added_metrics = task.counts | {"seconds": max(seconds)}
+        for name in summary.declared:  # an evaluator's own metric keeps its name
+            added_metrics.pop(name, None)
+        return Result(
+            metrics=summary.metrics | added_metrics,
+            samples=samples,
+            tables=summary.tables,
+            path=path,
+            declared=summary.declared,
+            resampled=summary.resampled,
+            presentation=presentation_of(task.evaluator),
+        )
+
+    def _score(self, task: Task, predictions: Mapping[int, Any]) -> list[Sample]:
+        """Score this rank's predictions. Returns every rank's samples on rank 0, in order, and none elsewhere."""
+        own_samples = attempt(lambda: self._score_own(task, predictions), self.recorder.failed)
+        samples_by_rank = ranks.gather_on_first(own_samples.value_if_no_rank_failed())
+        return sorted((sample for samples in samples_by_rank for sample in samples), key=lambda sample: sample.index)
+
+    def _score_own(self, task: Task, predictions: Mapping[int, Any]) -> list[Sample]:
+        pairs = [(task.examples[index], prediction) for index, prediction in predictions.items()]
+        with self.recorder.progress(f"{task.name}, scoring", len(pairs)) as advance:
+            samples = list(score_all(task.evaluator, pairs, advance))
+        for index, sample in zip(predictions, samples, strict=True):
+            if task.within_groups:
+                in_group = score(task.evaluator, task.within_groups[index], predictions[index])
+                differing = [name for name in task.evaluator.reduce if in_group[name] != sample[name]]
+                sample["within_group"] = {name: in_group[name] for name in differing}
+            for name, value in task.source_columns(index).items():
+                is_taken = name in _OUTPUT_COLUMNS or sample.get(name, value) != value
+                sample[f"source_{name}" if is_taken else name] = value
+        return samples
+
+    def _summarise(self, task: Task, samples: list[Sample]) -> Summary:
+        """Rank 0 summarises the samples, and every rank gets its summary."""
+
+        def on_first_rank() -> Summary:
+            if ranks.rank() > 0:
+                return Summary({}, {}, {}, {})
+            return summarise(task.evaluator, samples, bool(task.groups))
+
+        return ranks.from_first(attempt(on_first_rank, self.recorder.failed).value_if_no_rank_failed())

@@ -1,0 +1,67 @@
+"""The scores that the `evaluate` command has added to a run. They have a record of their own, beside the run's."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from genexp.runs.folder import ADDED_SCORES, RunFolder
+from genexp.runs.records import Event, Manifest
+
+
+@dataclass(frozen=True)
+class AddedScores(RunFolder):
+    """A subfolder with its own events and manifest. Samples go among the run's. Its lock keeps a second writer out."""
+
+    manifest_name: ClassVar[str] = "record.json"
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "AddedScores":
+        return cls(run / ADDED_SCORES)
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.path.parent)
+
+    def manifest_if_any(self) -> Manifest:
+        return self.manifest() if self.exists() else {}
+
+    def configs(self) -> dict[str, Any]:
+        """Return the config of each evaluator that the run itself doesn't have."""
+        return self.manifest_if_any().get("configs", {})
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Held briefly, by `evaluate` to add a step and by a resume to take out the steps that it redoes."""
+        with (self / ".writing").open("a") as stream:
+            fcntl.flock(stream, fcntl.LOCK_EX)
+            yield
+
+    def samples_path(self, instance: str, step: int) -> Path:
+        return self.run.samples_path(instance, step)
+
+    def tables_path(self, instance: str, step: int) -> Path:
+        return self.run.tables_path(instance, step)
+
+    def resamples_path(self, instance: str, step: int) -> Path:
+        return self.run.resamples_path(instance, step)
+
+
+def all_events(run: RunFolder) -> list[Event]:
+    """Return the run's events and the added ones, by step. At the same step the run's own comes last, and so counts."""
+    return sorted([*AddedScores.of(run).events(), *run.events()], key=lambda event: event.step)
+
+
+def whole_manifest(run: RunFolder) -> Manifest:
+    """Return the run's manifest, with the evaluators that were added to it."""
+    manifest, added = run.manifest(), AddedScores.of(run).manifest_if_any()
+    manifest["evaluators"] = _filled_in(manifest.get("evaluators", {}), added.get("evaluators", {}))
+    manifest["presentations"] = _filled_in(manifest.get("presentations", {}), added.get("presentations", {}))
+    manifest["fingerprints"] = _filled_in(manifest.get("fingerprints", {}), added.get("fingerprints", {}))
+    return manifest
+
+
+def _filled_in(own: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    return own | {name: entry for name, entry in added.items() if not own.get(name)}

@@ -1,0 +1,119 @@
+"""The records in a run folder, as types. docs/run-folder.md describes the files."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NotRequired, TypedDict
+
+from genexp.evaluation.metric import Better
+
+Status = Literal["running", "finished", "failed", "interrupted"]
+Fingerprint = Any
+"""A hash of the training data, or an evaluator's hashes of its data by what each covers."""
+
+
+class Event(dict[str, Any]):
+    """A line of metrics.jsonl. Beside `step`, its keys are metrics such as `train/loss` or `eval/dev/accuracy`."""
+
+    @property
+    def step(self) -> int:
+        return int(self["step"])
+
+    @property
+    def weights_step(self) -> int:
+        """The step whose weights were scored. For an evaluator with `every: end` that is the selected step."""
+        return int(self.get("selected_step", self.step))
+
+    @property
+    def evaluation_metrics(self) -> dict[str, float]:
+        return {key: value for key, value in self.items() if key.startswith("eval/")}
+
+    @property
+    def evaluators(self) -> set[str]:
+        return {key.split("/")[1] for key in self.evaluation_metrics}
+
+    def metrics_of(self, evaluator: str) -> dict[str, float]:
+        """Return one evaluator's metrics, without `eval/<evaluator>/` before their names."""
+        prefix = f"eval/{evaluator}/"
+        return {key.removeprefix(prefix): value for key, value in self.items() if key.startswith(prefix)}
+
+
+def metrics_in(events: Iterable[Event], step: int | None = None) -> dict[str, float]:
+    """Return each evaluation metric's last value, or its value for the weights of `step`."""
+    metrics: dict[str, float] = {}
+    for event in events:
+        if step is None or event.weights_step == step:
+            metrics |= event.evaluation_metrics
+    return metrics
+
+
+def evaluated_in(events: Iterable[Event]) -> set[tuple[str, int]]:
+    """Return (evaluator's name, step) for every evaluation among the events."""
+    return {(name, event.step) for event in events for name in event.evaluators}
+
+
+class DeclaredMetric(TypedDict):
+    better: Better | None
+    mean_of: str | None
+
+
+class SelectedMetric(TypedDict):
+    metric: str
+    """As it is logged: `eval/<evaluator>/<metric>`."""
+    better: Better
+
+
+class Manifest(TypedDict, total=False):
+    """run.json. A key is absent until the run has come far enough to know it."""
+
+    format_version: int
+    name: str
+    overrides: list[str]
+    sweep: str | None
+    working_folder: str
+    wandb_id: str
+    slurm_job: str | None
+    date: str
+    status: Status
+    error: str | None
+    exported: bool
+    """Whether model/ and merged/ are the run's own, so that genexp may replace them."""
+    world_size: int
+    training_data: dict[str, int]
+    """Counts of the training rows."""
+    select: SelectedMetric | None
+    evaluators: dict[str, dict[str, DeclaredMetric]]
+    presentations: dict[str, dict[str, Any]]
+    """Each evaluator's `Presentation`."""
+    fingerprints: dict[str, Fingerprint]
+    """By config key: `data`, or `eval.<name>.data`."""
+    configs: dict[str, Any]
+    """Only in the record of the `evaluate` command: the configs of the evaluators that it added."""
+
+
+class Best(TypedDict):
+    metric: str
+    value: float
+    step: int
+    metrics: dict[str, float]
+    """Every metric at that step."""
+
+
+class Outcome(TypedDict):
+    """What only the code that trained or evaluated can tell of how the run ended."""
+
+    step: int
+    sharded: NotRequired[bool]
+    stopped_early: NotRequired[bool]
+    train_rows: NotRequired[int]
+    train_too_long: NotRequired[int]
+    train_unknown_tokens: NotRequired[int]
+
+
+class Results(Outcome):
+    """results.json, which is written last."""
+
+    format_version: int
+    world_size: int
+    metrics: dict[str, float]
+    best: Best | None
+    versions: NotRequired[dict[str, str]]
+    fingerprints: NotRequired[dict[str, Fingerprint]]
