@@ -1,4 +1,4 @@
-"""`runs`: the runs under a folder, and what tells them apart."""
+"""The `runs` command: a table of the runs under a folder, with the settings in which they differ."""
 
 import json
 import logging
@@ -15,38 +15,57 @@ from genexp.runs.resume import leaves
 log = logging.getLogger(__name__)
 
 _LONGEST_SETTING = 60
+_SCORE_COLUMNS = ("step", "metric", "value", "selected step")
 
 
 def list_runs(folder: Path, whole_cells: bool = False) -> Table:
-    facts: dict[str, list[Any]] = {}
+    statuses: dict[str, str] = {}
+    score_cells: dict[str, list[Any]] = {}
     configs: dict[str, dict[str, Any]] = {}
-    for path in sorted(folder.rglob("run.json"), key=lambda each: [part.zfill(9) for part in each.parts]):
+    for path in sorted(folder.rglob("run.json"), key=_numeric_order):
         run, name = RunFolder(path.parent), str(path.parent)
         try:
             if run.is_genexps():
-                summary, configs[name] = summarise(run), dict(_settings(run.config()))
+                summary = summarise(run)
+                configs[name] = dict(_settings(run.config()))
                 key, _ = deciding_metric([summary]) or ("", None)
-                selected = [key.removeprefix("eval/"), summary.selected.get(key), summary.best_step]
-                facts[name] = [summary.status, summary.step, *selected]
+                statuses[name] = summary.status
+                score_cells[name] = [
+                    summary.step,
+                    key.removeprefix("eval/"),
+                    summary.selected.get(key),
+                    summary.best_step,
+                ]
         except GenexpError as error:
             log.warning("%s", error)
-            facts[name] = ["damaged", None, None, None, None]
-    if not facts:
+            statuses[name] = "damaged"
+            score_cells[name] = [None] * len(_SCORE_COLUMNS)
+    if not statuses:
         raise GenexpError(f"there is no run under {folder}")
-    keys = dict.fromkeys(key for config in configs.values() for key in config)
-    differing = [key for key in keys if len({json.dumps(each.get(key), default=str) for each in configs.values()}) > 1]
-    rows = [
-        [name, own[0], *(_shown(configs.get(name, {}).get(key), whole_cells) for key in differing), *own[1:]]
-        for name, own in facts.items()
-    ]
-    return Table(["run", "status", *differing, "step", "metric", "value", "selected step"], rows)
+
+    differing = _differing_keys(list(configs.values()))
+    rows = []
+    for name, status in statuses.items():
+        settings = [_shown(configs.get(name, {}).get(key), whole_cells) for key in differing]
+        rows.append([name, status, *settings, *score_cells[name]])
+    return Table(["run", "status", *differing, *_SCORE_COLUMNS], rows)
+
+
+def _numeric_order(path: Path) -> list[str]:
+    """Return a sort key that puts a sweep's job 2 before its job 10."""
+    return [part.zfill(9) for part in path.parts]
+
+
+def _differing_keys(configs: list[dict[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if len({json.dumps(config.get(key), default=str) for config in configs}) > 1]
 
 
 def _settings(values: Mapping[str, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
-    """Also within a mix or a list of callbacks, as overrides name them."""
+    """Yield (dotted key, value) for every setting. Sections in a list are numbered, as in `data.mix.0.path`."""
     for key, value in leaves(values, parent):
-        if isinstance(value, list) and any(isinstance(each, Mapping) for each in value) and not key.endswith(".rows"):
-            yield from _settings({str(at): each for at, each in enumerate(value)}, f"{key}.")
+        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value) and not key.endswith(".rows"):
+            yield from _settings({str(position): item for position, item in enumerate(value)}, f"{key}.")
         else:
             yield key, value
 

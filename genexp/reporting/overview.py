@@ -1,10 +1,10 @@
-"""What the report shows of one run, apart from its samples."""
+"""The data that report.html shows for one run, apart from its samples. The scripts in page/ read these keys."""
 
 import math
 from typing import Any
 
 from genexp.core import files
-from genexp.reporting.pairing import Side, paired
+from genexp.reporting.pairing import SavedEvaluation, paired_differences
 from genexp.reporting.summary import RunSummary
 from genexp.runs import score_warnings
 from genexp.runs.records import Event
@@ -17,9 +17,8 @@ _CURVE_PARTS = (("value", ""), ("low", "_ci_low"), ("high", "_ci_high"))
 def overview(summary: RunSummary) -> dict[str, Any]:
     run, manifest = summary.run, summary.manifest
     declared = {key: better for key, better in summary.declared.items() if "/by/" not in key}
-    steps = {name: run.sample_steps(name) for name in manifest["evaluators"]}
-    chosen = {name: [step for step in each if step == summary.best_step] or each for name, each in steps.items()}
-    shown = {name: Side(summary, name, each[-1]) for name, each in chosen.items() if each}
+    results = run.results()
+    evaluations = _selected_evaluations(summary)
     return {
         "name": manifest["name"],
         "overrides": summary.overrides,
@@ -28,40 +27,55 @@ def overview(summary: RunSummary) -> dict[str, Any]:
         "step": summary.step,
         "bestStep": summary.best_step,
         "worldSize": manifest.get("world_size"),
-        "sharded": results.get("sharded") if (results := run.results()) else None,
+        "sharded": results.get("sharded") if results else None,
         "metrics": declared,
         "selected": {key: value for key, value in summary.selected.items() if "/by/" not in key},
-        "warnings": _warnings(summary, list(shown.values())),
-        "changes": [change for side in shown.values() for change in _changes(side, steps[side.name][0])],
+        "warnings": _warnings(summary, evaluations),
+        "changes": [change for evaluation in evaluations for change in _changes(evaluation)],
         "curves": {key: _curve(summary.events, key) for key in ("train/loss", *declared)},
-        "evaluators": {
-            name: {step: _breakdown(Side(summary, name, saved)) for step, saved in summary.scored_steps(name).items()}
-            for name in shown
-        },
+        "evaluators": {evaluation.name: _breakdowns_by_step(summary, evaluation.name) for evaluation in evaluations},
         "config": (run / "config.yaml").read_text(encoding="utf-8"),
     }
 
 
-def _warnings(summary: RunSummary, sides: list[Side]) -> list[str]:
+def _selected_evaluations(summary: RunSummary) -> list[SavedEvaluation]:
+    """Return each evaluator's evaluation at the selected step, or its last if it didn't run there."""
+    evaluations = []
+    for name in summary.manifest["evaluators"]:
+        if steps := summary.run.sample_steps(name):
+            step = summary.best_step
+            if step is None or step not in steps:
+                step = steps[-1]
+            evaluations.append(SavedEvaluation(summary, name, step))
+    return evaluations
+
+
+def _warnings(summary: RunSummary, evaluations: list[SavedEvaluation]) -> list[str]:
     warnings = score_warnings.about_training_data(summary.manifest.get("training_data", {}))
-    for side in sides:
-        if metrics := side.values():
-            warnings += score_warnings.about_overlap(side.name, metrics)
-            if "ceiling" not in summary.manifest["evaluators"][side.name]:  # or it is a user's own metric
-                warnings += score_warnings.about_ceiling(side.name, metrics)
-            warnings += score_warnings.about_scores(side.name, metrics, summary.presentations[side.name]).values()
+    for evaluation in evaluations:
+        name = evaluation.name
+        if metrics := evaluation.metrics():
+            warnings += score_warnings.about_overlap(name, metrics)
+            if "ceiling" not in evaluation.declared:  # A declared `ceiling` is a user's metric of the same name.
+                warnings += score_warnings.about_ceiling(name, metrics)
+            warnings += score_warnings.about_scores(name, metrics, summary.presentations[name]).values()
     return warnings
 
 
-def _changes(side: Side, first_step: int) -> list[dict[str, Any]]:
-    """From the evaluator's first step, which is 0 unless it was added later or that step was skipped."""
-    if side.step == first_step:  # the selected step is the first, so the last one shows what training did
-        side = side._replace(step=side.summary.run.sample_steps(side.name)[-1])
-    first = side._replace(step=first_step)
-    draws = (first.any_draws(_RESAMPLES), side.any_draws(_RESAMPLES)) if first != side else ({}, {})
+def _changes(selected: SavedEvaluation) -> list[dict[str, Any]]:
+    """Return how each metric changed from the evaluator's first evaluation, usually at step 0, to the selected one."""
+    steps = selected.summary.run.sample_steps(selected.name)
+    before = selected._replace(step=steps[0])
+    # If the first evaluation is the selected one, only the last can show what training did.
+    after = selected._replace(step=steps[-1]) if selected.step == before.step else selected
+    if before.step == after.step:
+        differences = paired_differences(before, after, {}, {})
+    else:
+        draws_before, draws_after = before.saved_or_fresh_draws(_RESAMPLES), after.saved_or_fresh_draws(_RESAMPLES)
+        differences = paired_differences(before, after, draws_before, draws_after)
     return [
-        {"key": f"eval/{side.name}/{metric}", "from": first.weights_step, "to": side.weights_step, **each}
-        for metric, each in paired(first, side, draws).items()
+        {"key": f"eval/{selected.name}/{metric}", "from": before.weights_step, "to": after.weights_step, **difference}
+        for metric, difference in differences.items()
         if not metric.startswith("by/")
     ]
 
@@ -77,31 +91,39 @@ def _curve(events: list[Event], key: str) -> dict[str, Any]:
 
 
 def _thinned(points: list[Event], key: str) -> list[Event]:
-    """Each stretch keeps its lowest point, its highest, and its first that is no number."""
-    length, kept = math.ceil(2 * len(points) / _MOST_POINTS), {0, len(points) - 1}
-    for start in range(0, len(points), length):
-        stretch = range(start, min(start + length, len(points)))
-        finite = sorted((at for at in stretch if math.isfinite(points[at][key])), key=lambda at: points[at][key])
-        kept.update(finite[:1], finite[-1:], [at for at in stretch if not math.isfinite(points[at][key])][:1])
-    return [points[at] for at in sorted(kept)]
+    """Downsample a curve without hiding spikes: each bucket keeps its minimum, its maximum and its first NaN or inf."""
+    values = [point[key] for point in points]
+    bucket_size = math.ceil(2 * len(points) / _MOST_POINTS)
+    kept = {0, len(points) - 1}
+    for start in range(0, len(points), bucket_size):
+        bucket = range(start, min(start + bucket_size, len(points)))
+        finite = sorted((index for index in bucket if math.isfinite(values[index])), key=lambda index: values[index])
+        not_finite = [index for index in bucket if not math.isfinite(values[index])]
+        kept.update(finite[:1], finite[-1:], not_finite[:1])
+    return [points[index] for index in sorted(kept)]
 
 
-def _breakdown(side: Side) -> dict[str, Any]:
-    """The tables, and for each group its size and each metric's value and interval."""
-    declared, values = side.summary.manifest["evaluators"][side.name], side.values()
-    names = [
-        key.removeprefix("by/").removesuffix("/n") for key in values if key.startswith("by/") and key.endswith("/n")
-    ]
-    metrics = [
-        key.removeprefix("macro/") for key, each in declared.items() if key.startswith("macro/") and each["better"]
-    ]
-    groups = [
-        [
-            name,
-            values[f"by/{name}/n"],
-            [[values.get(f"by/{name}/{metric}{part}") for _, part in _CURVE_PARTS] for metric in metrics],
-        ]
-        for name in names
-    ]
-    path = side.summary.run.tables_path(side.name, side.step)
-    return {"tables": files.read_json(path) if path.exists() else {}, "groups": groups, "groupMetrics": metrics}
+def _breakdowns_by_step(summary: RunSummary, name: str) -> dict[int, dict[str, Any]]:
+    return {
+        weights_step: _breakdown(SavedEvaluation(summary, name, file_step))
+        for weights_step, file_step in summary.scored_steps(name).items()
+    }
+
+
+def _breakdown(evaluation: SavedEvaluation) -> dict[str, Any]:
+    """Return the evaluation's tables, and for each group [name, size, [value, low, high] of each metric]."""
+    values = evaluation.metrics()
+    group_metrics = []
+    for key, metric in evaluation.declared.items():
+        if key.startswith("macro/") and metric["better"]:
+            group_metrics.append(key.removeprefix("macro/"))
+    groups = []
+    for key in values:
+        if key.startswith("by/") and key.endswith("/n"):
+            group = key.removeprefix("by/").removesuffix("/n")
+            scores = []
+            for name in group_metrics:
+                scores.append([values.get(f"by/{group}/{name}{suffix}") for _, suffix in _CURVE_PARTS])
+            groups.append([group, values[f"by/{group}/n"], scores])
+    path = evaluation.summary.run.tables_path(evaluation.name, evaluation.step)
+    return {"tables": files.read_json(path) if path.exists() else {}, "groups": groups, "groupMetrics": group_metrics}

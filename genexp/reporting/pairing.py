@@ -1,9 +1,12 @@
-"""The difference between two evaluations of the same rows, with an interval from resamples that draw the same rows."""
+"""The paired bootstrap: the difference between two evaluations of the same rows, with a confidence interval.
+
+Resample i draws the same rows in every evaluation, so two evaluations' resampled metrics can be subtracted.
+"""
 
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -17,13 +20,33 @@ from genexp.evaluation.sample import Sample
 from genexp.evaluation.summarise import summariser_of
 from genexp.reporting.summary import RunSummary
 from genexp.runs.added_scores import AddedScores
+from genexp.runs.records import DeclaredMetric
 from genexp.runs.resume import saved_config
 
 Draws = Mapping[str, np.ndarray]
+"""For each metric, its value in every bootstrap resample."""
 
 
-class Side(NamedTuple):
-    """One evaluator at one step of a run."""
+class Difference(TypedDict):
+    """One metric in evaluations A and B. The difference and its 95% confidence interval are of B minus A."""
+
+    a: float
+    b: float
+    difference: float
+    ci_low: float | None
+    ci_high: float | None
+    verdict: str
+
+
+class ScoreColumn(NamedTuple):
+    """The column of a sample that says how good its prediction is."""
+
+    name: str
+    higher_is_better: bool
+
+
+class SavedEvaluation(NamedTuple):
+    """What a run folder holds for the evaluator `name` at the step that names its files."""
 
     summary: RunSummary
     name: str
@@ -31,102 +54,111 @@ class Side(NamedTuple):
 
     @property
     def weights_step(self) -> int:
-        steps = self.summary.scored_steps(self.name)
-        return next((step for step in steps if steps[step] == self.step), self.step)
+        """The step whose weights were scored. It differs from `step` for an evaluator with `every: end`."""
+        for weights_step, file_step in self.summary.scored_steps(self.name).items():
+            if file_step == self.step:
+                return weights_step
+        return self.step
 
-    def values(self) -> dict[str, float]:
-        values: dict[str, float] = {}
+    @property
+    def declared(self) -> dict[str, DeclaredMetric]:
+        return self.summary.manifest["evaluators"][self.name]
+
+    def metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {}
         for event in self.summary.events:
             if event.step == self.step:
-                values |= event.metrics_of(self.name)
-        return values
+                metrics |= event.metrics_of(self.name)
+        return metrics
 
-    def rows(self) -> list[Sample]:
+    def samples(self) -> list[Sample]:
         run = self.summary.run
-        rows, count = run.samples(self.name, self.step), self.summary.final.get(f"eval/{self.name}/n")
-        if count and len(rows) != count:
-            raise files.DamagedError(
-                run.samples_path(self.name, self.step), f"is damaged: it has {len(rows)} of {count} rows"
-            )
-        return rows
+        samples = run.samples(self.name, self.step)
+        expected_count = self.summary.final.get(f"eval/{self.name}/n")
+        if expected_count and len(samples) != expected_count:
+            problem = f"is damaged: it has {len(samples)} of {expected_count} rows"
+            raise files.DamagedError(run.samples_path(self.name, self.step), problem)
+        return samples
 
     def saved_draws(self) -> Draws:
+        """Return the resamples that the run saved, or none if their file is missing or damaged."""
         with suppress(files.DamagedError):
             saved = files.read_json(self.summary.run.resamples_path(self.name, self.step))
             return {metric: np.array(values) for metric, values in saved.items()}
         return {}
 
-    def evaluator(self, plugins: bool) -> Evaluator | None:
-        """None where the run can't rebuild it from its samples alone, or only by running code that isn't wanted."""
+    def rebuild_evaluator(self, trust_code: bool) -> Evaluator | None:
+        """Build the evaluator from the run's config.
+
+        Return None if it needs more than the samples, such as a judge, or is a user's class without `trust_code`.
+        """
         run = self.summary.run
-        config = (saved_config(run).get("eval", {}) | AddedScores.of(run).configs()).get(self.name)
-        if not config or (config.get("_target_") and not plugins):
+        configs = saved_config(run).get("eval", {}) | AddedScores.of(run).configs()
+        config = configs.get(self.name)
+        if not config:
             return None
-        if not config.get("_target_") and issubclass(
-            installed_class(config.get("type"), self.name), UsesOutsideResources
-        ):
+        if config.get("_target_"):
+            if not trust_code:
+                return None
+        elif issubclass(installed_class(config.get("type"), self.name), UsesOutsideResources):
             return None
         return build_evaluators({self.name: config})[self.name]
 
     def fresh_draws(self, evaluator: Evaluator, resamples: int) -> Draws:
-        rows = self.rows()
-        return statistics.bootstrap(summariser_of(evaluator, rows), rows, resamples)
+        samples = self.samples()
+        return statistics.bootstrap(summariser_of(evaluator, samples), samples, resamples)
 
     def draws_of_means(self, resamples: int) -> Draws:
-        """Resample the metrics that are a field's mean, which needs no evaluator, unless the run saved its own."""
-        if self.saved_draws():
-            return {}
-        declared, rows = self.summary.manifest["evaluators"][self.name], self.rows()
+        """Resample the metrics that are a column's mean, which needs no evaluator."""
+        samples = self.samples()
         draws = {}
-        for name, metric in declared.items():
-            if metric["better"] and metric["mean_of"] and len(rows) > 1:
-                values = np.array([row[metric["mean_of"]] for row in rows], dtype=np.float64)
-                counts = statistics.draws_of(len(rows), resamples)
-                draws[name] = np.array([times_drawn @ values / len(rows) for times_drawn in counts])
+        for name, metric in self.declared.items():
+            if metric["better"] and metric["mean_of"] and len(samples) > 1:
+                scores = np.array([sample[metric["mean_of"]] for sample in samples], dtype=np.float64)
+                counts = statistics.draws_of(len(samples), resamples)
+                draws[name] = np.array([times_drawn @ scores / len(samples) for times_drawn in counts])
         return draws
 
-    def any_draws(self, resamples: int) -> Draws:
-        """Return the saved resamples, or fresh ones where the run has none."""
+    def saved_or_fresh_draws(self, resamples: int) -> Draws:
+        """Return the saved resamples, or else fresh ones if a built-in evaluator can compute them, or else none."""
         with suppress(GenexpError):
-            if (
-                not (draws := self.saved_draws())
-                and (evaluator := self.evaluator(plugins=False))
-                and evaluator.bootstrap
-            ):
+            if saved := self.saved_draws():
+                return saved
+            evaluator = self.rebuild_evaluator(trust_code=False)
+            if evaluator and evaluator.bootstrap:
                 return self.fresh_draws(evaluator, resamples)
-            return draws
         return {}
 
 
-def paired(a: Side, b: Side, draws: tuple[Draws, Draws]) -> dict[str, dict[str, Any]]:
-    """For each metric with a direction that both have."""
-    values_a, values_b, found = a.values(), b.values(), {}
-    for metric, declared in a.summary.manifest["evaluators"][a.name].items():
-        if declared["better"] and metric in values_a and metric in values_b:
-            low = high = None
-            if all(metric in each for each in draws):
-                count = min(len(each[metric]) for each in draws)
-                low, high = statistics.interval(draws[1][metric][:count] - draws[0][metric][:count])
-            difference = values_b[metric] - values_a[metric]
-            found[metric] = {
-                "a": values_a[metric],
-                "b": values_b[metric],
-                "difference": difference,
-                "ci_low": low,
-                "ci_high": high,
-                "verdict": _verdict(difference, low, high, declared["better"]),
-            }
-    return found
+def paired_differences(a: SavedEvaluation, b: SavedEvaluation, draws_a: Draws, draws_b: Draws) -> dict[str, Difference]:
+    """Return B minus A for each metric that both have and that is better when higher or when lower."""
+    metrics_a, metrics_b = a.metrics(), b.metrics()
+    differences: dict[str, Difference] = {}
+    for metric, declared in a.declared.items():
+        if not declared["better"] or metric not in metrics_a or metric not in metrics_b:
+            continue
+        low = high = None
+        if metric in draws_a and metric in draws_b:
+            count = min(len(draws_a[metric]), len(draws_b[metric]))
+            low, high = statistics.interval(draws_b[metric][:count] - draws_a[metric][:count])
+        difference = metrics_b[metric] - metrics_a[metric]
+        differences[metric] = {
+            "a": metrics_a[metric],
+            "b": metrics_b[metric],
+            "difference": difference,
+            "ci_low": low,
+            "ci_high": high,
+            "verdict": _verdict(difference, low, high, declared["better"]),
+        }
+    return differences
 
 
-def row_score(declared: Mapping[str, Any], row: Mapping[str, Any]) -> tuple[str, bool] | None:
-    """The field of a sample that says how good it is, and whether higher is better."""
-    means = (
-        (each["mean_of"], each["better"] == "higher")
-        for each in declared.values()
-        if each["mean_of"] and each["better"]
-    )
-    return next(means, ("score", True) if "score" in row else None)
+def score_column(declared: Mapping[str, DeclaredMetric], sample: Sample) -> ScoreColumn | None:
+    """Return the column behind the first metric that is a mean and has a direction, or else `score` if there is one."""
+    for metric in declared.values():
+        if metric["mean_of"] and metric["better"]:
+            return ScoreColumn(metric["mean_of"], higher_is_better=metric["better"] == "higher")
+    return ScoreColumn("score", higher_is_better=True) if "score" in sample else None
 
 
 def _verdict(difference: float, low: float | None, high: float | None, better: str) -> str:

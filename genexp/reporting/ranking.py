@@ -1,4 +1,4 @@
-"""A sweep's settings, best first. Jobs that differ only in their seed are one setting."""
+"""Ranking a sweep's jobs by one metric. Jobs that differ only in their seed are grouped as one setting."""
 
 import math
 import statistics
@@ -18,6 +18,8 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
+    """One combination of the swept overrides, with its job for each seed. None marks an override that it lacks."""
+
     overrides: dict[str, str | None]
     jobs: list[RunSummary]
 
@@ -27,20 +29,24 @@ class Setting:
 
     @property
     def label(self) -> str:
-        return (
-            " ".join(f"{key}={value}" for key, value in self.overrides.items() if value is not None) or "the defaults"
-        )
+        overrides = [f"{key}={value}" for key, value in self.overrides.items() if value is not None]
+        return " ".join(overrides) or "the defaults"
 
     def spread(self, key: str | None) -> Spread | None:
-        """Over the finished jobs, each at its selected step."""
+        """Return a metric's mean and deviation over the finished jobs, each at its selected step."""
         values = [job.selected[key] for job in self.finished if key in job.selected]
-        if not values or not all(map(math.isfinite, values)):
-            return Spread(sum(values), None) if values else None
-        return Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
+        if not values:
+            return None
+        if not all(map(math.isfinite, values)):
+            return Spread(sum(values), None)  # The sum is the same infinity or NaN as the mean.
+        deviation = statistics.stdev(values) if len(values) > 1 else None
+        return Spread(statistics.fmean(values), deviation)
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """The settings, best first, and the logged name of the metric that they are ranked by."""
+
     settings: list[Setting]
     key: str | None
 
@@ -49,24 +55,25 @@ class Ranking:
         return [job for setting in self.settings for job in setting.jobs]
 
     def verdict(self) -> str:
-        """The best wins only if its mean is ahead by more than both settings' deviations together."""
-        scored = [
-            (each, spread)
-            for each in self.settings
-            if (spread := each.spread(self.key)) and not math.isnan(spread.mean)
-        ]
+        """Say in a sentence whether the best setting wins: its mean must lead by more than the two deviations' sum."""
+        scored = []
+        for setting in self.settings:
+            spread = setting.spread(self.key)
+            if spread and not math.isnan(spread.mean):
+                scored.append((setting, spread))
         if len(scored) < 2:
             return ""
         (best, first), (runner_up, second) = scored[:2]
         if first.deviation is None or second.deviation is None:
             return f"No winner is called: {best.label} leads, but one seed shows no spread. Sweep over `seed` too."
-        lead, noise = abs(first.mean - second.mean), first.deviation + second.deviation
+        lead = abs(first.mean - second.mean)
+        noise = first.deviation + second.deviation
         margin = f"it leads {runner_up.label} by {lead:.4g}, and the seeds' spread is {noise:.4g}."
         return f"{best.label} wins: {margin}" if lead > noise else f"No winner: {best.label} is first, but {margin}"
 
 
 def seed_keys(summaries: list[RunSummary]) -> list[str]:
-    """Of the overrides that vary, those that set the seed, also by way of `vars`."""
+    """Return the varying overrides that set the seed. A `vars.` key counts if it equals the seed in every job."""
 
     def is_the_seed(key: str) -> bool:
         return key.startswith("vars.") and all(
@@ -77,22 +84,29 @@ def seed_keys(summaries: list[RunSummary]) -> list[str]:
 
 
 def rank(summaries: list[RunSummary]) -> Ranking:
-    key, better = deciding_metric(summaries) or (None, None)
+    """Group the jobs into settings, and sort both the settings and each one's jobs from best to worst."""
+    metric, better = deciding_metric(summaries) or (None, None)
 
-    def badness(value: float) -> float:
-        return math.inf if math.isnan(value) else -value if better == "higher" else value
+    def lower_is_better(value: float) -> float:
+        if math.isnan(value):
+            return math.inf
+        return -value if better == "higher" else value
 
-    by_seed = seed_keys(summaries)
-    keys = [each for each in varying_overrides(summaries) if each not in by_seed]
+    def job_order(job: RunSummary) -> tuple[bool, float]:
+        return job.status != "finished", lower_is_better(job.selected.get(metric or "", math.nan))
+
+    def setting_order(setting: Setting) -> tuple[bool, float]:
+        spread = setting.spread(metric)
+        if spread is None:
+            return True, 0
+        return False, lower_is_better(spread.mean)
+
+    swept_seed_keys = seed_keys(summaries)
+    setting_keys = [key for key in varying_overrides(summaries) if key not in swept_seed_keys]
     settings: dict[object, Setting] = {}
-    for job in sorted(
-        summaries, key=lambda job: (job.status != "finished", badness(job.selected.get(key or "", math.nan)))
-    ):
-        overrides = {each: job.overrides.get(each) for each in keys}
-        settings.setdefault(tuple(overrides.values()) if by_seed else job.run, Setting(overrides, [])).jobs.append(job)
-
-    def place(setting: Setting) -> tuple[bool, float]:
-        spread = setting.spread(key)
-        return spread is None, badness(spread.mean) if spread else 0
-
-    return Ranking(sorted(settings.values(), key=place), key)
+    for job in sorted(summaries, key=job_order):
+        overrides = {key: job.overrides.get(key) for key in setting_keys}
+        # Unless the seed is swept, every job is a setting by itself, even if another has the same overrides.
+        identity = tuple(overrides.values()) if swept_seed_keys else job.run
+        settings.setdefault(identity, Setting(overrides, [])).jobs.append(job)
+    return Ranking(sorted(settings.values(), key=setting_order), metric)

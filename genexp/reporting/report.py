@@ -1,4 +1,4 @@
-"""report.html: one file with its data, its script and plotly.js inside, for a run or for a sweep."""
+"""Writing report.html for a run or a sweep: one file with its data, its scripts and plotly.js inside."""
 
 import base64
 import hashlib
@@ -26,19 +26,19 @@ def write_run_report(run: RunFolder) -> Path:
 
 
 def write_report(folder: Path, ranking: Ranking) -> Path:
-    jobs, pictures = ranking.jobs, Pictures()
+    jobs = ranking.jobs
+    pictures = Pictures()
     sources = [
         (place, name) for place, job in enumerate(jobs[:_MOST_RUNS_WITH_SAMPLES]) for name in job.manifest["evaluators"]
     ]
-    # Each in an element of its own, so that the page parses only the one that it shows.
-    samples = {
-        f"samples-{place}-{name}": found
-        for place, name in sources
-        if (found := samples_of(jobs[place], name, 1 / len(sources), pictures))
-    }
+    # Each evaluator's samples get their own HTML element, so that the page parses only those that it shows.
+    samples = {}
+    for place, name in sources:
+        if packed := samples_of(jobs[place], name, 1 / len(sources), pictures):
+            samples[f"samples-{place}-{name}"] = packed
     settings = [
-        {"overrides": each.overrides, "seeds": len(each.finished), "spread": each.spread(ranking.key)}
-        for each in ranking.settings
+        {"overrides": setting.overrides, "seeds": len(setting.finished), "spread": setting.spread(ranking.key)}
+        for setting in ranking.settings
     ]
     data = {
         "title": folder.resolve().name,
@@ -64,7 +64,7 @@ def _page(title: Any, parts: dict[str, Any]) -> str:
     ]
     # Only these scripts may run, and the page may request nothing.
     hashes = " ".join(
-        f"'sha256-{base64.b64encode(hashlib.sha256(each.encode()).digest()).decode()}'" for each in scripts
+        f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'" for script in scripts
     )
     policy = f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data: blob:"
     style = (assets / "report.css").read_text(encoding="utf-8")
@@ -84,13 +84,14 @@ def _page(title: Any, parts: dict[str, Any]) -> str:
 
 
 def _as_script_text(value: Any) -> str:
+    """Return JSON in which no text can close the <script> element that holds it."""
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c")
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those go as text."""
+    """Return the value with every NaN and infinity in it as text, because JSON has neither."""
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
+        return [_finite(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

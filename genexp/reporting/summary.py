@@ -1,7 +1,6 @@
-"""A run in a few figures, whether or not it has finished."""
+"""A run's status, steps and metrics, read from its folder, whether or not the run has finished."""
 
 import functools
-import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,11 +23,12 @@ class RunSummary:
     status: str
     step: int | None
     final: dict[str, float]
+    """Every metric's last value."""
     best_step: int | None
     best: dict[str, float]
     """Every metric at the selected step."""
     events: list[Event]
-    """Also those of `evaluate`."""
+    """The run's events, and those that the `evaluate` command added."""
 
     @functools.cached_property
     def presentations(self) -> dict[str, Presentation]:
@@ -36,7 +36,7 @@ class RunSummary:
 
     @property
     def selected(self) -> dict[str, float]:
-        """At the selected step where it was measured there, and otherwise the last."""
+        """Every metric at the selected step, or its last value if it wasn't measured there."""
         return self.final | self.best
 
     @property
@@ -46,7 +46,11 @@ class RunSummary:
 
     @property
     def overrides(self) -> dict[str, str]:
-        return {key: value for key, _, value in (each.partition("=") for each in self.manifest["overrides"])}
+        overrides = {}
+        for override in self.manifest["overrides"]:
+            key, _, value = override.partition("=")
+            overrides[key] = value
+        return overrides
 
     @property
     def declared(self) -> dict[str, str]:
@@ -70,7 +74,9 @@ def summarise(run: RunFolder) -> RunSummary:
     if status == "running" and not run.is_locked():
         status = "finished" if results else "killed"
     best_step = results["best"]["step"] if results and results["best"] else selection_of(run).best_step
-    step = results["step"] if results else events[-1].step if events else None
+    step = events[-1].step if events else None
+    if results:
+        step = results["step"]
     best = {} if best_step is None else metrics_in(events, best_step)
     return RunSummary(run, manifest, status, step, metrics_in(events), best_step, best, events)
 
@@ -91,11 +97,17 @@ def summarise_jobs(sweep: Path) -> list[RunSummary]:
 
 
 def deciding_metric(summaries: list[RunSummary]) -> tuple[str, str] | None:
-    """With its direction: `select`, or else the first one declared."""
-    selects = ((each["metric"], each["better"]) for summary in summaries if (each := summary.manifest["select"]))
-    return next(itertools.chain(selects, *(each.declared.items() for each in summaries)), None)
+    """Return the metric to rank by, and its direction: the one that `select` names, or else the first declared."""
+    for summary in summaries:
+        if select := summary.manifest["select"]:
+            return select["metric"], select["better"]
+    for summary in summaries:
+        if summary.declared:
+            return next(iter(summary.declared.items()))
+    return None
 
 
 def varying_overrides(summaries: list[RunSummary]) -> list[str]:
-    keys = dict.fromkeys(key for each in summaries for key in each.overrides)
-    return [key for key in keys if len({each.overrides.get(key) for each in summaries}) > 1]
+    """Return the keys of the overrides that are not the same in all the runs."""
+    keys = dict.fromkeys(key for summary in summaries for key in summary.overrides)
+    return [key for key in keys if len({summary.overrides.get(key) for summary in summaries}) > 1]

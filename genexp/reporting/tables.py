@@ -1,4 +1,4 @@
-"""A table as CSV, Markdown or LaTeX. Whatever a cell holds stays text."""
+"""Writing a table as CSV, Markdown or LaTeX, escaped so that no cell is read as a formula or as markup."""
 
 import csv
 import io
@@ -38,12 +38,12 @@ def as_markdown(table: Table) -> str:
 
 
 def markdown_text(value: object) -> str:
-    """An underscore inside a word is no markup, and metrics' names are full of them."""
+    """Escape Markdown's special characters, except an underscore inside a word, as in a metric's name."""
     return re.sub(r"[\\`*|<>\[\]&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(value))
 
 
 def as_latex(table: Table, text_columns: int) -> str:
-    """It needs the booktabs package."""
+    """Return a booktabs table. The first `text_columns` columns are aligned left, and the others right."""
     head, *rows = (" & ".join(map(_latex_text, row)) + " \\\\\n" for row in (table.columns, *table.rows))
     alignment = "l" * text_columns + "r" * (len(table.columns) - text_columns)
     body = f"\\toprule\n{head}\\midrule\n{''.join(rows)}\\bottomrule\n"
@@ -51,7 +51,7 @@ def as_latex(table: Table, text_columns: int) -> str:
 
 
 def _latex_text(value: object) -> str:
-    return "".join(_IN_LATEX.get(each, each) for each in _one_line(value))
+    return "".join(_IN_LATEX.get(character, character) for character in _one_line(value))
 
 
 def _one_line(value: object) -> str:
