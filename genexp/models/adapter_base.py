@@ -31,42 +31,51 @@ _BASE_FOLDER = "base"
 _WEIGHTS_AND_CODE = ("model*.safetensors*", "pytorch_model*.bin*", "*.py")
 
 
-def name_the_base(
+def record_base_model(
     base: PreTrainedModel, blueprint: Blueprint, generation: GenerationConfig | None, partial: Path, folder: Path
 ) -> None:
-    """Make the adapter in `partial`, which will become `folder`, name a base that loads as the run's did.
+    """Write into the adapter's config the name of a base model that loads as the run's did.
 
-    `base` is the model inside the adapter, and `generation` the generation config to export.
+    The adapter is in `partial`, which will become `folder`. `base` is the model inside the adapter, and `generation`
+    is the generation config to export.
     """
     settings = blueprint.settings
-    original, name = Path(settings.name), settings.name
-    has_other_weights = settings.name == tiny.NAME or _has_other_shapes(base, blueprint)
-    differences = _differences(blueprint, generation) + ["shapes of weights"] * has_other_weights
+    needs_own_weights = settings.name == tiny.NAME or _has_other_shapes(base, blueprint)
+    differences = _differences(blueprint, generation)
+    if needs_own_weights:
+        differences.append("shapes of weights")
 
-    if not original.is_dir() and settings.name != tiny.NAME:  # a hub id stays, so that the adapter can be published
-        # Whoever calls `generate` is used to giving it a length.
-        differences = [setting for setting in differences if setting not in ("max_length", "max_new_tokens")]
-        if differences:
-            log.warning(
-                "PEFT loads %s as it was published, but the run had other %s. For the run's answers, use the merged "
-                "model (`python -m genexp export --merge`)%s.",
-                name,
-                ", ".join(differences),
-                f", or give `generate` the generation config in {folder}" if generation else "",
-            )
+    is_hub_id = settings.name != tiny.NAME and not Path(settings.name).is_dir()
+    if is_hub_id:
+        base_name = settings.name  # A hub id is kept, so that the adapter can be published.
+        _warn_of_differences(base_name, differences, folder if generation else None)
     elif differences or blueprint.config.dtype != getattr(torch, settings.dtype):
-        name = str(folder.resolve() / _BASE_FOLDER)
-        if has_other_weights:
+        base_name = str(folder.resolve() / _BASE_FOLDER)
+        if needs_own_weights:
             load_base(blueprint).save_pretrained(partial / _BASE_FOLDER)
         else:
             _link_base(blueprint, partial / _BASE_FOLDER)
         save_generation_config(generation, partial / _BASE_FOLDER)
     else:
-        name = str(original.resolve())
+        base_name = str(Path(settings.name).resolve())
 
     path = partial / "adapter_config.json"
     adapter_config = json.loads(path.read_bytes())
-    files.write_json(path, adapter_config | {"base_model_name_or_path": name, "revision": settings.revision})
+    files.write_json(path, adapter_config | {"base_model_name_or_path": base_name, "revision": settings.revision})
+
+
+def _warn_of_differences(hub_id: str, differences: list[str], generation_config_folder: Path | None) -> None:
+    # Lengths need no warning, because callers of `generate` usually pass their own.
+    differences = [setting for setting in differences if setting not in ("max_length", "max_new_tokens")]
+    if not differences:
+        return
+    log.warning(
+        "PEFT loads %s as it was published, but the run had other %s. For the run's answers, use the merged "
+        "model (`python -m genexp export --merge`)%s.",
+        hub_id,
+        ", ".join(differences),
+        f", or give `generate` the generation config in {generation_config_folder}" if generation_config_folder else "",
+    )
 
 
 def _differences(blueprint: Blueprint, generation: GenerationConfig | None) -> list[str]:
@@ -75,17 +84,18 @@ def _differences(blueprint: Blueprint, generation: GenerationConfig | None) -> l
     if blueprint.kind == "classifier":
         names.append("labels")
     if generation:
-        ours, published = generation.to_dict(), published_generation_config(blueprint).to_dict()
-        for name, value in ours.items():
+        exported, published = generation.to_dict(), published_generation_config(blueprint).to_dict()
+        for name, value in exported.items():
             if value != published.get(name) and not name.startswith(("_", "transformers_version")):
                 names.append(name)
     return names
 
 
 def _has_other_shapes(base: PreTrainedModel, blueprint: Blueprint) -> bool:
-    """Whether PEFT can't make the run's base from the original's weights.
+    """Return whether the run's base has weights that PEFT can't rebuild from the original's.
 
-    It does grow the embeddings, but only to the tokenizer's size, and it gives a head's new biases other values.
+    A classifier's replaced head is one case. Grown embeddings are the other: PEFT grows them only to the tokenizer's
+    size, and gives an output head's new biases other values than the run did.
     """
     config = blueprint.config
     if blueprint.new_head and kind_of(config, config.architectures or []) == "classifier":
@@ -98,6 +108,7 @@ def _has_other_shapes(base: PreTrainedModel, blueprint: Blueprint) -> bool:
 
 
 def _link_base(blueprint: Blueprint, folder: Path) -> None:
+    """Fill `folder` with the run's config, and with symlinks to the original's weights and code."""
     config = copy.deepcopy(blueprint.config)
     set_dtype(config, getattr(torch, blueprint.settings.dtype))
     config.save_pretrained(folder)
@@ -108,8 +119,8 @@ def _link_base(blueprint: Blueprint, folder: Path) -> None:
 
 
 def set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:
-    """`from_pretrained` converts the weights to the type that the config, and each of its parts, states."""
+    """Set `dtype` in the config and its sub-configs, because `from_pretrained` converts the weights to it."""
     config.dtype = dtype
     for name in config.sub_configs:
-        if part := getattr(config, name, None):
-            part.dtype = dtype
+        if sub_config := getattr(config, name, None):
+            sub_config.dtype = dtype

@@ -1,4 +1,4 @@
-"""LoRA: adding an adapter, and which weights belong to it."""
+"""Wrapping a model in a LoRA adapter, and choosing the layers and embedding rows that the adapter trains."""
 
 from __future__ import annotations
 
@@ -24,30 +24,38 @@ class Unlearned(NamedTuple):
     """What a base model never learned. A new adapter trains it."""
 
     tokens: Sequence[int]
+    """The ids of tokens whose rows in the output head were never trained."""
     weights: Sequence[str]
-    """The names of those that its files lack, and that start at random."""
+    """The names of weights that the model's files lack, and that start at random."""
 
 
 def with_adapter(model: PreTrainedModel, blueprint: Blueprint, empty: bool, unlearned: Unlearned) -> PreTrainedModel:
+    """Return the model wrapped in the blueprint's saved or new adapter, or unchanged if the blueprint has none.
+
+    `empty` says that the model is on the meta device, so that no adapter weights are read either.
+    """
     lora = blueprint.settings.adapter
     if blueprint.adapter is None and lora is None:
         return model
     import peft
 
-    resized = {layer.weight for layer in embedding_layers(model).values() if blueprint.settings.embedding_rows}
+    embeddings = embedding_layers(model).values()
+    resized = {layer.weight for layer in embeddings} if blueprint.settings.embedding_rows else set()
+    saved_folder = blueprint.adapter or blueprint.resumed
     try:
         if blueprint.adapter and not (empty or blueprint.checkpoint):
             model = peft.PeftModel.from_pretrained(model, str(blueprint.adapter), is_trainable=True, torch_device="cpu")
-        elif saved := blueprint.adapter or blueprint.resumed:
-            config = peft.PeftConfig.from_pretrained(str(saved))
+        elif saved_folder:  # Only the structure is built here. The weights come from a checkpoint or from rank 0.
+            config = peft.PeftConfig.from_pretrained(str(saved_folder))
             config.inference_mode = False
             model = peft.get_peft_model(model, config)
         elif lora:
             model = peft.get_peft_model(model, _lora_config(model, lora, blueprint, unlearned))
     except ValueError as error:
         raise SettingError("model.lora", str(error)) from None
-    # They are frozen, but the base model doesn't have them, so they are saved with the adapter.
-    model.resized_weights = {name for name, each in model.named_parameters(remove_duplicate=False) if each in resized}
+    # Resized embeddings are frozen, but the published base lacks their new rows, so they are saved with the adapter.
+    parameters = model.named_parameters(remove_duplicate=False)
+    model.resized_weights = {name for name, parameter in parameters if parameter in resized}
     return model
 
 
@@ -55,7 +63,9 @@ def _lora_config(model: PreTrainedModel, lora: LoraSettings, blueprint: Blueprin
     import peft
 
     # Adapting the image encoder costs a backward pass through it, so it has to be asked for by name.
-    left_out = [name for name, module in model.named_modules() if is_in_vision_tower(name) or _routes(name, module)]
+    left_out = [
+        name for name, module in model.named_modules() if is_in_vision_tower(name) or _is_custom_router(name, module)
+    ]
     trained_rows, trained_whole = _embedding_plan(model, lora, blueprint.new_token_ids, unlearned.tokens)
     if blueprint.kind == "classifier":
         trained_whole += _new_modules(unlearned.weights, lora)
@@ -72,36 +82,39 @@ def _lora_config(model: PreTrainedModel, lora: LoraSettings, blueprint: Blueprin
 
 
 def _embedding_plan(
-    model: PreTrainedModel, lora: LoraSettings, added: Sequence[int], untrained: Sequence[int]
+    model: PreTrainedModel, lora: LoraSettings, added_ids: Sequence[int], untrained_ids: Sequence[int]
 ) -> tuple[dict[str, list[int]], list[str]]:
     """Return the token ids to train in each embedding layer, and the layers to train whole instead.
 
-    A layer that is a target, or is saved whole, can learn any token already. PEFT can't train single rows of it, or
-    of a layer that is tied to it.
+    A layer that is a LoRA target, or is saved whole, can learn any token already. PEFT can't train single rows of
+    such a layer, or of a layer that is tied to one.
     """
-    token_ids = sorted({*added, *untrained})
+    token_ids = sorted({*added_ids, *untrained_ids})
+    if not token_ids:
+        return {}, []
     trained_rows: dict[str, list[int]] = {}
     trained_whole: list[str] = []
-    for name, layer in embedding_layers(model).items() if token_ids else ():
-        tied = [other for other, module in model.named_modules() if getattr(module, "weight", None) is layer.weight]
-        if not any(_is_adapted(other, lora) for other in tied):
-            trained_rows[name] = token_ids
-        elif added:
-            if getattr(model.config, "is_encoder_decoder", False) and len(tied) > 2:
-                tied.remove(name)  # it only holds the weight, and the encoder and the decoder have their own layers
-            trained_whole += [other for other in tied if not _is_adapted(other, lora)]
+    for layer_name, layer in embedding_layers(model).items():
+        tied_names = [name for name, module in model.named_modules() if getattr(module, "weight", None) is layer.weight]
+        if not any(_is_adapted(name, lora) for name in tied_names):
+            trained_rows[layer_name] = token_ids
+        elif added_ids:
+            if getattr(model.config, "is_encoder_decoder", False) and len(tied_names) > 2:
+                # The shared embedding is never called: the encoder and the decoder have layers that are tied to it.
+                tied_names.remove(layer_name)
+            trained_whole += [name for name in tied_names if not _is_adapted(name, lora)]
     return trained_rows, trained_whole
 
 
 def _new_modules(missing_weights: Sequence[str], lora: LoraSettings) -> list[str]:
-    """Return a classifier's new layers, such as a pooler. Left out of the adapter, each load would draw them anew."""
+    """Return a classifier's new layers, such as a pooler. Unless they are saved, every load makes them random again."""
     saved_already = (*lora.modules_to_save, "classifier", "score")  # PEFT adds the head's usual names itself
     modules = {name.rpartition(".")[0] for name in missing_weights}
     return sorted(module for module in modules if not any(f"{name}." in f"{module}." for name in saved_already))
 
 
 def _is_adapted(module_name: str, lora: LoraSettings) -> bool:
-    """PEFT's rules for matching a name. Its `all-linear` leaves out the head."""
+    """Return whether PEFT adapts this embedding layer or saves it whole. `all-linear` matches no such layer."""
     if module_name.endswith(tuple(lora.modules_to_save)):
         return True
     if isinstance(lora.target_modules, str):
@@ -109,7 +122,10 @@ def _is_adapted(module_name: str, lora: LoraSettings) -> bool:
     return any(f".{module_name}".endswith(f".{target}") for target in lora.target_modules)
 
 
-def _routes(name: str, module: torch.nn.Module) -> bool:
-    """A router may be a Linear that returns more than its product, as in Llama 4."""
-    is_plain = type(module).forward is torch.nn.Linear.forward
-    return isinstance(module, torch.nn.Linear) and not is_plain and bool(re.search(r"(router|gate)$", name))
+def _is_custom_router(name: str, module: torch.nn.Module) -> bool:
+    """Return whether this is a mixture-of-experts router that subclasses Linear with its own `forward`.
+
+    Llama 4's returns more than a matrix product, so LoRA can't wrap it.
+    """
+    has_custom_forward = type(module).forward is not torch.nn.Linear.forward
+    return isinstance(module, torch.nn.Linear) and has_custom_forward and bool(re.search(r"(router|gate)$", name))

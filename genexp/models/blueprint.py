@@ -1,4 +1,7 @@
-"""Everything about a model but its weights, so that data can be checked before those load."""
+"""Opening a model without its weights: its config, tokenizer, kind and labels, together called its blueprint.
+
+With a blueprint, the data can be checked before the slow loading of weights starts.
+"""
 
 from __future__ import annotations
 
@@ -40,10 +43,11 @@ class DataLabels(NamedTuple):
 
     names: list[str]
     several: bool
+    """Whether a row has a list of labels, which makes the task multi-label."""
     numbered: bool = False
-    """Whether the data holds the names' positions, so that a head with as many classes fits under any names."""
+    """Whether rows hold class indices. A head with enough classes then fits, whatever it calls them."""
     scores: bool = False
-    """Whether they are numbers with fractions."""
+    """Whether the labels are fractional numbers, which makes the task a regression."""
 
 
 @dataclass(frozen=True)
@@ -61,16 +65,21 @@ class ImageAndText:
 
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
+    """Everything that is needed to build a model, except its weights."""
+
     settings: ModelSettings
-    """With `name` as the base model's, also when the run starts from an adapter or a checkpoint."""
+    """`settings.name` names the base model, even when the run starts from an adapter or a checkpoint."""
     kind: Kind
     config: PreTrainedConfig
     processor: Processor
     new_head: bool = False
+    """Whether a classifier needs a new head, because the model has none of the right size."""
     adapter: Path | None = None
+    """The folder of the saved adapter that `model.name` named, if it named one."""
     checkpoint: Path | None = None
+    """The genexp checkpoint that `model.name` named, if it named one."""
     resumed: Path | None = None
-    """A checkpoint of this very run, whose weights will be loaded. An adapter must have the parts that it had there."""
+    """The checkpoint that this run resumes from. An adapter is rebuilt from the adapter config saved there."""
     decoding: Decoding | None = None
     """How the run generates. None outside a training run."""
     taught_tokens: tuple[int, ...] = ()
@@ -78,9 +87,10 @@ class Blueprint:
 
     @functools.cached_property
     def codec(self) -> Codec:
-        date = self.settings.chat_date
-        codec = make_codec(self.kind, self.config, self.processor, datetime.date.fromisoformat(date) if date else None)
-        codec.vocabulary_size = codec.vocabulary_size and max(codec.vocabulary_size, self.embedding_rows)
+        date = datetime.date.fromisoformat(self.settings.chat_date) if self.settings.chat_date else None
+        codec = make_codec(self.kind, self.config, self.processor, date)
+        if codec.vocabulary_size:
+            codec.vocabulary_size = max(codec.vocabulary_size, self.embedding_rows)
         return codec
 
     @property
@@ -90,15 +100,15 @@ class Blueprint:
 
     @property
     def embedding_rows(self) -> int:
-        """The fewest that will do."""
-        return max([self.settings.embedding_rows or 0, *(each + 1 for each in self.new_token_ids)])
+        """The fewest embedding rows that cover `model.embedding_rows` and the added tokens. 0 if there are neither."""
+        return max([self.settings.embedding_rows or 0, *(token_id + 1 for token_id in self.new_token_ids)])
 
     def record(self) -> dict[str, Any]:
-        """What a checkpoint or an exported adapter keeps of this."""
+        """Return the part of the blueprint that a checkpoint or an exported adapter stores."""
         return {"model": self.saved_settings(), "decoding": self.decoding}
 
     def saved_settings(self) -> dict[str, Any]:
-        """What rebuilds this model's structure later, from any working folder."""
+        """Return settings that rebuild this model's structure from any working folder: paths in them are absolute."""
         settings = replace(self.settings, kind=self.kind)
         if settings._target_:
             settings = replace(settings, _target_=with_whole_path(settings._target_))
@@ -111,69 +121,94 @@ class Blueprint:
         return dict(secrets.redact(dataclasses.asdict(settings)))
 
 
+class _Source(NamedTuple):
+    """Where the parts of a model come from, once `model.name` has been resolved."""
+
+    settings: ModelSettings
+    config_from: str
+    processor_from: str
+    adapter: Path | None = None
+    checkpoint: Path | None = None
+
+
 def open_model(settings: ModelSettings, labels: DataLabels | None = None) -> Blueprint:
-    """`name` is a hub id, or a folder with a model, a LoRA adapter or a genexp checkpoint."""
-    folder = Path(settings.name).expanduser()
-    adapter = checkpoint = None
-    config_from = processor_from = str(folder) if folder.is_dir() else settings.name
-    if (folder / INFO_NAME).exists():
-        with under_key("model.name"):
-            found = open_checkpoint(folder)
-        settings, checkpoint = _inherit(settings, found.info["model"]), folder
-        adapter = folder if (folder / "adapter_config.json").exists() else None
-    elif (folder / "adapter_config.json").exists():
-        base = {"name": json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]}
-        info = folder / ADAPTER_INFO_NAME
-        settings, adapter = _inherit(settings, files.read_versioned(info)["model"] if info.exists() else base), folder
-        settings = replace(settings, embedding_rows=settings.embedding_rows or vocabulary.rows_in_adapter(folder))
-        config_from = settings.name
-        processor_from = processor_from if (folder / "tokenizer_config.json").exists() else settings.name
-    else:
-        settings = replace(settings, name=config_from)
+    """Return the blueprint of `settings.name`: a hub id, or a folder with a model, an adapter or a checkpoint."""
+    source = _resolve(settings)
+    settings = source.settings
     try:
-        config = _load_config(config_from, settings)
-        kind = settings.kind or (
-            "classifier" if labels or settings.regression else kind_of(config, config.architectures or [])
-        )
-        processor = _load_processor(processor_from, settings, kind)
-        plain = (
-            _load_processor(processor_from, replace(settings, processor={}), kind) if _adds_tokens(settings) else None
-        )
+        config = _load_config(source.config_from, settings)
+        kind = _choose_kind(settings, config, labels)
+        processor = _load_processor(source.processor_from, settings, kind)
+        original_tokenizer = None
+        if _adds_tokens(settings):  # Comparing the two tokenizers shows which tokens `model.processor` adds.
+            original = _load_processor(source.processor_from, replace(settings, processor={}), kind)
+            original_tokenizer = getattr(original, "tokenizer", original)
     except ImportError as error:
         raise missing_package(settings.name, error) from None
     except (OSError, ValueError, KeyError) as error:
-        advice = (
-            " If you trust its code, set model.trust_remote_code=true." if "trust_remote_code" in str(error) else ""
-        )
-        raise SettingError(
-            "model.name", f"can't open {settings.name}.{advice} {describe(error).splitlines()[0]}"
-        ) from None
+        problem = describe(error).splitlines()[0]
+        if "trust_remote_code" in str(error):
+            problem = f"If you trust its code, set model.trust_remote_code=true. {problem}"
+        raise SettingError("model.name", f"can't open {settings.name}. {problem}") from None
+
     tokenizer = getattr(processor, "tokenizer", processor)
-    added = vocabulary.add_tokens(tokenizer, settings.added_tokens, getattr(plain, "tokenizer", plain))
-    settings = replace(settings, added_tokens=added, chat_template=_template_text(settings.chat_template))
+    added_tokens = vocabulary.add_tokens(tokenizer, settings.added_tokens, original_tokenizer)
+    settings = replace(settings, added_tokens=added_tokens, chat_template=_template_text(settings.chat_template))
     if settings.chat_template:
-        (tokenizer if isinstance(processor, ImageAndText) else processor).chat_template = settings.chat_template
+        template_owner = tokenizer if isinstance(processor, ImageAndText) else processor
+        template_owner.chat_template = settings.chat_template
     if kind == "classifier" or config.model_type == "vision-encoder-decoder":
         _fill_in_token_ids(config, tokenizer, kind)
-    new_head = kind == "classifier" and _set_labels(config, settings, labels)
+    new_head = False
+    if kind == "classifier":
+        new_head = _set_labels(config, settings, labels)
     return Blueprint(
         settings=settings,
         kind=kind,
         config=config,
         processor=processor,
         new_head=new_head,
-        adapter=adapter,
-        checkpoint=checkpoint,
+        adapter=source.adapter,
+        checkpoint=source.checkpoint,
     )
+
+
+def _resolve(settings: ModelSettings) -> _Source:
+    folder = Path(settings.name).expanduser()
+    location = str(folder) if folder.is_dir() else settings.name
+    adapter = folder if (folder / "adapter_config.json").exists() else None
+    if (folder / INFO_NAME).exists():
+        with under_key("model.name"):
+            checkpoint = open_checkpoint(folder)
+        return _Source(_inherit(settings, checkpoint.info["model"]), location, location, adapter, checkpoint=folder)
+    if adapter is None:
+        return _Source(replace(settings, name=location), location, location)
+
+    saved_settings = {"name": json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]}
+    if (adapter / ADAPTER_INFO_NAME).exists():  # genexp exported this adapter, and recorded all of the model's settings
+        saved_settings = files.read_versioned(adapter / ADAPTER_INFO_NAME)["model"]
+    settings = _inherit(settings, saved_settings)
+    settings = replace(settings, embedding_rows=settings.embedding_rows or vocabulary.rows_in_adapter(adapter))
+    processor_from = location if (adapter / "tokenizer_config.json").exists() else settings.name
+    return _Source(settings, config_from=settings.name, processor_from=processor_from, adapter=adapter)
+
+
+def _choose_kind(settings: ModelSettings, config: PreTrainedConfig, labels: DataLabels | None) -> Kind:
+    if settings.kind:
+        return settings.kind
+    if labels or settings.regression:
+        return "classifier"
+    return kind_of(config, config.architectures or [])
 
 
 def missing_package(name: str, error: ImportError) -> SettingError:
-    """transformers explains over many lines which package it lacks."""
-    text = " ".join(str(error).split())
-    packages = re.findall(r"requires the (\w+) library", text) or [error.name] * bool(error.name)
-    advice = (
-        f"Install it with `pip install {' '.join(map(str, dict.fromkeys(packages))).lower()}`." if packages else text
-    )
+    """Return a one-line error that names the package to install, in place of transformers' long explanation."""
+    advice = " ".join(str(error).split())
+    packages = re.findall(r"requires the (\w+) library", advice)
+    if not packages and error.name:
+        packages = [error.name]
+    if packages:
+        advice = f"Install it with `pip install {' '.join(dict.fromkeys(packages)).lower()}`."
     return SettingError("model.name", f"{name} needs a package that is missing. {advice}")
 
 
@@ -181,19 +216,19 @@ def _adds_tokens(settings: ModelSettings) -> bool:
     return any(name.endswith(("_token", "_tokens")) for name in settings.processor)
 
 
-def _template_text(given: str | None) -> str | None:
-    if not given or "{" in given:
-        return given
+def _template_text(template_or_path: str | None) -> str | None:
+    if not template_or_path or "{" in template_or_path:
+        return template_or_path
     try:
-        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+        return Path(template_or_path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise SettingError("model.chat_template", f"is neither a template nor a file with one: {error}") from None
 
 
 def _inherit(settings: ModelSettings, saved: dict[str, Any]) -> ModelSettings:
-    """The saved model's structure, with this run's choices about how to load and train it."""
-    own = ("dtype", "export_dtype", "fast_training", "attention", "trust_remote_code", "freeze", "wrap")
-    inherited = build(ModelSettings, saved | {name: getattr(settings, name) for name in own}, "model")
+    """Return the saved model's settings, with this run's choices about how to load and train it."""
+    chosen_by_this_run = ("dtype", "export_dtype", "fast_training", "attention", "trust_remote_code", "freeze", "wrap")
+    inherited = build(ModelSettings, saved | {name: getattr(settings, name) for name in chosen_by_this_run}, "model")
     return replace(
         inherited,
         config=inherited.config | settings.config,
@@ -240,44 +275,68 @@ def _load_processor(name: str, settings: ModelSettings, kind: Kind) -> Processor
 
 
 def _fill_in_token_ids(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, kind: Kind) -> None:
-    """These models find padding, and a decoder its first token, by ids that many configs leave unset."""
-    end = first_set(tokenizer.eos_token_id, tokenizer.sep_token_id)
-    config.pad_token_id = first_set(tokenizer.pad_token_id, end)
+    """Set the ids of the padding token and of a decoder's first token, which many configs leave unset."""
+    end_id = first_set(tokenizer.eos_token_id, tokenizer.sep_token_id)
+    config.pad_token_id = first_set(tokenizer.pad_token_id, end_id)
     if kind == "vision" and getattr(config, "decoder_start_token_id", None) is None:
-        config.decoder_start_token_id = first_set(tokenizer.bos_token_id, tokenizer.cls_token_id, end)
+        config.decoder_start_token_id = first_set(tokenizer.bos_token_id, tokenizer.cls_token_id, end_id)
 
 
-def _set_labels(config: PreTrainedConfig, settings: ModelSettings, found: DataLabels | None) -> bool:
-    """Name the classes. True if the model's own head, if it has one, is for other classes."""
+def _set_labels(config: PreTrainedConfig, settings: ModelSettings, data_labels: DataLabels | None) -> bool:
+    """Write the run's classes into `config`. Return whether the model lacks a head with that many outputs."""
     has_head = kind_of(config, config.architectures or []) == "classifier"
-    own = [str(config.id2label[position]) for position in range(config.num_labels)] if has_head else []
-    names = own
-    usual = len(own) == 1 and not (found and any(as_number(name) is None for name in found.names))
-    if first_set(settings.regression, False if settings.labels else None, bool(found and found.scores) or usual):
-        config.id2label, config.label2id, config.problem_type = {0: "score"}, {"score": 0}, "regression"
-        return len(own) != 1
+    head_classes = [str(config.id2label[index]) for index in range(config.num_labels)] if has_head else []
+    if _is_regression(settings, data_labels, head_classes):
+        config.id2label = {0: "score"}
+        config.label2id = {"score": 0}
+        config.problem_type = "regression"
+        return len(head_classes) != 1
+
     if settings.labels:
-        names = [str(each) for each in settings.labels]
-    elif found and not _has_classes(own, found):
-        names = found.names
+        names = [str(label) for label in settings.labels]
+    elif data_labels and not _head_covers(head_classes, data_labels):
+        names = data_labels.names
+    else:
+        names = head_classes
     if len(names) < 2:
         raise SettingError("model.labels", f"a classifier needs two or more labels, and there are only {names}")
-    several = first_set(
-        settings.multi_label, found and found.several, config.problem_type == "multi_label_classification"
+    is_multi_label = first_set(
+        settings.multi_label,
+        data_labels.several if data_labels else None,
+        config.problem_type == "multi_label_classification",
     )
-    config.id2label, config.label2id = dict(enumerate(names)), {name: number for number, name in enumerate(names)}
-    config.problem_type = "multi_label_classification" if several else "single_label_classification"
-    if own and len(own) != len(names):
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: index for index, name in enumerate(names)}
+    config.problem_type = "multi_label_classification" if is_multi_label else "single_label_classification"
+    needs_new_head = len(head_classes) != len(names)
+    if head_classes and needs_new_head:
         log.warning(
-            "The model's head has %d classes and the run has %d, so the head starts afresh.", len(own), len(names)
+            "The model's head has %d classes and the run has %d, so the head starts afresh.",
+            len(head_classes),
+            len(names),
         )
-    return len(own) != len(names)
+    return needs_new_head
 
 
-def _has_classes(own: list[str], found: DataLabels) -> bool:
-    if found.numbered:
-        return len(found.names) <= len(own)
-    known = label_names(own)
-    # A label can be a position only if no class has a number for its name.
-    positions = [] if any(as_number(name) is not None for name in own) else list(map(str, range(len(own))))
-    return all(name in known or name in positions for name in found.names)
+def _is_regression(settings: ModelSettings, data_labels: DataLabels | None, head_classes: list[str]) -> bool:
+    """The settings decide if they can, then the data, and then the model's head."""
+    if settings.regression is not None:
+        return settings.regression
+    if settings.labels:
+        return False
+    if data_labels and data_labels.scores:
+        return True
+    if data_labels and any(as_number(name) is None for name in data_labels.names):
+        return False
+    return len(head_classes) == 1
+
+
+def _head_covers(head_classes: list[str], data_labels: DataLabels) -> bool:
+    """Return whether every label in the data is one of the head's classes, by name or by index."""
+    if data_labels.numbered:
+        return len(data_labels.names) <= len(head_classes)
+    accepted = set(label_names(head_classes))
+    # A label can be an index only if no class has a number for its name.
+    if all(as_number(name) is None for name in head_classes):
+        accepted.update(str(index) for index in range(len(head_classes)))
+    return accepted.issuperset(data_labels.names)

@@ -1,4 +1,4 @@
-"""Building the model: its weights, adapter, frozen parts and sharding."""
+"""Building a model from its blueprint: loading the weights, adding an adapter, freezing layers and sharding."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from genexp.core.errors import SettingError, describe, unknown
 from genexp.models import tiny
 from genexp.models.adapters import Unlearned, with_adapter
 from genexp.models.blueprint import Blueprint, missing_package
-from genexp.models.deferred import Deferred, saved_dtype
+from genexp.models.deferred import DeferredWeights, saved_dtype
 from genexp.models.fsdp import shard_model
 from genexp.models.options import FsdpSettings
 from genexp.models.own_model import OwnModel
@@ -36,8 +36,8 @@ _AUTO_CLASSES = {
     "vision": "AutoModelForImageTextToText",
     "classifier": "AutoModelForSequenceClassification",
 }
-# These load as ordinary weights when asked to. gpt-oss and DeepSeek-V3 are published so.
-_UNPACKED = ("mxfp4", "fp8")
+# transformers can dequantise these formats while it loads them. gpt-oss and DeepSeek-V3 are published in them.
+_DEQUANTISABLE = ("mxfp4", "fp8")
 
 
 def load_model(
@@ -48,7 +48,13 @@ def load_model(
     *,
     training: bool = False,
 ) -> PreTrainedModel:
-    if (method := _quantised_with(blueprint.config)) not in (None, *_UNPACKED) and (training or fsdp.enabled):
+    """Return the model in eval mode, sharded or on `device`. Every rank must call this.
+
+    `mixed_dtype` is the type to compute in under mixed precision.
+    """
+    method = _quantisation_method(blueprint.config)
+    stays_quantised = method is not None and method not in _DEQUANTISABLE
+    if stays_quantised and (training or fsdp.enabled):
         raise SettingError(
             "model.name",
             f"{blueprint.settings.name} is quantised with {method}, which genexp can't train or shard. "
@@ -56,9 +62,10 @@ def load_model(
         )
     # With efficient loading only rank 0 reads the weights. The others receive them while sharding.
     empty = fsdp.efficient_loading and ranks.rank() > 0
-    deferred = Deferred()
+    deferred = DeferredWeights()
     base = _load_deferred(blueprint, deferred) if fsdp.enabled and not empty else None
-    base = base or load_base(blueprint, empty)
+    if base is None:
+        base = load_base(blueprint, empty)
     untrained = _untrained_tokens(base, blueprint) if training else []
     missing = ranks.from_first(base.missing_weights) if training else []
     model = with_adapter(base, blueprint, empty, Unlearned(untrained, missing))
@@ -82,18 +89,19 @@ def load_model(
         model.to(device)
     if blueprint.checkpoint:
         load_weights(model, blueprint.checkpoint)
-    transformers.set_seed(ranks.from_first(int(torch.randint(2**31, ()))))  # only rank 0 may have drawn weights
+    # Rank 0 may be the only rank that drew random weights, so the ranks' random states are brought back in step.
+    transformers.set_seed(ranks.from_first(int(torch.randint(2**31, ()))))
     return model.eval()
 
 
 def _untrained_tokens(base: PreTrainedModel, blueprint: Blueprint) -> list[int]:
-    """Every rank calls this, and rank 0 looks: the others may have no weights yet."""
-    has_weights = ranks.rank() == 0 and (blueprint.adapter or not blueprint.checkpoint)
+    """Return the taught tokens that the base never learned. Only rank 0 looks, as the others may have no weights."""
+    has_weights = ranks.rank() == 0 and not _is_whole_in_checkpoint(blueprint)
     return ranks.from_first(untrained_tokens(base, blueprint.taught_tokens) if has_weights else [])
 
 
 def published_generation_config(blueprint: Blueprint) -> transformers.GenerationConfig:
-    """The one that `from_pretrained` gives the base model."""
+    """Return the generation config that `from_pretrained` gives the base model."""
     settings = blueprint.settings
     if settings.name != tiny.NAME:
         with suppress(OSError):  # many models have no generation config of their own
@@ -102,71 +110,69 @@ def published_generation_config(blueprint: Blueprint) -> transformers.Generation
 
 
 def load_base(blueprint: Blueprint, empty: bool = False) -> PreTrainedModel:
-    """The transformers model, without any adapter."""
-    model = _load(blueprint, empty, getattr(torch, blueprint.settings.dtype))[0]
+    """Return the transformers model, without any adapter. With `empty`, its weights are on the meta device."""
+    model = _load(blueprint, empty, getattr(torch, blueprint.settings.dtype))
     if blueprint.embedding_rows:
         grow_embeddings(model, blueprint.embedding_rows)
     return model
 
 
-def _load_deferred(blueprint: Blueprint, deferred: Deferred) -> PreTrainedModel | None:
-    """None where that might not give the very weights that `load_base` does."""
-    settings, source = blueprint.settings, None
-    adapter = json.loads((blueprint.adapter / "adapter_config.json").read_bytes()) if blueprint.adapter else {}
-    reads_the_base = adapter.get("use_dora") or isinstance(adapter.get("init_lora_weights"), str)
-    is_new = blueprint.new_head or settings.name == tiny.NAME
-    if is_new or reads_the_base or settings.trust_remote_code or settings._target_ or _quantised_with(blueprint.config):
+def _load_deferred(blueprint: Blueprint, deferred: DeferredWeights) -> PreTrainedModel | None:
+    """Return the base model with placeholder weights, which `deferred` fills in during sharding.
+
+    Return None where that might not give exactly the weights that `load_base` gives.
+    """
+    settings = blueprint.settings
+    adapter_config = json.loads((blueprint.adapter / "adapter_config.json").read_bytes()) if blueprint.adapter else {}
+    adapter_reads_base = adapter_config.get("use_dora") or isinstance(adapter_config.get("init_lora_weights"), str)
+    has_random_weights = blueprint.new_head or settings.name == tiny.NAME
+    has_custom_code = settings.trust_remote_code or settings._target_
+    if has_random_weights or adapter_reads_base or has_custom_code or _quantisation_method(blueprint.config):
         return None
-    wanted = getattr(torch, settings.dtype)
-    if blueprint.adapter or not blueprint.checkpoint:
-        if (dtype := saved_dtype(settings)) is None:
+
+    run_dtype = getattr(torch, settings.dtype)
+    source = None
+    if not _is_whole_in_checkpoint(blueprint):
+        file_dtype = saved_dtype(settings)
+        if file_dtype is None:
             return None
-        source, is_whole = _load(blueprint, False, dtype)
+        source = _load(blueprint, empty=False, dtype=file_dtype)
+        if source.missing_weights:
+            return None
         # In half precision, `from_pretrained` keeps some weights in float32, and an empty model doesn't.
-        if not is_whole or (wanted != torch.float32 and any(each.dtype != dtype for each in source.parameters())):
+        if run_dtype != torch.float32 and any(parameter.dtype != file_dtype for parameter in source.parameters()):
             return None
-    model = _load(blueprint, True, wanted)[0]
-    whole = adapter.get("modules_to_save") or (settings.adapter.modules_to_save if settings.adapter else ())
-    deferred.adopt(model, source, whole)
+
+    model = _load(blueprint, empty=True, dtype=run_dtype)
+    # PEFT copies these modules when it adds the adapter, so they need their real weights by then.
+    modules_to_save = settings.adapter.modules_to_save if settings.adapter else ()
+    deferred.adopt(model, source, needed_now=adapter_config.get("modules_to_save") or modules_to_save)
     model.name_or_path = model.config.name_or_path = settings.name
     if blueprint.embedding_rows:
         grow_embeddings(model, blueprint.embedding_rows)
     return model
 
 
-def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> tuple[PreTrainedModel, bool]:
-    """Also whether no weight had to start at random."""
-    settings, config, missing = blueprint.settings, copy.deepcopy(blueprint.config), []
-    auto = OwnModel(settings) if settings._target_ else getattr(transformers, _AUTO_CLASSES[blueprint.kind])
+def _is_whole_in_checkpoint(blueprint: Blueprint) -> bool:
+    """Return whether a checkpoint supplies all the weights. An adapter's checkpoint lacks those of the base."""
+    return blueprint.checkpoint is not None and blueprint.adapter is None
+
+
+def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> PreTrainedModel:
+    """Return the transformers model. Its `missing_weights` names the weights that its files lack."""
+    settings = blueprint.settings
+    config = copy.deepcopy(blueprint.config)
+    auto_class = OwnModel(settings) if settings._target_ else getattr(transformers, _AUTO_CLASSES[blueprint.kind])
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    options |= {"attn_implementation": settings.attention} if settings.attention else {}
-    if _quantised_with(config) in _UNPACKED:
+    if settings.attention:
+        options["attn_implementation"] = settings.attention
+    if _quantisation_method(config) in _DEQUANTISABLE:
         config.quantization_config = dict(config.quantization_config, dequantize=True)
-    whole_in_checkpoint = blueprint.checkpoint and not blueprint.adapter
     try:
-        if empty or whole_in_checkpoint or settings.name == tiny.NAME:
-            with init_empty_weights(include_buffers=False) if empty else nullcontext():
-                model = tiny.tiny_model(config, lambda config: auto.from_config(config, **options))
-            model.tie_weights()
-            if model.can_generate() and (blueprint.checkpoint or settings.name != tiny.NAME):
-                with suppress(OSError):  # many models have no generation config of their own
-                    model.generation_config = transformers.GenerationConfig.from_pretrained(
-                        blueprint.checkpoint or settings.name, revision=settings.revision
-                    )
+        if empty or _is_whole_in_checkpoint(blueprint) or settings.name == tiny.NAME:
+            model = _from_config(auto_class, config, options, blueprint, empty)
         else:
-            model, report = auto.from_pretrained(
-                settings.name,
-                config=config,
-                revision=settings.revision,
-                ignore_mismatched_sizes=blueprint.new_head,
-                output_loading_info=True,
-                use_kernels=False,  # a model built from its config gets none, and every route must compute alike
-                **options,
-            )
-            if (missing := sorted(report["missing_keys"])) and not blueprint.adapter:
-                log.warning(
-                    "%d weights are not in %s and start at random, such as %s.", len(missing), settings.name, missing[0]
-                )
+            model = _from_pretrained(auto_class, config, options, blueprint)
     except ImportError as error:
         raise missing_package(settings.name, error) from None
     except (OSError, ValueError) as error:
@@ -176,24 +182,66 @@ def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> tuple[PreTra
         model.generation_config = transformers.GenerationConfig.from_pretrained(blueprint.adapter)
     if config.model_type == "vision-encoder-decoder" and model.generation_config.decoder_start_token_id is None:
         model.generation_config.decoder_start_token_id = config.decoder_start_token_id
-    if _quantised_with(model.config) in _UNPACKED:
-        del model.config.quantization_config  # or the export would claim it
+    if _quantisation_method(model.config) in _DEQUANTISABLE:
+        del model.config.quantization_config  # or the export would claim to be quantised
+    return model
+
+
+def _from_config(
+    auto_class: Any, config: PreTrainedConfig, options: dict[str, Any], blueprint: Blueprint, empty: bool
+) -> PreTrainedModel:
+    """Build the model without reading any weights."""
+    settings = blueprint.settings
+    with init_empty_weights(include_buffers=False) if empty else nullcontext():
+        # `tiny_model` builds a model of any size under a fixed seed, and leaves the run's random state alone.
+        model = tiny.tiny_model(config, lambda config: auto_class.from_config(config, **options))
+    model.tie_weights()
+    if model.can_generate() and (blueprint.checkpoint or settings.name != tiny.NAME):
+        with suppress(OSError):  # many models have no generation config of their own
+            model.generation_config = transformers.GenerationConfig.from_pretrained(
+                blueprint.checkpoint or settings.name, revision=settings.revision
+            )
+    model.missing_weights = []
+    return model
+
+
+def _from_pretrained(
+    auto_class: Any, config: PreTrainedConfig, options: dict[str, Any], blueprint: Blueprint
+) -> PreTrainedModel:
+    settings = blueprint.settings
+    model, loading_info = auto_class.from_pretrained(
+        settings.name,
+        config=config,
+        revision=settings.revision,
+        ignore_mismatched_sizes=blueprint.new_head,
+        output_loading_info=True,
+        use_kernels=False,  # A model built from its config gets no hub kernels, and both must compute alike.
+        **options,
+    )
+    missing = sorted(loading_info["missing_keys"])
+    if missing and not blueprint.adapter:
+        log.warning(
+            "%d weights are not in %s and start at random, such as %s.", len(missing), settings.name, missing[0]
+        )
     model.missing_weights = missing
-    return model, not missing
+    return model
 
 
-def _quantised_with(config: PreTrainedConfig) -> str | None:
-    found = getattr(config, "quantization_config", None)
-    return found and str((found if isinstance(found, dict) else found.to_dict()).get("quant_method", "bitsandbytes"))
+def _quantisation_method(config: PreTrainedConfig) -> str | None:
+    quantisation = getattr(config, "quantization_config", None)
+    if not quantisation:
+        return None
+    values = quantisation if isinstance(quantisation, dict) else quantisation.to_dict()
+    return str(values.get("quant_method", "bitsandbytes"))
 
 
 def _freeze(model: PreTrainedModel, patterns: tuple[str, ...]) -> None:
-    """A pattern names a module or parameter by any whole run of its path, such as `h.0` or `vision_model`."""
-    named = list(model.named_parameters(remove_duplicate=False))
+    """Freeze the parameters whose dotted name contains a pattern as whole parts, such as `h.0` or `vision_model`."""
+    parameters = list(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        matches = [parameter for name, parameter in named if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        matches = [parameter for name, parameter in parameters if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]
         if not matches:
-            parts = {part for name, _ in named for part in name.split(".") if not part.isdigit()}
+            parts = {part for name, _ in parameters for part in name.split(".") if not part.isdigit()}
             raise SettingError("model.freeze", unknown("module", pattern, parts))
         for parameter in matches:
             parameter.requires_grad_(False)

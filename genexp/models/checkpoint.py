@@ -1,4 +1,7 @@
-"""A checkpoint's record of itself, and whether it is whole. Importing this loads no torch."""
+"""Writing a checkpoint's checkpoint.json, which lists its files, and checking the files against that list.
+
+Importing this loads no torch.
+"""
 
 import hashlib
 import json
@@ -13,7 +16,8 @@ from genexp.core.errors import GenexpError
 INFO_NAME = "checkpoint.json"
 
 # A larger file is hashed in this many evenly spaced blocks, so that checking takes the same time for any model.
-_BLOCKS, _BLOCK_BYTES = 64, 1 << 16
+_BLOCKS = 64
+_BLOCK_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -27,42 +31,53 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Path, *, contents: bool = True) -> Checkpoint:
-    """Raises DamagedError, naming the file, unless every file is as it was saved. Sizes are quicker to check."""
+    """Return the checkpoint, or raise a DamagedError that names a file that has changed since it was saved.
+
+    With `contents=False` only the files' sizes are checked, which is quicker.
+    """
     info = files.read_versioned(path / INFO_NAME)
-    if not isinstance(info.get("files"), dict) or info.get("digest", _info_digest(info)) != _info_digest(info):
+    digest_differs = "digest" in info and info["digest"] != _info_digest(info)
+    if digest_differs or not isinstance(info.get("files"), dict):
         raise files.DamagedError(path / INFO_NAME, "has changed since it was saved")
-    for name, size in info["files"].items():
-        if not (path / name).is_file():
-            raise files.DamagedError(path / name, "is missing")
-        if (found := (path / name).stat().st_size) != size:
-            raise files.DamagedError(path / name, f"is damaged: it has {found:,} bytes, and was saved with {size:,}")
-        if contents and "digests" in info and _digest(path / name) != info["digests"][name]:
-            raise files.DamagedError(path / name, "is damaged: it has changed since it was saved")
+    for name, saved_size in info["files"].items():
+        file = path / name
+        if not file.is_file():
+            raise files.DamagedError(file, "is missing")
+        size = file.stat().st_size
+        if size != saved_size:
+            raise files.DamagedError(file, f"is damaged: it has {size:,} bytes, and was saved with {saved_size:,}")
+        if contents and "digests" in info and _digest(file) != info["digests"][name]:
+            raise files.DamagedError(file, "is damaged: it has changed since it was saved")
     return Checkpoint(path, info)
 
 
 def write_info(path: Path, info: dict[str, Any]) -> None:
-    contents = {each.relative_to(path).as_posix(): each for each in sorted(path.rglob("*")) if each.is_file()}
+    """Write checkpoint.json, with `info` and the size and digest of every file that is in the folder by now."""
+    contents = {file.relative_to(path).as_posix(): file for file in sorted(path.rglob("*")) if file.is_file()}
     info = {
         "format_version": files.FORMAT_VERSION,
         **info,
-        "files": {name: each.stat().st_size for name, each in contents.items()},
-        "digests": {name: _digest(each) for name, each in contents.items()},
+        "files": {name: file.stat().st_size for name, file in contents.items()},
+        "digests": {name: _digest(file) for name, file in contents.items()},
     }
     files.write_json(path / INFO_NAME, info | {"digest": _info_digest(info)})
 
 
 def own_files(path: Path) -> list[Path]:
-    """checkpoint.json comes first, so that a half-deleted checkpoint is never picked."""
+    """Return the files in a checkpoint folder that genexp wrote, in the order in which to delete them.
+
+    checkpoint.json comes first, so that a half-deleted checkpoint is never taken for a complete one.
+    """
     listed: list[Path] = []
     with suppress(GenexpError, KeyError, TypeError):
         names = set(files.read_versioned(path / INFO_NAME)["files"])
-        listed = [each for each in path.rglob("*") if each.relative_to(path).as_posix() in names]
-    return sorted({*listed, *files.saved_files(path)}, key=lambda each: each.name != INFO_NAME)
+        listed = [file for file in path.rglob("*") if file.relative_to(path).as_posix() in names]
+    return sorted({*listed, *files.saved_files(path)}, key=lambda file: file.name != INFO_NAME)
 
 
 def _digest(path: Path) -> str:
-    digest, size = hashlib.sha256(), path.stat().st_size
+    digest = hashlib.sha256()
+    size = path.stat().st_size
     with path.open("rb") as stream:
         for start in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
             stream.seek(start)

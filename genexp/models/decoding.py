@@ -11,13 +11,13 @@ from transformers import GenerationConfig
 
 from genexp.codecs.codec import Codec
 
-# What `generate` writes when nothing sets a length.
+# How many tokens `generate` writes when nothing sets a length.
 _DEFAULT_NEW_TOKENS = 20
 # genexp ignores these in a model's own generation config, and each would change what plain `generate` writes.
-_NOT_GREEDY = (
+_NON_GREEDY_OPTIONS = (
     "do_sample temperature top_k top_p top_h min_p typical_p epsilon_cutoff eta_cutoff num_beams num_return_sequences"
 ).split()
-_FOR_BEAMS = ("length_penalty", "early_stopping")
+_BEAM_OPTIONS = ("length_penalty", "early_stopping")
 
 
 class Decoding(TypedDict):
@@ -32,7 +32,7 @@ class Decoding(TypedDict):
 
 
 def assumed_decoding(codec: Codec) -> Decoding:
-    """For a model that has no record of its run. One with a chat template stops at the end of its turn."""
+    """Return the decoding of a model with no record of its run. A chat model stops at the end of its turn."""
     end_ids = [codec.eos_id]
     if codec.processor.chat_template or codec.tokenizer.chat_template:
         endings, added_tokens = codec.chat.endings, codec.tokenizer.get_added_vocab()
@@ -44,37 +44,37 @@ def assumed_decoding(codec: Codec) -> Decoding:
     }
 
 
-def exported_generation_config(own: GenerationConfig, decoding: Decoding, codec: Codec) -> GenerationConfig:
-    """Return a copy of the model's `own` config, changed only where it would not give the run's greedy answers."""
-    config = copy.deepcopy(own)
-    if own.do_sample or (own.num_beams or 1) > 1:
-        for name in _NOT_GREEDY:
+def exported_generation_config(model_config: GenerationConfig, decoding: Decoding, codec: Codec) -> GenerationConfig:
+    """Return a copy of the model's generation config, changed only where it would not give the run's answers."""
+    config = copy.deepcopy(model_config)
+    if model_config.do_sample or (model_config.num_beams or 1) > 1:
+        for name in _NON_GREEDY_OPTIONS:
             setattr(config, name, None)
     for name, value in decoding["options"].items():
         setattr(config, name, value)
     if (config.num_beams or 1) == 1:
-        for name in _FOR_BEAMS:
+        for name in _BEAM_OPTIONS:
             setattr(config, name, None)
 
-    own_end_ids = _as_list(own.eos_token_id)
-    end_ids = list(dict.fromkeys([*own_end_ids, *decoding["end_ids"]]))
-    if end_ids != own_end_ids:
+    model_end_ids = _as_list(model_config.eos_token_id)
+    end_ids = list(dict.fromkeys([*model_end_ids, *decoding["end_ids"]]))
+    if end_ids != model_end_ids:
         config.eos_token_id = end_ids
     if decoding["max_new_tokens"]:
-        _make_room(config, decoding["max_new_tokens"], codec)
+        _raise_length_limit(config, decoding["max_new_tokens"], codec)
     return config
 
 
 def save_generation_config(config: GenerationConfig | None, folder: Path) -> None:
-    """Published configs have flaws, such as a temperature without `do_sample`, that `save_pretrained` would refuse."""
+    """Save without validation. `save_pretrained` refuses common flaws, such as a temperature without `do_sample`."""
     if config:
         config.to_json_file(folder / "generation_config.json")
 
 
-def _make_room(config: GenerationConfig, new_tokens: int, codec: Codec) -> None:
-    """Let `generate` write at least as much as the run's evaluators could.
+def _raise_length_limit(config: GenerationConfig, new_tokens: int, codec: Codec) -> None:
+    """Let `generate` write at least `new_tokens`, the most that the run's evaluators allowed.
 
-    Their own limit is not exported. It is the budget of one test, and as `max_new_tokens` it would override the
+    Where possible this raises `max_length` and leaves `max_new_tokens` unset. The latter would override the
     `max_length` that tools such as lm-eval pass, and so cut their answers short.
     """
     if config.max_new_tokens:
@@ -83,7 +83,8 @@ def _make_room(config: GenerationConfig, new_tokens: int, codec: Codec) -> None:
         if codec.context_length:
             config.max_length = max(config.max_length or 0, codec.context_length, new_tokens + 1)
         else:
-            config.max_length, config.max_new_tokens = None, new_tokens
+            config.max_length = None
+            config.max_new_tokens = new_tokens
 
 
 def _as_list(token_ids: int | Iterable[int] | None) -> list[int]:

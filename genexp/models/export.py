@@ -23,7 +23,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from genexp.core import files, ranks
 from genexp.core.errors import GenexpError
 from genexp.core.wrappers import base_of
-from genexp.models.adapter_base import name_the_base, set_dtype
+from genexp.models.adapter_base import record_base_model, set_dtype
 from genexp.models.blueprint import ADAPTER_INFO_NAME, Blueprint, open_model
 from genexp.models.building import load_base, load_model
 from genexp.models.checkpoint import INFO_NAME, open_checkpoint
@@ -38,79 +38,73 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-_LARGEST_SINGLE_FILE = 1 << 30
-_STAGING = ".export.partial"
+# A model of more bytes than this is written one layer at a time, to bound the memory that rank 0 needs.
+_LARGEST_SINGLE_FILE = 1024**3
+_STAGING_FOLDER = ".export.partial"
 
 
 def export_model(
     model: PreTrainedModel, blueprint: Blueprint, folder: Path, merged: Path | None = None, in_place: bool = False
 ) -> None:
-    """Every rank calls this, and rank 0 writes. A LoRA model exports its adapter, and to `merged` if it asks to.
+    """Write the model, or only its adapter if it has one, to `folder`. Every rank must call this, and rank 0 writes.
 
+    If `model.lora.merge` is set, the merged model is written too, to the folder `merged`.
     With `in_place`, an existing `folder` is filled, and not replaced.
     """
     has_adapter = base_of(model) is not model
     reshard(model)
-    tensors = {
-        name: each
-        for name, each in model.state_dict(keep_vars=True).items()
-        if not has_adapter or belongs_to_adapter(name, model)
-    }
+    tensors = model.state_dict(keep_vars=True)
+    if has_adapter:
+        tensors = {name: tensor for name, tensor in tensors.items() if belongs_to_adapter(name, model)}
     settings = blueprint.settings
     dtype = getattr(torch, settings.export_dtype or settings.dtype)
 
-    def gathered(names: Iterable[str]) -> dict[str, torch.Tensor]:
-        """Weights that the optimizer wanted in float32 go back to `model.dtype`. Adapters are float32 by design."""
-        whole: dict[torch.Tensor, torch.Tensor] = {}  # tied weights stay one tensor, and are saved once
+    def gather(names: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Return these weights unsharded, in the type to export. Every rank must take part."""
+        gathered: dict[torch.Tensor, torch.Tensor] = {}  # Tied weights stay one tensor, and are saved once.
         for tensor in dict.fromkeys(tensors[name] for name in names):
-            is_cast = isinstance(tensor, torch.nn.Parameter) and (
-                settings.export_dtype or (tensor.requires_grad and not has_adapter)
-            )
-            whole[tensor] = _on_first_rank(
-                tensor.detach().to(dtype if is_cast else tensor.dtype), compute_device(model)
-            )
-        return {name: whole[tensors[name]] for name in names}
+            # Trained weights may be float32 for the optimizer's sake, and are cast back. Adapters stay float32.
+            is_trained_base_weight = tensor.requires_grad and not has_adapter
+            needs_cast = isinstance(tensor, torch.nn.Parameter) and (settings.export_dtype or is_trained_base_weight)
+            target_dtype = dtype if needs_cast else tensor.dtype
+            gathered[tensor] = _gather_to_first_rank(tensor.detach().to(target_dtype), compute_device(model))
+        return {name: gathered[tensors[name]] for name in names}
 
-    in_parts = not has_adapter and sum(each.nbytes for each in tensors.values()) > _LARGEST_SINGLE_FILE
-    parts = _by_layer(model, tensors) if in_parts else [list(tensors)]
+    in_parts = not has_adapter and sum(tensor.nbytes for tensor in tensors.values()) > _LARGEST_SINGLE_FILE
+    names_by_file = _by_layer(model, tensors) if in_parts else [list(tensors)]
     if ranks.rank() > 0:
-        for names in parts:
-            gathered(names)
+        for names in names_by_file:
+            gather(names)
     else:
         with _new_folder(folder, in_place) as partial:
             if has_adapter:
-                _save_adapter(model, blueprint, gathered(parts[0]), partial, folder)
-            elif in_parts:
-                _save_in_parts(model, partial, map(gathered, parts), len(parts))
+                _save_adapter(model, blueprint, gather(names_by_file[0]), partial, folder)
             else:
-                model.save_pretrained(partial, state_dict=gathered(parts[0]))
-            if not has_adapter:
-                _state_dtype(model, partial, dtype)
+                if in_parts:
+                    _save_in_parts(model, partial, map(gather, names_by_file), len(names_by_file))
+                else:
+                    model.save_pretrained(partial, state_dict=gather(names_by_file[0]))
+                _save_config_with_dtype(model, partial, dtype)
                 save_generation_config(_generation_config(model, blueprint), partial)
             blueprint.processor.save_pretrained(partial)
-        if merged and (lora := blueprint.settings.adapter) and lora.merge:
-            import peft
-
-            _write_merged(
-                peft.PeftModel.from_pretrained(load_base(replace(blueprint, adapter=folder)), str(folder)),
-                blueprint,
-                merged,
-            )
+        if merged and settings.adapter and settings.adapter.merge:
+            _write_merged(_load_exported_adapter(blueprint, folder), blueprint, merged)
     ranks.barrier()
 
 
 def export_checkpoint(checkpoint: Path, folder: Path, merge: bool, dtype: Any = None) -> None:
-    """Also takes an exported adapter, so that it can be merged after the run."""
+    """Export a checkpoint to a new or empty folder. `checkpoint` may also be an exported adapter, to merge it."""
     if (checkpoint / INFO_NAME).is_file():
         record = open_checkpoint(checkpoint).info
     elif (checkpoint / ADAPTER_INFO_NAME).is_file():
         record = files.read_versioned(checkpoint / ADAPTER_INFO_NAME)
     else:
         raise GenexpError(f"{checkpoint} is not a complete checkpoint. They are in a run's checkpoints folder.")
-    saved, output = record["model"], Path(os.path.realpath(folder))
+    saved = record["model"]
+    output = Path(os.path.realpath(folder))
     # An empty folder may be a mount point or somebody's working folder, so it must stay the same folder.
     in_place = output.is_dir()
-    is_taken = any(path.name != _STAGING for path in output.iterdir()) if in_place else os.path.lexists(output)
+    is_taken = any(path.name != _STAGING_FOLDER for path in output.iterdir()) if in_place else os.path.lexists(output)
     if is_taken:
         raise GenexpError(f"{folder} already exists. Give a new or empty folder.")
     transformers.utils.logging.disable_progress_bar()
@@ -137,58 +131,72 @@ def _save_adapter(
     model.save_pretrained(partial, state_dict=weights, save_embedding_layers=bool(model.resized_weights))
     save_generation_config(generation, partial)
     files.write_json(partial / ADAPTER_INFO_NAME, {"format_version": files.FORMAT_VERSION, **blueprint.record()})
-    name_the_base(base, blueprint, generation, partial, folder)
+    record_base_model(base, blueprint, generation, partial, folder)
+
+
+def _load_exported_adapter(blueprint: Blueprint, folder: Path) -> PreTrainedModel:
+    """Return an unsharded copy of the adapted model. Merging would ruin the run's own copy."""
+    import peft
+
+    return peft.PeftModel.from_pretrained(load_base(replace(blueprint, adapter=folder)), str(folder))
 
 
 def _write_merged(model: PreTrainedModel, blueprint: Blueprint, folder: Path, in_place: bool = False) -> None:
-    merged, dtype = merge_adapter(model), blueprint.settings.export_dtype
+    merged = merge_adapter(model)
+    if blueprint.settings.export_dtype:
+        merged = merged.to(getattr(torch, blueprint.settings.export_dtype))
     with _new_folder(folder, in_place) as partial:
-        (merged.to(getattr(torch, dtype)) if dtype else merged).save_pretrained(partial)
+        merged.save_pretrained(partial)
         save_generation_config(_generation_config(merged, blueprint), partial)
         blueprint.processor.save_pretrained(partial)
 
 
 def _generation_config(model: PreTrainedModel, blueprint: Blueprint) -> transformers.GenerationConfig | None:
-    """The one to export. The model keeps its own, because evaluators may still follow."""
+    """Return the generation config to export. The model's own is left unchanged, because evaluators may follow."""
     if not model.can_generate():
         return None
     decoding = blueprint.decoding or assumed_decoding(blueprint.codec)
     return exported_generation_config(model.generation_config, decoding, blueprint.codec)
 
 
-def _on_first_rank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _gather_to_first_rank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """All-gather a sharded tensor. Return it on the CPU on rank 0, and an empty tensor on the other ranks."""
     whole = tensor.to(device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
     return whole.cpu() if ranks.rank() == 0 else torch.empty(0)
 
 
 def _by_layer(model: PreTrainedModel, tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
-    """Of tied weights only the one that the others are tied to, as `save_pretrained` has it."""
-    layers: dict[str, list[str]] = {}
+    """Return the weights' names, grouped by layer. As in `save_pretrained`, a weight tied to another is left out."""
+    names_by_layer: dict[str, list[str]] = {}
     for name, tensor in tensors.items():
-        if tensors.get(model.all_tied_weights_keys.get(name)) is not tensor:
-            layers.setdefault(
-                layer[0] if (layer := re.match(r".*?\.\d+\.", name)) else name.rpartition(".")[0], []
-            ).append(name)
-    return list(layers.values())
+        if tensors.get(model.all_tied_weights_keys.get(name)) is tensor:
+            continue
+        numbered_layer = re.match(r".*?\.\d+\.", name)  # such as "model.layers.3."
+        layer = numbered_layer[0] if numbered_layer else name.rpartition(".")[0]
+        names_by_layer.setdefault(layer, []).append(name)
+    return list(names_by_layer.values())
 
 
 def _save_in_parts(model: PreTrainedModel, folder: Path, parts: Iterable[dict[str, torch.Tensor]], count: int) -> None:
-    """A file for each layer, so that no more than that is ever in memory."""
-    model.save_pretrained(folder, state_dict={})  # for the configs, and any code of the model's own
+    """Write a file for each part, and their index, so that only one part is in memory at a time."""
+    model.save_pretrained(folder, state_dict={})  # This writes the configs, and any custom code of the model.
     (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
-    homes, size = dict[str, str](), 0
+    weight_map: dict[str, str] = {}
+    total_size = 0
     for number, part in enumerate(parts, 1):
-        saved = revert_weight_conversion(model, part)
-        name = f"model-{number:05d}-of-{count:05d}.safetensors"
-        save_file({key: each.contiguous() for key, each in saved.items()}, folder / name, {"format": "pt"})
-        homes, size = homes | dict.fromkeys(saved, name), size + sum(each.nbytes for each in saved.values())
-        del part, saved
+        weights = revert_weight_conversion(model, part)
+        file_name = f"model-{number:05d}-of-{count:05d}.safetensors"
+        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / file_name, {"format": "pt"})
+        weight_map |= dict.fromkeys(weights, file_name)
+        total_size += sum(tensor.nbytes for tensor in weights.values())
+        del part, weights
         return_freed_memory()
-    files.write_json(folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": {"total_size": size}, "weight_map": homes})
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    files.write_json(folder / SAFE_WEIGHTS_INDEX_NAME, index)
 
 
-def _state_dtype(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
-    """`save_pretrained` states the type of the weights in training, and `from_pretrained` would convert to that."""
+def _save_config_with_dtype(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
+    """Save the config again, with the exported weights' type. `save_pretrained` wrote the type used in training."""
     config = copy.deepcopy(model.config)
     set_dtype(config, dtype)
     config.save_pretrained(folder)
@@ -197,12 +205,12 @@ def _state_dtype(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> No
 @contextmanager
 def _new_folder(folder: Path, in_place: bool) -> Iterator[Path]:
     """Yield a folder to write into. Its files appear in `folder` only when they are complete."""
-    partial = folder / _STAGING if in_place else files.partial_folder(folder)
+    partial = folder / _STAGING_FOLDER if in_place else files.partial_folder(folder)
     try:
         files.remove(partial)
         partial.mkdir(parents=True)
         yield partial
-        _give_weights_the_usual_mode(partial)
+        _match_permissions_to_config(partial)
         if in_place:
             # Nothing loads without its config, so that goes last.
             for path in sorted(partial.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")):
@@ -216,8 +224,8 @@ def _new_folder(folder: Path, in_place: bool) -> Iterator[Path]:
         raise problem from error
 
 
-def _give_weights_the_usual_mode(folder: Path) -> None:
-    """safetensors writes through a temporary file, which only its owner may read."""
+def _match_permissions_to_config(folder: Path) -> None:
+    """Give the weight files the config's permissions. safetensors leaves them readable only by their owner."""
     config = next(folder.glob("*config.json"))
     for path in folder.rglob("*.safetensors"):
         if not path.is_symlink() and path.stat().st_mode != config.stat().st_mode:

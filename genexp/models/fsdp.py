@@ -40,13 +40,18 @@ def shard_model(
     mixed_dtype: torch.dtype | None,
     fill: Callable[[nn.Module], None],
 ) -> None:
-    """`fill` gives a unit its weights, just before it is sharded."""
+    """Shard the model in place. Each block becomes an FSDP unit, and the remaining weights form the root unit.
+
+    `fill` is called on a unit just before it is sharded, to load its weights.
+    """
+    reduce_dtype = torch.float32 if mixed_dtype else None
     options: dict[str, Any] = {
         "mesh": _mesh(settings, device),
-        "mp_policy": MixedPrecisionPolicy(param_dtype=mixed_dtype, reduce_dtype=mixed_dtype and torch.float32),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=mixed_dtype, reduce_dtype=reduce_dtype),
         "offload_policy": CPUOffloadPolicy() if settings.cpu_offload else OffloadPolicy(),
     }
-    # A rank whose batch has no image skips the vision tower. As part of the root unit, it is gathered all the same.
+    # A rank whose batch has no image skips the vision tower, and would miss the all-gathers of any units inside it.
+    # So the tower stays in the root unit, which every rank gathers.
     images_are_optional = isinstance(blueprint.codec, PlaceholderCodec)
     for block in _blocks(model, blueprint.settings.wrap, skip_vision_tower=images_are_optional):
         fill(block)
@@ -66,15 +71,18 @@ def shard_model(
 
 
 def _give_every_weight_a_gradient(root: nn.Module, _: object, output: Any) -> None:
-    """Before torch 2.13, ranks must agree on which of a unit's weights have one."""
-    if root.training and torch.is_grad_enabled():
-        units = [each for each in root.modules() if each is not root and isinstance(each, FSDPModule)]
-        in_layers = {each for unit in units for each in unit.parameters()}
-        nothing = sum(
-            each.flatten()[0] * 0 for each in root.parameters() if each.requires_grad and each not in in_layers
-        )
-        for name in {"loss", "logits"} & output.keys():
-            output[name] = output[name] + nothing
+    """Add to the output a zero that depends on every trained weight of the root unit. This is a forward hook.
+
+    Before torch 2.13, all ranks must have gradients for the same weights, even a rank that skipped the vision tower.
+    """
+    if not (root.training and torch.is_grad_enabled()):
+        return
+    blocks = [module for module in root.modules() if module is not root and isinstance(module, FSDPModule)]
+    block_weights = {weight for block in blocks for weight in block.parameters()}
+    root_weights = [weight for weight in root.parameters() if weight.requires_grad and weight not in block_weights]
+    zero = sum(weight.flatten()[0] * 0 for weight in root_weights)
+    for name in {"loss", "logits"} & output.keys():
+        output[name] = output[name] + zero
 
 
 def _mesh(settings: FsdpSettings, device: torch.device) -> DeviceMesh:
@@ -88,34 +96,48 @@ def _mesh(settings: FsdpSettings, device: torch.device) -> DeviceMesh:
 
 
 def _blocks(model: nn.Module, wrap: tuple[str, ...], skip_vision_tower: bool) -> list[nn.Module]:
-    """The layers that become units of their own, inner ones first. Everything else belongs to the root."""
+    """Return the layers that become FSDP units of their own, the most deeply nested first."""
     modules = dict(model.named_modules())
+    candidates = _layers_of_classes(modules, wrap) if wrap else _repeated_layers(modules)
+    uses_in_model = _count_uses(model)
+    blocks = []
+    for name in sorted(candidates, key=lambda name: -name.count(".")):
+        if skip_vision_tower and is_in_vision_tower(name):
+            continue
+        # A weight can belong to only one unit, so a layer that shares one with the rest of the model stays in the root.
+        uses_in_layer = _count_uses(modules[name])
+        if uses_in_layer and all(uses_in_model[weight] == count for weight, count in uses_in_layer.items()):
+            blocks.append(modules[name])
+    return blocks
+
+
+def _layers_of_classes(modules: dict[str, nn.Module], wrap: tuple[str, ...]) -> list[str]:
+    """Return the names of the submodules whose class `model.wrap` lists."""
     classes = {type(module).__name__ for module in modules.values()}
-    for name in wrap:
-        if name not in classes:
-            raise SettingError("model.wrap", unknown("layer class", name, classes))
-    listed = {name: module for name, module in modules.items() if _is_listed(name, modules)}
-    declared = {name for module in modules.values() for name in getattr(module, "_no_split_modules", None) or ()}
-    if wrap:
-        chosen = {name: module for name, module in modules.items() if name and type(module).__name__ in wrap}
-    else:
-        chosen = {name: module for name, module in listed.items() if type(module).__name__ in declared} or {
-            name: module for name, module in listed.items() if not any(name.startswith(f"{other}.") for other in listed)
-        }
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-
-    def owns_its_weights(block: nn.Module) -> bool:
-        own = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
-        return bool(own) and all(uses[parameter] == count for parameter, count in own.items())
-
-    return [
-        module
-        for name, module in sorted(chosen.items(), key=lambda item: -item[0].count("."))
-        if owns_its_weights(module) and not (skip_vision_tower and is_in_vision_tower(name))
-    ]
+    for class_name in wrap:
+        if class_name not in classes:
+            raise SettingError("model.wrap", unknown("layer class", class_name, classes))
+    return [name for name, module in modules.items() if name and type(module).__name__ in wrap]
 
 
-def _is_listed(name: str, modules: dict[str, nn.Module]) -> bool:
+def _repeated_layers(modules: dict[str, nn.Module]) -> list[str]:
+    """Return the names of the ModuleList items that the model declares as blocks, or else of the outermost items."""
+    items = [name for name in modules if _is_in_module_list(name, modules)]
+    block_classes: set[str] = set()
+    for module in modules.values():
+        block_classes.update(getattr(module, "_no_split_modules", None) or ())
+    declared = [name for name in items if type(modules[name]).__name__ in block_classes]
+    if declared:
+        return declared
+    return [name for name in items if not any(name.startswith(f"{outer}.") for outer in items)]
+
+
+def _count_uses(module: nn.Module) -> Counter[nn.Parameter]:
+    """Return under how many names each parameter appears in the module."""
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def _is_in_module_list(name: str, modules: dict[str, nn.Module]) -> bool:
     return bool(name) and isinstance(modules[name.rpartition(".")[0]], nn.ModuleList)
 
 
@@ -124,7 +146,7 @@ def _receive_weights(unit: nn.Module, device: torch.device) -> None:
     received: dict[nn.Parameter, nn.Parameter] = {}
     for module in unit.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            if isinstance(parameter, DTensor):
+            if isinstance(parameter, DTensor):  # It belongs to an inner unit, which is sharded already.
                 continue
             if parameter not in received:
                 received[parameter] = nn.Parameter(_from_first_rank(parameter, device), parameter.requires_grad)
@@ -134,6 +156,7 @@ def _receive_weights(unit: nn.Module, device: torch.device) -> None:
 
 
 def _from_first_rank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return rank 0's tensor on every rank. The other ranks' tensors give only the shape."""
     dtype = ranks.from_first(tensor.dtype)  # `from_pretrained` keeps some weights in float32
     copy = tensor.detach().to(device) if ranks.rank() == 0 else torch.empty(tensor.shape, dtype=dtype, device=device)
     copy = copy.contiguous()

@@ -23,6 +23,12 @@ def merge_adapter(adapted: PreTrainedModel) -> PreTrainedModel:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*tie_word_embeddings")  # PEFT's advice is what happens here
         merged = adapted.merge_and_unload()
+    _tie_again_if_equal(merged)
+    return merged
+
+
+def _tie_again_if_equal(merged: PreTrainedModel) -> None:
+    """Tie the weights that the merge left equal. If any pair differs, mark the model as untied instead."""
     weights = dict(merged.named_parameters(remove_duplicate=False))
     ties = {copy: source for copy, source in merged.all_tied_weights_keys.items() if {copy, source} <= weights.keys()}
     if not all(torch.equal(weights[copy], weights[source]) for copy, source in ties.items()):
@@ -34,10 +40,10 @@ def merge_adapter(adapted: PreTrainedModel) -> PreTrainedModel:
         for copy, source in ties.items():
             owner, _, attribute = copy.rpartition(".")
             setattr(merged.get_submodule(owner), attribute, weights[source])
-    return merged
 
 
 def _copy_shared_weights(model: nn.Module) -> None:
+    """Give every module that shares its `weight` with an earlier module a copy of its own."""
     owners = defaultdict(list)
     for module in model.modules():
         weight = dict(module.named_parameters(recurse=False)).get("weight")

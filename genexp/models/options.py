@@ -53,14 +53,18 @@ class ModelSettings(Settings):
             raise SettingError("arguments", "needs `_target_`, which takes them")
         if self.regression and (self.labels or self.multi_label):
             raise SettingError("regression", "a regression head has no `labels`")
-        try:
-            datetime.date.fromisoformat(self.chat_date or "2000-01-01")
-        except ValueError:
-            raise SettingError("chat_date", f"{self.chat_date!r} is not a date such as 2026-01-31") from None
+        if self.chat_date:
+            try:
+                datetime.date.fromisoformat(self.chat_date)
+            except ValueError:
+                raise SettingError("chat_date", f"{self.chat_date!r} is not a date such as 2026-01-31") from None
 
     @property
     def adapter(self) -> LoraSettings | None:
-        return LoraSettings() if self.lora is True else self.lora or None
+        """The LoRA settings, or None without LoRA. `lora: true` stands for the defaults."""
+        if self.lora is True:
+            return LoraSettings()
+        return self.lora or None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,46 +30,57 @@ def load_weights(model: PreTrainedModel, checkpoint: Path) -> None:
 
 
 def save_optimizer(model: PreTrainedModel, optimizer: torch.optim.Optimizer, checkpoint: Path) -> None:
-    """torch's own `get_optimizer_state_dict` takes a step to fill an empty state, which would alter the run."""
-    state = {
-        f"{name}/{key}": value
-        for name, parameter in model.named_parameters()
-        for key, value in optimizer.state.get(parameter, {}).items()
-    }
-    _save(
-        state | {"groups": json.dumps(optimizer.state_dict()["param_groups"], default=float)}, checkpoint / "optimizer"
-    )
+    """Save the state under keys such as `lm_head.weight/exp_avg`, and the parameter groups as JSON under `groups`.
+
+    torch's `get_optimizer_state_dict` isn't used: it takes a step to fill an empty state, which would alter the run.
+    """
+    state: dict[str, Any] = {}
+    for name, parameter in model.named_parameters():
+        for field, value in optimizer.state.get(parameter, {}).items():
+            state[f"{name}/{field}"] = value
+    state["groups"] = json.dumps(optimizer.state_dict()["param_groups"], default=float)
+    _save(state, checkpoint / "optimizer")
 
 
 def load_optimizer(model: PreTrainedModel, optimizer: torch.optim.Optimizer, checkpoint: Path) -> None:
-    folder, parameters = checkpoint / "optimizer", dict(model.named_parameters())
+    folder = checkpoint / "optimizer"
+    parameters = dict(model.named_parameters())
+    state = _empty_optimizer_state(folder, parameters)
+    _load(state, folder)
+
+    # An optimizer's state dict identifies a parameter by its position among all the groups' parameters.
+    optimized = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    positions = {parameter: position for position, parameter in enumerate(optimized)}
+    groups = json.loads(state.pop("groups"))
+    state_by_position: dict[int, dict[str, Any]] = {}
+    for key, value in state.items():
+        name, _, field = key.rpartition("/")
+        state_by_position.setdefault(positions[parameters[name]], {})[field] = value
+    optimizer.load_state_dict({"state": state_by_position, "param_groups": groups})
+
+
+def _empty_optimizer_state(folder: Path, parameters: dict[str, torch.nn.Parameter]) -> dict[str, Any]:
+    """Return a value of the right shape for every saved key, because a distributed checkpoint loads in place."""
     state: dict[str, Any] = {}
     for key, saved in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items():
         if not isinstance(saved, TensorStorageMetadata):
             state[key] = None
-        elif saved.size == (parameter := parameters[key.rpartition("/")[0]]).shape:
+            continue
+        parameter = parameters[key.rpartition("/")[0]]
+        if saved.size == parameter.shape:  # State such as Adam's moments is sharded as its parameter is.
             state[key] = torch.zeros_like(parameter, dtype=saved.properties.dtype)
         else:
             state[key] = torch.zeros(saved.size, dtype=saved.properties.dtype)
-    _load(state, folder)
-    numbers = {
-        each: number for number, each in enumerate(p for group in optimizer.param_groups for p in group["params"])
-    }
-    groups = json.loads(state.pop("groups"))
-    by_parameter: dict[int, dict[str, Any]] = {}
-    for key, value in state.items():
-        name, _, field = key.rpartition("/")
-        by_parameter.setdefault(numbers[parameters[name]], {})[field] = value
-    optimizer.load_state_dict({"state": by_parameter, "param_groups": groups})
+    return state
 
 
 def belongs_to_adapter(name: str, model: PreTrainedModel) -> bool:
-    own = any(part in name for part in ("lora_", "modules_to_save", "trainable_tokens_delta"))
-    return own or name in getattr(model, "resized_weights", ())
+    is_peft_weight = any(marker in name for marker in ("lora_", "modules_to_save", "trainable_tokens_delta"))
+    return is_peft_weight or name in getattr(model, "resized_weights", ())
 
 
 def _weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
-    """Tied weights appear once. Under an adapter, the frozen base is left out."""
+    """Return the tensors that a checkpoint holds. Tied weights appear once, and an adapter's frozen base not at all."""
     reshard(model)
     has_adapter = hasattr(model, "peft_config")
     persistent = model.state_dict().keys()
@@ -96,7 +107,10 @@ def _load(state: dict[str, Any], folder: Path) -> None:
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    """A CheckpointException is no Exception, and buries its cause in every rank's traceback."""
+    """Silence torch's warnings, and turn its CheckpointException into an OSError that states the cause.
+
+    A CheckpointException escapes `except Exception`, and buries its cause in every rank's traceback.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -21,7 +21,9 @@ _CHAT_TEMPLATE = (
 
 
 def tiny_tokenizer(**options: Any) -> PreTrainedTokenizerFast:
-    vocabulary = {symbol: number for number, symbol in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), _EOS])}
+    """Return a tokenizer with one token for each of the 256 bytes, and the end-of-text token as id 256."""
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), _EOS]
+    vocabulary = {symbol: token_id for token_id, symbol in enumerate(symbols)}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -36,7 +38,7 @@ def tiny_config(**overrides: Any) -> GPT2Config:
 
 
 def tiny_model(config: PreTrainedConfig | None = None, build: Any = GPT2LMHeadModel) -> PreTrainedModel:
-    """The same weights in every run, as a downloaded model would have."""
+    """Return `build(config)` with the same random weights in every run. The caller's random state is kept."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return build(config or tiny_config())

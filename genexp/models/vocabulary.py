@@ -20,30 +20,30 @@ _ROWS_PER_CHUNK = 8192
 
 
 def add_tokens(
-    tokenizer: PreTrainedTokenizerBase, listed: Sequence[str], plain: PreTrainedTokenizerBase | None
+    tokenizer: PreTrainedTokenizerBase, listed: Sequence[str], original: PreTrainedTokenizerBase | None
 ) -> tuple[str, ...]:
-    """Returns all new tokens: the listed ones, and those that the tokenizer has more than `plain`."""
-    known = tokenizer.get_vocab() if listed or plain else {}
-    tokenizer.add_tokens([each for each in listed if each not in known])
-    more = known.keys() - plain.get_vocab().keys() if plain else ()
-    return tuple(dict.fromkeys([*listed, *sorted(more)]))
+    """Add the `listed` tokens to the tokenizer. Return them, and any others that the `original` tokenizer lacks."""
+    vocabulary = tokenizer.get_vocab() if listed or original else {}
+    tokenizer.add_tokens([token for token in listed if token not in vocabulary])
+    added_by_options = vocabulary.keys() - original.get_vocab().keys() if original else ()
+    return tuple(dict.fromkeys([*listed, *sorted(added_by_options)]))
 
 
 def rows_in_adapter(folder: Path) -> int | None:
-    """PEFT saves the embeddings with an adapter if its base was resized."""
-    if not (path := folder / "adapter_model.safetensors").exists():
+    """Return the number of embedding rows saved with an adapter, or None. PEFT saves them if the base was resized."""
+    path = folder / "adapter_model.safetensors"
+    if not path.exists():
         return None
     with safe_open(path, "pt") as saved:
-        return max(
-            (saved.get_slice(key).get_shape()[0] for key in filter(_EMBEDDING.fullmatch, saved.keys())), default=None
-        )
+        embedding_keys = filter(_EMBEDDING.fullmatch, saved.keys())
+        return max((saved.get_slice(key).get_shape()[0] for key in embedding_keys), default=None)
 
 
 def embedding_layers(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
-    """The input's and the output's by name. A tied output layer is left out."""
+    """Return the input and the output embedding layers by name. An output layer tied to the input is left out."""
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]
-    return {name: module for name, module in model.named_modules() if any(module is each for each in layers)}
+    return {name: module for name, module in model.named_modules() if any(module is layer for layer in layers)}
 
 
 @torch.no_grad()
@@ -56,9 +56,13 @@ def untrained_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> list[i
     head = model.get_output_embeddings()
     if head is None or not token_ids:
         return []
-    weight, ids = head.weight, torch.tensor(token_ids)
+    weight = head.weight
+    ids = torch.tensor(token_ids)
     rows = weight[ids].float()
-    nearest, total, lengths = rows.norm(dim=1), torch.zeros(weight.shape[1]), []
+    # `nearest` is each row's smallest distance so far: first to zero, then to the other rows, and last to the mean.
+    nearest = rows.norm(dim=1)
+    total = torch.zeros(weight.shape[1])
+    lengths = []
     for start in range(0, len(weight), _ROWS_PER_CHUNK):
         chunk = weight[start : start + _ROWS_PER_CHUNK].float()
         is_itself = ids[:, None] == torch.arange(start, start + len(chunk))
@@ -66,16 +70,22 @@ def untrained_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> list[i
         nearest = torch.minimum(nearest, distances.amin(dim=1))
         total += chunk.sum(dim=0)
         lengths.append(chunk.norm(dim=1))
-    nearest = torch.minimum(nearest, (rows - total / len(weight)).norm(dim=1))
-    return list(ids[nearest <= _UNTRAINED_DISTANCE * torch.cat(lengths).median()].tolist())
+    mean_row = total / len(weight)
+    nearest = torch.minimum(nearest, (rows - mean_row).norm(dim=1))
+    typical_length = torch.cat(lengths).median()
+    return list(ids[nearest <= _UNTRAINED_DISTANCE * typical_length].tolist())
 
 
 @torch.no_grad()
 def grow_embeddings(model: PreTrainedModel, rows: int) -> None:
-    """New rows start at the mean of the others: alike on every rank, and again when an adapter's base is reloaded."""
-    before = model.get_input_embeddings().weight.shape[0]
-    if rows > before:
+    """Grow the embeddings to at least `rows` rows.
+
+    New rows start at the mean of the old ones, so they are equal on every rank and whenever the base is loaded again.
+    """
+    old_rows = model.get_input_embeddings().weight.shape[0]
+    if rows > old_rows:
         with torch.random.fork_rng(devices=[]):
             model.resize_token_embeddings(rows, mean_resizing=False)
-        for weight in (layer.get_parameter("weight") for layer in embedding_layers(model).values()):
-            weight[before:] = weight[:before].mean(dim=0, dtype=torch.float32)
+        for layer in embedding_layers(model).values():
+            weight = layer.get_parameter("weight")
+            weight[old_rows:] = weight[:old_rows].mean(dim=0, dtype=torch.float32)

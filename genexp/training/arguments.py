@@ -1,4 +1,4 @@
-"""From the config's `trainer` section to TrainingArguments."""
+"""Turning the config's `trainer` section into TrainingArguments."""
 
 import logging
 from typing import Any
@@ -17,6 +17,7 @@ from genexp.training.precision import half_precision
 
 log = logging.getLogger(__name__)
 
+# These learning-rate schedules step on an evaluation's metric, and not on the count of steps.
 METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
 
 
@@ -30,15 +31,16 @@ class RunArguments(TrainingArguments):
 def training_arguments(
     config: RunConfig, run: RunFolder, device: torch.device, checkpoint: Checkpoint | None
 ) -> TrainingArguments:
-    given = {as_installed(name): value for name, value in config.trainer.items() if value is not None}
-    given = {name: value for name, value in given.items() if name in trainer_fields() and name != "hub_token"}
+    section = {as_installed(name): value for name, value in config.trainer.items() if value is not None}
+    user_values = {name: value for name, value in section.items() if name in trainer_fields() and name != "hub_token"}
+    # The entries before `user_values` are defaults. Those after it are genexp's to decide.
     values: dict[str, Any] = {
         "seed": config.seed,
         "eval_on_start": True,
-        "eval_strategy": "steps" if given.get("eval_steps") else "no",
-        "save_strategy": "steps" if given.get("save_steps") else "no",
+        "eval_strategy": "steps" if user_values.get("eval_steps") else "no",
+        "save_strategy": "steps" if user_values.get("save_steps") else "no",
         "run_name": run.manifest()["name"],
-        **given,
+        **user_values,
         "bf16": half_precision(config, device) == torch.bfloat16,
         "fp16": half_precision(config, device) == torch.float16,
         "output_dir": str(run.path),
@@ -64,7 +66,10 @@ def training_arguments(
 
 
 def watch(arguments: TrainingArguments, objective: Objective | None) -> None:
-    """Once the data has shown which way the metric goes."""
+    """Tell Trainer which metric selects the best step, and in which direction.
+
+    This is separate from `training_arguments`, because the direction is known only once the data has been read.
+    """
     if objective:
         arguments.metric_for_best_model = f"{objective.instance}/{objective.metric}"
         arguments.greater_is_better = objective.better == "higher"
@@ -78,12 +83,17 @@ def global_batch(arguments: TrainingArguments) -> int:
 
 
 def _keep_global_batch(arguments: TrainingArguments, checkpoint: Checkpoint) -> None:
-    """On another number of ranks, split the same batch differently, so that the run sees the same data."""
-    before, now, batch = checkpoint.info["world_size"], ranks.world_size(), checkpoint.info["global_batch"]
-    if before == now and batch == global_batch(arguments):
+    """Split the checkpoint's global batch over this run's ranks, so that a resumed run sees the same data."""
+    saved_ranks = checkpoint.info["world_size"]
+    saved_batch = checkpoint.info["global_batch"]
+    world_size = ranks.world_size()
+    if saved_ranks == world_size and saved_batch == global_batch(arguments):
         return
-    change = f"The checkpoint has a global batch of {batch} on {before} ranks, and this run has {now} ranks."
-    if batch % now:
+    change = (
+        f"The checkpoint has a global batch of {saved_batch} on {saved_ranks} ranks, "
+        f"and this run has {world_size} ranks."
+    )
+    if saved_batch % world_size:
         log.warning(
             "%s They can't split that batch, so it becomes %d: the data position, the steps per epoch and the "
             "random state change.",
@@ -91,12 +101,14 @@ def _keep_global_batch(arguments: TrainingArguments, checkpoint: Checkpoint) -> 
             global_batch(arguments),
         )
         return
-    share = batch // now
-    size = max(each for each in range(1, arguments.per_device_train_batch_size + 1) if share % each == 0)
-    arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps = size, share // size
+    rows_per_rank = saved_batch // world_size
+    # Take the largest batch that divides a rank's rows and needs no more memory than the configured batch.
+    batch_size = max(size for size in range(1, arguments.per_device_train_batch_size + 1) if rows_per_rank % size == 0)
+    arguments.per_device_train_batch_size = batch_size
+    arguments.gradient_accumulation_steps = rows_per_rank // batch_size
     log.warning(
         "%s Keeping that batch, as %d rows a rank x %d accumulation steps. Only dropout's random draws change.",
         change,
-        size,
-        share // size,
+        batch_size,
+        arguments.gradient_accumulation_steps,
     )

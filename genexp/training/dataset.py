@@ -1,10 +1,15 @@
-"""Training data: tokenised once into a memory-mapped file that every rank shares."""
+"""Training data, tokenised once into a cached Arrow file that every rank memory-maps.
+
+Two files lie beside it: `.keys` identifies the rows, for finding overlap with evaluation data, and `.json` holds the
+counts and warnings from tokenising.
+"""
 
 import dataclasses
 import hashlib
 import itertools
 import json
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,12 +36,19 @@ from genexp.training.sequences import streamed, training_sequences, with_usual_c
 log = logging.getLogger(__name__)
 
 _ROWS_PER_WRITE = 512
-_ARRAYS = ("ids", "labels", "type_ids")
+_INTEGER_ARRAYS = ("ids", "labels", "type_ids")
 _SCHEMA = pa.schema(
-    [(name, pa.list_(pa.int32())) for name in _ARRAYS]
-    + [(name, pa.string()) for name in ("image", "image_text", "origin")]
-    + [("more_images", pa.list_(pa.string())), ("scores", pa.list_(pa.float32()))]
-    + [("image_text_tokens", pa.int32()), ("chat", pa.bool_()), ("length", pa.int32())]
+    [(name, pa.list_(pa.int32())) for name in _INTEGER_ARRAYS]
+    + [
+        ("image", pa.string()),
+        ("image_text", pa.string()),
+        ("origin", pa.string()),
+        ("more_images", pa.list_(pa.string())),
+        ("scores", pa.list_(pa.float32())),  # Labels that are floats go here, because `labels` holds integers.
+        ("image_text_tokens", pa.int32()),
+        ("chat", pa.bool_()),
+        ("length", pa.int32()),
+    ]
 )
 
 
@@ -47,7 +59,7 @@ class TrainingData:
     counts: dict[str, int]
     key_files: list[Path]
     parts: list[tuple[int, float]]
-    """The rows and the weight of each set that is mixed. They lie one after another in `rows`."""
+    """The row count and the weight of each dataset in the mix. The datasets lie one after another in `rows`."""
 
     @property
     def has_conversations(self) -> bool:
@@ -70,29 +82,33 @@ class Collator:
 
 
 def prepare_dataset(spec: DataSpec, codec: Codec) -> TrainingData:
-    sets = []
+    """Tokenise each dataset in the mix, unless it is cached, and join them. Every rank must call this."""
+    prepared = []
     for part in spec.parts:
         with under_key(part.key):
-            sets.append(_prepare_one(part, codec))
-    if len(sets) == 1:
-        return sets[0]
-    counts = {name: sum(each.counts.get(name, 0) for each in sets) for one in sets for name in one.counts}
+            prepared.append(_prepare_part(part, codec))
+    if len(prepared) == 1:
+        return prepared[0]
+    counts: Counter[str] = Counter()
+    for data in prepared:
+        counts.update(data.counts)
     return TrainingData(
-        datasets.concatenate_datasets([each.rows for each in sets]),
-        "+".join(each.fingerprint for each in sets),
-        counts,
-        [path for each in sets for path in each.key_files],
-        [part for each in sets for part in each.parts],
+        rows=datasets.concatenate_datasets([data.rows for data in prepared]),
+        fingerprint="+".join(data.fingerprint for data in prepared),
+        counts=dict(counts),
+        key_files=[path for data in prepared for path in data.key_files],
+        parts=[size_and_weight for data in prepared for size_and_weight in data.parts],
     )
 
 
-def _prepare_one(part: MixPart, codec: Codec) -> TrainingData:
+def _prepare_part(part: MixPart, codec: Codec) -> TrainingData:
     spec = with_usual_columns(part.spec, codec)
     fingerprint = ranks.from_first(_fingerprint(spec) if ranks.rank() == 0 else "")
     path = cache_folder("training") / f"{_cache_key(spec, codec, fingerprint)}.arrow"
     # The first rank to get here does the work. The others wait on a lock, which unlike a collective can't time out.
     with FileLock(path.with_suffix(".lock")):
-        if not all(path.with_suffix(each).exists() for each in (".arrow", ".json", ".keys")) or _lost_its_images(path):
+        is_cached = all(path.with_suffix(suffix).exists() for suffix in (".arrow", ".json", ".keys"))
+        if not is_cached or _lost_its_images(path):
             _write(spec, codec, path, part.key)
     notes = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
     for warning in notes["warnings"]:
@@ -101,47 +117,53 @@ def _prepare_one(part: MixPart, codec: Codec) -> TrainingData:
     if spec.shuffle and not spec.limit:
         rows = rows.shuffle(spec.seed, keep_in_memory=True)
     return TrainingData(
-        rows,
-        fingerprint,
-        {"train_rows": len(rows), **notes["counts"]},
-        [path.with_suffix(".keys")],
-        [(len(rows), part.weight)],
+        rows=rows,
+        fingerprint=fingerprint,
+        counts={"train_rows": len(rows), **notes["counts"]},
+        key_files=[path.with_suffix(".keys")],
+        parts=[(len(rows), part.weight)],
     )
 
 
 def _fingerprint(spec: DataSpec) -> str:
+    """Return a hash of the data's content, which includes its few-shot examples and its images."""
     digest = hashlib.sha256(content_hash(spec).encode())
     if shots := few_shot_source(spec):
         digest.update(content_hash(shots).encode())
     if spec.image:
         for example in streamed(spec):
-            digest.update(("".join(file_hash(each) for each in example.images if each.is_file()) or "-").encode())
+            image_hashes = "".join(file_hash(image) for image in example.images if image.is_file())
+            digest.update((image_hashes or "-").encode())
     return digest.hexdigest()[:16]
 
 
 def _cache_key(spec: DataSpec, codec: Codec, fingerprint: str) -> str:
-    tokenizer, template = codec.tokenizer, codec.chat.template
+    """Return a hash of everything that affects the tokenised rows."""
+    tokenizer = codec.tokenizer
+    template = codec.chat.template
+    date_if_used = template.reads("strftime_now") and template.date
     backend = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
+    # Using a tokenizer changes its truncation and padding state, so that is left out.
     vocabulary = {**backend, "truncation": None, "padding": None} if backend else tokenizer.get_vocab()
     parts = [
         (__version__, fingerprint, str(Path.cwd()), dataclasses.asdict(spec)),
         (type(codec).__name__, codec.context_length, codec.config.to_dict()),
         (vocabulary, tokenizer.special_tokens_map, tokenizer.truncation_side),
-        (tokenizer.chat_template, codec.processor.chat_template, template.reads("strftime_now") and template.date),
+        (tokenizer.chat_template, codec.processor.chat_template, date_if_used),
         (getattr(tokenizer, "src_lang", None), getattr(tokenizer, "tgt_lang", None), _SCHEMA.names),
     ]
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
 def _lost_its_images(path: Path) -> bool:
-    """Embedded images lie in another part of the cache, which may have been cleared by itself."""
+    """Return whether the first row's image is gone. Images have their own cache, which may have been cleared."""
     with pa.memory_map(str(path)) as source:
         image = pa.ipc.open_stream(source).read_next_batch()["image"][0].as_py()
     return image is not None and not Path(image).exists()
 
 
-class _Warnings(logging.Handler):
-    """Keeps what the readers warn of, so that a run that finds the cache is told too."""
+class _WarningCollector(logging.Handler):
+    """Collects the warnings logged while tokenising, so that a run that reuses the cache can repeat them."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -153,9 +175,11 @@ class _Warnings(logging.Handler):
 
 def _write(spec: DataSpec, codec: Codec, path: Path, key: str) -> None:
     log.info("Tokenising %s into %s", spec.source, path)
-    partial, warnings = path.with_suffix(".partial"), _Warnings()
-    path.with_suffix(".json").unlink(missing_ok=True)  # it is written last, and so says that all is whole
-    audit, written = Audit(codec, spec), 0
+    partial = path.with_suffix(".partial")
+    path.with_suffix(".json").unlink(missing_ok=True)  # This file is written last, and marks the cache as complete.
+    audit = Audit(codec, spec)
+    rows_written = 0
+    warnings = _WarningCollector()
     logging.getLogger("genexp").addHandler(warnings)
     try:
         warn_of_unused_keys(spec, codec, key)
@@ -166,9 +190,9 @@ def _write(spec: DataSpec, codec: Codec, path: Path, key: str) -> None:
         ):
             sequences = training_sequences(spec, codec, audit, keys)
             while batch := list(itertools.islice(sequences, _ROWS_PER_WRITE)):
-                writer.write_batch(pa.RecordBatch.from_pylist([_to_row(each) for each in batch], _SCHEMA))
-                written += len(batch)
-        if not written:
+                writer.write_batch(pa.RecordBatch.from_pylist([_to_row(sequence) for sequence in batch], _SCHEMA))
+                rows_written += len(batch)
+        if not rows_written:
             raise GenexpError(" ".join(["no row is left to train on.", *audit.findings.warnings(spec.source)]))
         partial.replace(path)
     except OSError as error:
@@ -176,26 +200,32 @@ def _write(spec: DataSpec, codec: Codec, path: Path, key: str) -> None:
     finally:
         logging.getLogger("genexp").removeHandler(warnings)
         partial.unlink(missing_ok=True)
-    found = audit.findings
-    counts = {"train_too_long": found.rows[CUT] + found.rows[SKIPPED]}
-    counts |= {"train_unknown_tokens": found.unknown_tokens} if found.unknown_tokens else {}
-    files.write_json(path.with_suffix(".json"), {"counts": counts, "warnings": warnings.messages + found.warnings(key)})
+    findings = audit.findings
+    counts = {"train_too_long": findings.rows[CUT] + findings.rows[SKIPPED]}
+    if findings.unknown_tokens:
+        counts["train_unknown_tokens"] = findings.unknown_tokens
+    notes = {"counts": counts, "warnings": warnings.messages + findings.warnings(key)}
+    files.write_json(path.with_suffix(".json"), notes)
 
 
 def _to_row(sequence: Encoded) -> dict[str, Any]:
     row = {name: getattr(sequence, name, None) for name in _SCHEMA.names}
     if sequence.labels is not None and sequence.labels.dtype.kind == "f" and len(sequence.labels):
         row |= {"scores": sequence.labels.tolist(), "labels": None}
-    images = {"image": sequence.image and str(sequence.image), "more_images": list(map(str, sequence.more_images))}
-    return row | _arrays(row) | images | {"length": len(sequence.ids)}
+    row["image"] = str(sequence.image) if sequence.image else None
+    row["more_images"] = [str(image) for image in sequence.more_images]
+    row["length"] = len(sequence.ids)
+    return row | _arrays(row)
 
 
 def _from_row(row: dict[str, Any]) -> Encoded:
     values = {name: value for name, value in row.items() if name not in ("length", "scores")} | _arrays(row)
-    values |= {"image": row["image"] and Path(row["image"]), "more_images": tuple(map(Path, row["more_images"]))}
-    values |= {"labels": np.asarray(row["scores"])} if row["scores"] else {}
+    values["image"] = Path(row["image"]) if row["image"] else None
+    values["more_images"] = tuple(Path(image) for image in row["more_images"])
+    if row["scores"]:
+        values["labels"] = np.asarray(row["scores"])
     return Encoded(**values)
 
 
 def _arrays(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: np.asarray(row[name], dtype=np.int32) for name in _ARRAYS if row[name] is not None}
+    return {name: np.asarray(row[name], dtype=np.int32) for name in _INTEGER_ARRAYS if row[name] is not None}

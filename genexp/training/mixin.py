@@ -1,9 +1,9 @@
-"""genexp's evaluators in any Trainer, with no Hydra."""
+"""A mixin that runs genexp's evaluators in any Hugging Face Trainer, for scripts that don't use Hydra."""
 
 import functools
 import os
 from collections.abc import Collection, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,7 +61,8 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
             LocalBackend(self.model, codec, weights, self.args.seed, reproducible=reproducible) if codec else None
         )
         self._schedule = Schedule(self._tasks)
-        self._unreported: dict[str, float] = {}
+        self._pending_metrics: dict[str, float] = {}
+        """Evaluators' metrics that wait to be added to those of Trainer's own evaluation loop."""
         self.add_callback(self._schedule)
         self._take_direction_from_evaluator()
         self._session = Session(self._tasks, self._backend)
@@ -81,7 +82,7 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         resuming = bool(args[0] if args else kwargs.get("resume_from_checkpoint"))
-        with self._script_run.held(resuming) if self._script_run else nullcontext():
+        with self._run_folder_opened(resuming):
             output = super().train(*args, **kwargs)
             if results := self._run_evaluators(self._schedule.at_the_end()):  # on the weights that training left
                 self.log(logged_metrics(results, prefix="eval_"))
@@ -89,14 +90,15 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         """During training, run the evaluators that are due; otherwise all. An `eval_dataset` is evaluated as usual."""
-        usual = functools.partial(super().evaluate, eval_dataset, *args, **kwargs)
+        trainers_evaluation = functools.partial(super().evaluate, eval_dataset, *args, **kwargs)
         if eval_dataset is not None:
-            return usual()
+            return trainers_evaluation()
         names = self._schedule.take_due() if self.is_in_train else None
-        metrics = logged_metrics(self._run_evaluators(names), prefix=f"{kwargs.get('metric_key_prefix', 'eval')}_")
-        if self.eval_dataset is not None and (self._schedule.regular or not self.is_in_train):
-            self._unreported = metrics
-            return usual()
+        prefix = kwargs.get("metric_key_prefix", "eval")
+        metrics = logged_metrics(self._run_evaluators(names), prefix=f"{prefix}_")
+        if self.eval_dataset is not None and (self._schedule.trainer_asked or not self.is_in_train):
+            self._pending_metrics = metrics
+            return trainers_evaluation()
         self.control.should_evaluate = False
         if metrics:
             self.log(metrics)
@@ -106,14 +108,15 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Callbacks such as early stopping get Trainer's metrics and the evaluators' in one event."""
         output = super().evaluation_loop(*args, **kwargs)
-        output.metrics.update(self._unreported)
-        self._unreported = {}
+        output.metrics.update(self._pending_metrics)
+        self._pending_metrics = {}
         return output
 
     def _determine_best_metric(self, metrics: Mapping[str, float], trial: Any) -> bool:
         watched = f"eval_{(self.args.metric_for_best_model or '').removeprefix('eval_')}"
-        if watched not in metrics and ("/" in watched or not self._schedule.regular):
-            return False  # only evaluators on another schedule ran
+        is_evaluator_metric = "/" in watched
+        if watched not in metrics and (is_evaluator_metric or not self._schedule.trainer_asked):
+            return False  # The watched metric wasn't due at this step, and Trainer would raise for its absence.
         return bool(super()._determine_best_metric(metrics, trial))
 
     def _run_evaluators(self, names: Collection[str] | None) -> dict[str, Result]:
@@ -123,19 +126,22 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
             fsdp2_prepare_model(self.accelerator, self.model)
         if self._backend:
             self._backend.model = self.model  # Trainer may have replaced it
-        with self._script_run.held() if self._script_run else nullcontext(), self.accelerator.autocast():
+        with self._run_folder_opened(), self.accelerator.autocast():
             return self._session.evaluate(self.state.global_step, names).results
 
+    def _run_folder_opened(self, resuming: bool = False) -> AbstractContextManager[None]:
+        return self._script_run.opened(resuming) if self._script_run else nullcontext()
+
     def _take_direction_from_evaluator(self) -> None:
+        """Set `greater_is_better` if `metric_for_best_model` names an evaluator's metric."""
         watched = (self.args.metric_for_best_model or "").removeprefix("eval_")
         if "/" not in watched or not self._tasks:
             return
-        directions = {
-            f"{task.name}/{name}": metric.better
-            for task in self._tasks
-            for name, metric in task.declared.items()
-            if metric.better and task.evaluator.every != "end"
-        }
+        directions = {}
+        for task in self._tasks:
+            for name, metric in task.declared.items():
+                if metric.better and task.evaluator.every != "end":
+                    directions[f"{task.name}/{name}"] = metric.better
         if watched not in directions:
             raise SettingError("metric_for_best_model", unknown("metric", watched, directions))
         self.args.greater_is_better = directions[watched] == "higher"

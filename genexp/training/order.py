@@ -1,5 +1,6 @@
-"""The order of training rows."""
+"""The order in which training rows are visited, which is the same on any number of ranks."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,40 +19,54 @@ class EpochOrder(Sampler[int], TrainerCallback):
     def __init__(
         self, parts: Sequence[tuple[int, float]], global_batch: int, seed: int | None, drop_last: bool
     ) -> None:
-        """`parts` are the size and weight of each set. With no seed, a set's rows keep their order."""
-        self._sizes, self._seed = [size for size, _ in parts], seed
-        self._shares = np.array([weight for _, weight in parts]) / sum(weight for _, weight in parts)
+        """`parts` holds the row count and the weight of each dataset in the mix. With no seed, nothing is shuffled."""
+        self._sizes = [size for size, _ in parts]
+        weights = [weight for _, weight in parts]
+        self._shares = np.array(weights) / sum(weights)
+        self._seed = seed
         rows = sum(self._sizes)
-        self._length = (rows // global_batch if drop_last else -(-rows // global_batch)) * global_batch
-        self._steps = self._length // global_batch
+        self._steps_per_epoch = rows // global_batch if drop_last else math.ceil(rows / global_batch)
+        self._length = self._steps_per_epoch * global_batch
         self.epoch = -1
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.epoch = max(self.epoch + 1, state.global_step // self._steps)
+        # A resumed run doesn't start at epoch 0, so its epoch comes from the step.
+        self.epoch = max(self.epoch + 1, state.global_step // self._steps_per_epoch)
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[int]:
+        epoch = max(0, self.epoch)
         if len(self._sizes) > 1:
-            return map(int, self._mixed(max(0, self.epoch) * self._length))
-        return map(int, np.resize(self._one_pass(self._sizes[0], max(0, self.epoch)), self._length))
+            return map(int, self._mixed(start=epoch * self._length))
+        return map(int, np.resize(self._one_pass(self._sizes[0], epoch), self._length))
 
-    def _one_pass(self, size: int, *which: int) -> np.ndarray:
-        return np.arange(size) if self._seed is None else np.random.default_rng([self._seed, *which]).permutation(size)
+    def _one_pass(self, size: int, *seed_suffix: int) -> np.ndarray:
+        """Return the order of one pass over `size` rows. `seed_suffix` gives each pass a shuffle of its own."""
+        if self._seed is None:
+            return np.arange(size)
+        return np.random.default_rng([self._seed, *seed_suffix]).permutation(size)
 
     def _mixed(self, start: int) -> np.ndarray:
-        """A stretch of one endless stream, in which each set comes at even intervals.
+        """Return one epoch's rows, from position `start` of an endless stream that interleaves the datasets.
 
-        So any batch has about the right shares, and a set repeats no row before it has given all of them.
+        A dataset's n-th draw belongs at position (n + 0.5) / share, and the stream is all draws sorted by that. So any
+        batch has about the right shares, and a dataset repeats no row before it has given all of its rows.
         """
-        margin, times, rows = len(self._sizes), [], []
-        firsts = np.maximum(0, np.floor((start - margin) * self._shares)).astype(int)
-        for number, (size, share, first) in enumerate(zip(self._sizes, self._shares, firsts, strict=True)):
-            draws = np.arange(first, int((start + self._length + margin) * share) + 1)
-            passes = range(first // size, draws[-1] // size + 1)
-            order = np.concatenate([self._one_pass(size, number, each) for each in passes])
-            rows.append(sum(self._sizes[:number]) + order[draws - passes[0] * size])
-            times.append((draws + 0.5) / share)
-        stream = np.concatenate(rows)[np.argsort(np.concatenate(times), kind="stable")]
-        return stream[start - firsts.sum() :][: self._length]
+        # Sorting moves a draw from its ideal position by less than this, so this much extra is drawn at both ends.
+        margin = len(self._sizes)
+        first_draws = np.maximum(0, np.floor((start - margin) * self._shares)).astype(int)
+        rows = []
+        positions = []
+        for part, (size, share, first_draw) in enumerate(zip(self._sizes, self._shares, first_draws, strict=True)):
+            last_draw = int((start + self._length + margin) * share)
+            draws = np.arange(first_draw, last_draw + 1)
+            passes = range(first_draw // size, last_draw // size + 1)
+            order = np.concatenate([self._one_pass(size, part, pass_number) for pass_number in passes])
+            first_row_of_part = sum(self._sizes[:part])
+            rows.append(first_row_of_part + order[draws - passes[0] * size])
+            positions.append((draws + 0.5) / share)
+        stream = np.concatenate(rows)[np.argsort(np.concatenate(positions), kind="stable")]
+        offset = start - first_draws.sum()  # The draws before `first_draws` were never made.
+        return stream[offset : offset + self._length]

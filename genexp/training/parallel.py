@@ -13,29 +13,48 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _BATCH = 256
-_BATCHES_WORTH_A_POOL = 4
-_MOST_PROCESSES = 16
+_BATCHES_BEFORE_POOL = 4
+_MAX_PROCESSES = 16
+_PENDING_BATCHES_PER_PROCESS = 2
+
+# In a worker process, this is the function to run on each batch.
 _work: Any = None
 
 
 def in_batches(work: Callable[[list[T]], R], items: Iterable[T]) -> Iterator[R]:
-    """The processes are forks, so `work` may be a closure. The first batches run here, which does for little data."""
-    remaining = iter(items)
-    batches = iter(lambda: list(itertools.islice(remaining, _BATCH)), [])
-    processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1)
-    yield from map(work, itertools.islice(batches, _BATCHES_WORTH_A_POOL if processes > 1 else None))
-    if (first := next(batches, None)) is None:
+    """Yield `work(batch)` for consecutive batches of the items.
+
+    The first few batches run in this process, so that small data starts no pool. The workers are forked, so `work`
+    may be a closure.
+    """
+    batches = _batches(items)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    processes = min(_MAX_PROCESSES, cores)
+    if processes == 1:
+        yield from map(work, batches)
         return
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (work,)) as pool:
-        pending = deque([pool.submit(_run, first)])
+    yield from map(work, itertools.islice(batches, _BATCHES_BEFORE_POOL))
+    next_batch = next(batches, None)
+    if next_batch is None:
+        return
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(processes, fork, initializer=_start_worker, initargs=(work,)) as pool:
+        pending = deque([pool.submit(_run, next_batch)])
         for batch in batches:
             pending.append(pool.submit(_run, batch))
-            if len(pending) > 2 * processes:
+            if len(pending) > _PENDING_BATCHES_PER_PROCESS * processes:
                 yield pending.popleft().result()
-        yield from (each.result() for each in pending)
+        for future in pending:
+            yield future.result()
 
 
-def _start(work: Any) -> None:
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, _BATCH)):
+        yield batch
+
+
+def _start_worker(work: Any) -> None:
     global _work
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -43,7 +62,7 @@ def _start(work: Any) -> None:
 
 
 def _end_with_the_parent() -> None:
-    """An orphan would hold the run's lock for ever."""
+    """Exit when the parent dies. An orphaned worker would hold the run's lock, which it inherited, for ever."""
     if parent := multiprocessing.parent_process():
         parent.join()
     os._exit(1)

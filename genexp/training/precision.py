@@ -1,4 +1,4 @@
-"""What a run computes in."""
+"""Choosing a run's mixed-precision type, and warning of precision settings that are slow or lose updates."""
 
 import logging
 
@@ -10,13 +10,14 @@ log = logging.getLogger(__name__)
 
 
 def half_precision(config: RunConfig, device: torch.device) -> torch.dtype | None:
-    """None where the model computes in its weights' own type."""
+    """Return the type for mixed precision, or None where the model computes in its weights' own type."""
     if config.precision == "bf16" or config.trainer.get("bf16") or (config.precision == "auto" and _has_bf16(device)):
         return torch.bfloat16
     return torch.float16 if config.precision == "fp16" or config.trainer.get("fp16") else None
 
 
 def advise(config: RunConfig, device: torch.device) -> None:
+    """Warn of the costs of running without mixed precision."""
     if half_precision(config, device):
         return
     if config.precision is None and config.model.dtype == "float32" and _has_bf16(device):

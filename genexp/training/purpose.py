@@ -33,28 +33,37 @@ def for_training(
 
 
 def _decoding(codec: Codec, data: TrainingData, tasks: Sequence[Task], objective: Objective | None) -> Decoding:
-    """The evaluator that `select` names decides. Without one, an option counts if all that generate agree on it."""
-    requested: dict[str, Generate] = {}
+    """Return how the exported model should generate.
+
+    If `select` names an evaluator that generates, its options are used. Otherwise an option is used only if all the
+    evaluators that generate agree on it.
+    """
+    options_by_task: dict[str, Generate] = {}
     for task in tasks:
         options = getattr(task.evaluator, "generate", None)
         if isinstance(options, Generate):
-            requested[task.name] = options
-    generating = [task for task in tasks if task.name in requested]
-    deciding = [task for task in generating if objective and task.name == objective.instance] or generating
+            options_by_task[task.name] = options
+    generating = [task for task in tasks if task.name in options_by_task]
+    selected = [task for task in generating if objective and task.name == objective.instance]
+    deciding = selected or generating
 
     is_chat = data.has_conversations or any(task.examples[0].messages is not None for task in generating)
-    stops = [set(requested[task.name].stop_strings) for task in deciding]
+    stops = [set(options_by_task[task.name].stop_strings) for task in deciding]
     shared_stops = tuple(set.intersection(*stops)) if stops else ()
-    arguments = [_generate_arguments(requested[task.name], task, codec) for task in deciding]
-    agreed = {}
-    for name, value in arguments[0].items() if arguments else ():
-        if all(other.get(name) == value for other in arguments):
-            agreed[name] = value
+    arguments_per_task = [_generate_arguments(options_by_task[task.name], task, codec) for task in deciding]
     return {
         "end_ids": sorted(StopConditions(codec, Generate(stop=shared_stops), None, is_chat).ids),
-        "max_new_tokens": max((options.max_new_tokens for options in requested.values()), default=None),
-        "options": agreed,
+        "max_new_tokens": max((options.max_new_tokens for options in options_by_task.values()), default=None),
+        "options": _shared_items(arguments_per_task),
     }
+
+
+def _shared_items(mappings: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return the items that have the same value in all the mappings."""
+    if not mappings:
+        return {}
+    first, *rest = mappings
+    return {name: value for name, value in first.items() if all(mapping.get(name) == value for mapping in rest)}
 
 
 def _generate_arguments(options: Generate, task: Task, codec: Codec) -> dict[str, Any]:

@@ -34,26 +34,31 @@ class RunContext:
 
 
 class NothingLeft(Exception):
-    """A resumed run is at its end already. Trainer would notice only after one more step."""
+    """Raised to leave `train` when no step is left to take. Trainer itself would stop only after one more step."""
 
 
 class RunCallback(TrainerCallback):
-    """The last of Trainer's callbacks. It does the evaluating and saving that the others ask for."""
+    """Evaluates and saves in Trainer's place. It must be the last callback, to see what the others have asked for."""
 
     def __init__(self, trainer: Trainer, context: RunContext, resumed: Checkpoint | None) -> None:
-        self._trainer, self._context, self._resumed = trainer, context, resumed
+        self._trainer = trainer
+        self._context = context
+        self._resumed = resumed
         self._schedule = Schedule(context.session.tasks)
         self._selection = context.session.selection
-        self._eval_on_start, trainer.args.eval_on_start = trainer.args.eval_on_start, False
-        self._scheduled_save = self._awaits_log = False
+        self._eval_on_start = trainer.args.eval_on_start
+        trainer.args.eval_on_start = False  # This callback runs the first evaluation, so Trainer must not.
+        self._scheduled_save = False
+        self._awaits_log = False
+        """Whether this step's evaluating and saving wait for `on_log`, so that the step's loss is recorded first."""
         self._saved_step = resumed.step if resumed else None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # or a resumed run would keep the checkpoint's intervals
         if self._resumed:
             self._restore(self._resumed, state)
-        over = state.global_step >= state.max_steps or self._selection.is_out_of_patience
-        self._schedule.add_due(everything=over or (self._eval_on_start and not self._resumed))
+        is_finished = state.global_step >= state.max_steps or self._selection.is_out_of_patience
+        self._schedule.add_due(everything=is_finished or (self._eval_on_start and not self._resumed))
         self._context.recorder.expect_evaluations(self._schedule.remaining(args, state))
         self._context.recorder.step(state.global_step, state.max_steps)
         if self._schedule.due:
@@ -64,7 +69,7 @@ class RunCallback(TrainerCallback):
             raise NothingLeft
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        _add_epochs_end(args, state, control)
+        _add_end_of_epoch_actions(args, state, control)
         self._context.recorder.step(state.global_step, state.max_steps)
         # The user's callbacks run on every rank, and may ask for something on only one.
         asked = ranks.any_of(
@@ -73,8 +78,9 @@ class RunCallback(TrainerCallback):
         control.should_training_stop, control.should_evaluate, control.should_save, control.should_log = asked
         self._schedule.on_step_end(args, state, control)
         self._schedule.add_due(everything=control.should_training_stop)
-        self._scheduled_save, self._awaits_log = control.should_save, control.should_log
-        control.should_evaluate = control.should_save = False
+        self._scheduled_save = control.should_save
+        self._awaits_log = control.should_log
+        control.should_evaluate = control.should_save = False  # `_after_step` does both, so Trainer must not.
         if not self._awaits_log:
             self._after_step()
 
@@ -87,39 +93,45 @@ class RunCallback(TrainerCallback):
             self._after_step()
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # What is due at an epoch's end was done at its last step. See `_add_end_of_epoch_actions`.
         control.should_log = control.should_evaluate = control.should_save = False
 
     def load_best(self, step: int) -> None:
-        """If its checkpoint was damaged meanwhile, the last weights are saved before the run fails."""
-        path, problem = checkpoints.checkpoint_path(self._context.folder.path, step), None
+        """Load the best step's weights. If its checkpoint is damaged, save the current weights and raise."""
+        path = checkpoints.checkpoint_path(self._context.folder.path, step)
+        problem = None
         try:
             if ranks.rank() == 0:
                 open_checkpoint(path)
         except files.DamagedError as error:
             problem = str(error)
-        if problem := ranks.from_first(problem):
+        problem = ranks.from_first(problem)
+        if problem:
             self._save()
             raise self.fault(f"the best step can't be exported: {problem}.")
         saved_weights.load_weights(self._trainer.model, path)
 
     def run_final_evaluators(self, selected_step: int) -> None:
-        """Run those with `every: end`. The model must hold the weights of `selected_step`."""
-        step, names = self._trainer.state.global_step, self._schedule.at_the_end()
+        """Run the evaluators with `every: end`. The model must hold the weights of `selected_step`."""
+        step = self._trainer.state.global_step
+        names = self._schedule.at_the_end()
         results, _ = self._context.session.evaluate(step, names, selected_step=selected_step)
         if results:
             self._trainer.log(logged_metrics(results, prefix="eval_"))
 
     def fault(self, problem: str) -> GenexpError:
+        """Return an error that states the problem, and which checkpoint the user can resume from."""
         kept = "" if self._saved_step is None else f" The checkpoint of step {self._saved_step} is intact."
         return GenexpError(problem + kept)
 
     def _restore(self, checkpoint: Checkpoint, state: TrainerState) -> None:
         saving.restore_callbacks(self._trainer)
-        before = TrainerState.load_from_json(str(checkpoint.path / "trainer_state.json")).max_steps
-        if before != state.max_steps:
-            log.warning("The learning-rate schedule now spans %d steps, not %d.", state.max_steps, before)
+        saved_max_steps = TrainerState.load_from_json(str(checkpoint.path / "trainer_state.json")).max_steps
+        if saved_max_steps != state.max_steps:
+            log.warning("The learning-rate schedule now spans %d steps, not %d.", state.max_steps, saved_max_steps)
         self._selection.restore(checkpoint.info["selection"])
-        self._schedule.due, self._schedule.done = list(checkpoint.info["due"]), set(checkpoint.info["done"])
+        self._schedule.due = list(checkpoint.info["due"])
+        self._schedule.done = set(checkpoint.info["done"])
         self._scheduled_save = checkpoint.info["scheduled"]
 
     def _after_step(self) -> None:
@@ -132,12 +144,14 @@ class RunCallback(TrainerCallback):
             self._save()
 
     def _evaluate_and_save(self) -> None:
-        trainer, selection, step = self._trainer, self._selection, self._trainer.state.global_step
+        trainer = self._trainer
+        selection = self._selection
+        step = trainer.state.global_step
         due = self._schedule.take_due()
         results, is_best = self._context.session.evaluate(step, due, also_if_stopping=self._schedule.not_done())
         self._schedule.done.update(results)
         value = selection.value_in(logged_metrics(results))
-        if step and value is not None and trainer.args.lr_scheduler_type in METRIC_SCHEDULES:
+        if step > 0 and value is not None and trainer.args.lr_scheduler_type in METRIC_SCHEDULES:
             trainer.lr_scheduler.step(value)
         if selection.is_out_of_patience:
             trainer.control.should_training_stop = True
@@ -153,15 +167,20 @@ class RunCallback(TrainerCallback):
             raise Interrupted
 
     def _stop_requested(self) -> bool:
-        return not ranks.minimum(not self._context.stop_requested())
+        """Return whether any rank was asked to stop. Every rank must call this."""
+        all_continue = ranks.minimum(not self._context.stop_requested())
+        return not all_continue
 
     def _save(self) -> None:
-        trainer, context, step = self._trainer, self._context, self._trainer.state.global_step
+        trainer = self._trainer
+        context = self._context
+        step = trainer.state.global_step
         with heartbeat.timed(False):
-            if self._saved_step != step:  # one from before this step's evaluation will do: resuming repeats that
+            # A step is saved once. If that was before the step's evaluation, a resumed run repeats the evaluation.
+            if self._saved_step != step:
                 path = checkpoints.checkpoint_path(context.folder.path, step)
                 try:
-                    saving.write_checkpoint(trainer, context.blueprint, context.folder, path, self._info())
+                    saving.write_checkpoint(trainer, context.blueprint, context.folder, path, self._checkpoint_info())
                 except GenexpError as error:
                     raise self.fault(str(error)) from error
             self._saved_step = step
@@ -170,7 +189,7 @@ class RunCallback(TrainerCallback):
             ranks.barrier()
         trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
 
-    def _info(self) -> dict[str, Any]:
+    def _checkpoint_info(self) -> dict[str, Any]:
         return {
             "step": self._trainer.state.global_step,
             "scheduled": self._scheduled_save,
@@ -183,11 +202,14 @@ class RunCallback(TrainerCallback):
         }
 
 
-def _add_epochs_end(args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
-    """Do at an epoch's last step what Trainer does after it, so that a checkpoint never falls between the two."""
-    last = state.global_step >= state.max_steps
-    if float(state.epoch).is_integer() or last:
+def _add_end_of_epoch_actions(args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
+    """At an epoch's last step, ask for the logging, evaluating and saving that Trainer does when the epoch ends.
+
+    Otherwise a run that resumes from that step's checkpoint would skip them.
+    """
+    is_last_step = state.global_step >= state.max_steps
+    if float(state.epoch).is_integer() or is_last_step:
         control.should_log |= args.logging_strategy == "epoch"
         control.should_evaluate |= args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
         control.should_save |= args.save_strategy == "epoch"
-    control.should_log |= last and args.logging_strategy != "no"
+    control.should_log |= is_last_step and args.logging_strategy != "no"

@@ -1,11 +1,11 @@
-"""Writing a run's checkpoints, and loading what Trainer doesn't."""
+"""Writing a run's checkpoints, and restoring the optimizer, the scheduler and the callbacks from one."""
 
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer_callback import ExportableState
 
 from genexp.core import files, heartbeat, ranks
@@ -17,32 +17,41 @@ from genexp.runs.folder import RunFolder, write_events
 
 
 def write_checkpoint(trainer: Trainer, blueprint: Blueprint, run: RunFolder, path: Path, info: dict[str, Any]) -> None:
-    """Every rank calls this. The folder gets its name only when it is complete."""
-    partial, model = files.partial_folder(path), trainer.model
+    """Write a checkpoint, which appears at `path` only when it is complete. Every rank must call this."""
+    partial = files.partial_folder(path)
     try:
-        saved_weights.save_weights(model, partial)
-        saved_weights.save_optimizer(model, trainer.optimizer, partial)
+        saved_weights.save_weights(trainer.model, partial)
+        saved_weights.save_optimizer(trainer.model, trainer.optimizer, partial)
         trainer._save_rng_state(str(partial))
         ranks.barrier()
         if ranks.rank() == 0:
-            torch.save(trainer.lr_scheduler.state_dict(), partial / "scheduler.pt")
-            trainer._save_scaler(str(partial))
-            states = {key: each.state() for key, each in _stateful(trainer).items()}
-            trainer.state.stateful_callbacks = trainer.state.stateful_callbacks | states
-            trainer.state.save_to_json(str(partial / "trainer_state.json"))
-            blueprint.config.save_pretrained(partial)
-            blueprint.processor.save_pretrained(partial)
-            if base_of(model).can_generate():
-                base_of(model).generation_config.to_json_file(partial / "generation_config.json")
-            if base_of(model) is not model:
-                model.active_peft_config.save_pretrained(str(partial))
+            _save_trainer_state(trainer, partial)
+            _save_configs(trainer.model, blueprint, partial)
             write_events(partial / "metrics.jsonl", run.events())
             write_info(partial, info | blueprint.record())
             files.publish_folder(path)
     except OSError as error:
         problem = files.write_error(path, error)
-        shutil.rmtree(partial, ignore_errors=True)  # frees the room to say what went wrong
+        shutil.rmtree(partial, ignore_errors=True)  # On a full disk, this makes room to record the failure.
         raise problem from error
+
+
+def _save_trainer_state(trainer: Trainer, folder: Path) -> None:
+    torch.save(trainer.lr_scheduler.state_dict(), folder / "scheduler.pt")
+    trainer._save_scaler(str(folder))
+    callback_states = {key: callback.state() for key, callback in _stateful_callbacks(trainer).items()}
+    trainer.state.stateful_callbacks = trainer.state.stateful_callbacks | callback_states
+    trainer.state.save_to_json(str(folder / "trainer_state.json"))
+
+
+def _save_configs(model: PreTrainedModel, blueprint: Blueprint, folder: Path) -> None:
+    blueprint.config.save_pretrained(folder)
+    blueprint.processor.save_pretrained(folder)
+    base = base_of(model)
+    if base.can_generate():
+        base.generation_config.to_json_file(folder / "generation_config.json")
+    if base is not model:
+        model.active_peft_config.save_pretrained(str(folder))
 
 
 def load_optimizer_and_scheduler(trainer: Trainer, path: Path) -> None:
@@ -52,11 +61,13 @@ def load_optimizer_and_scheduler(trainer: Trainer, path: Path) -> None:
 
 
 def restore_callbacks(trainer: Trainer) -> None:
-    for key, callback in _stateful(trainer).items():
-        for name, value in trainer.state.stateful_callbacks.get(key, {}).get("attributes", {}).items():
+    for key, callback in _stateful_callbacks(trainer).items():
+        saved = trainer.state.stateful_callbacks.get(key, {})
+        for name, value in saved.get("attributes", {}).items():
             setattr(callback, name, value)
 
 
-def _stateful(trainer: Trainer) -> dict[str, ExportableState]:
-    found = (each for each in trainer.callback_handler.callbacks if isinstance(each, ExportableState))
-    return {f"{type(each).__name__} {number}": each for number, each in enumerate(found)}
+def _stateful_callbacks(trainer: Trainer) -> dict[str, ExportableState]:
+    """Return the callbacks that have state to save. Their keys are numbered, because two may be of one class."""
+    callbacks = (callback for callback in trainer.callback_handler.callbacks if isinstance(callback, ExportableState))
+    return {f"{type(callback).__name__} {number}": callback for number, callback in enumerate(callbacks)}

@@ -1,4 +1,4 @@
-"""Which evaluators are due at a step."""
+"""Deciding which evaluators are due at a training step."""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +10,22 @@ from genexp.evaluation.task import Task
 
 
 class Schedule(TrainerCallback):
-    """Trainer's own schedule covers evaluators with no `every`. All run at the last step, and none twice at one."""
+    """An evaluator runs at the interval that its `every` gives, or without one whenever Trainer would evaluate.
+
+    All run at the last step, and none runs twice at one step. Those with `every: end` run only after training.
+    """
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.tasks = tasks
         self.due: list[str] = []
+        """The names of the evaluators that have yet to run at this step."""
         self.done: set[str] = set()
-        self.regular = True
+        """The names of the evaluators that have run at this step."""
+        self.trainer_asked = True
         """Whether Trainer's own schedule asked for this evaluation."""
 
     def take_due(self) -> list[str]:
+        """Return the names of the evaluators that are due, and mark them as done."""
         names, self.due = self.due, []
         self.done.update(names)
         return names
@@ -32,31 +38,40 @@ class Schedule(TrainerCallback):
         return [task.name for task in self.tasks if task.evaluator.every == "end"]
 
     def remaining(self, args: TrainingArguments, state: TrainerState) -> dict[str, int]:
-        """About how often each evaluator runs after this step."""
-        by_strategy = {"steps": state.eval_steps, "epoch": state.max_steps / max(1, state.num_train_epochs)}
-        regular = by_strategy.get(getattr(args.eval_strategy, "value", args.eval_strategy)) or state.max_steps
-        intervals = {task.name: task.evaluator.every or regular for task in self.tasks}
-        left = state.max_steps - state.global_step
-        return {name: 1 if isinstance(each, str) else math.ceil(left / each) for name, each in intervals.items()}
+        """Return about how many times each evaluator will run after this step."""
+        interval_by_strategy = {"steps": state.eval_steps, "epoch": state.max_steps / max(1, state.num_train_epochs)}
+        strategy = getattr(args.eval_strategy, "value", args.eval_strategy)
+        trainer_interval = interval_by_strategy.get(strategy) or state.max_steps
+        steps_left = state.max_steps - state.global_step
+        counts = {}
+        for task in self.tasks:
+            interval = task.evaluator.every or trainer_interval
+            counts[task.name] = 1 if interval == "end" else math.ceil(steps_left / interval)
+        return counts
 
-    def add_due(self, *, step: int | None = None, regular: bool = False, everything: bool = False) -> None:
+    def add_due(self, *, step: int | None = None, trainer_asked: bool = False, everything: bool = False) -> None:
         for task in self.tasks:
             every = task.evaluator.every
             if every == "end" or task.name in (*self.done, *self.due):
                 continue
-            if everything or (regular if every is None else step is not None and step % every == 0):
+            follows_trainer = every is None and trainer_asked
+            interval_has_passed = every is not None and step is not None and step % every == 0
+            if everything or follows_trainer or interval_has_passed:
                 self.due.append(task.name)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.done, self.regular = set(), True
+        self.done = set()
+        self.trainer_asked = True
         self.add_due(everything=args.eval_on_start and state.global_step == 0)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.done, self.due, self.regular = set(), [], control.should_evaluate
+        self.done = set()
+        self.due = []
+        self.trainer_asked = control.should_evaluate
         step = state.global_step
-        self.add_due(step=step, regular=self.regular, everything=step >= state.max_steps)
+        self.add_due(step=step, trainer_asked=self.trainer_asked, everything=step >= state.max_steps)
         control.should_evaluate |= bool(self.due)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.regular = control.should_evaluate
-        self.add_due(regular=self.regular)
+        self.trainer_asked = control.should_evaluate
+        self.add_due(trainer_asked=self.trainer_asked)

@@ -1,4 +1,4 @@
-"""A run folder for the user's own Trainer script. Checkpoints and wandb stay Trainer's."""
+"""Recording a user's own Trainer script in a genexp run folder. Trainer still handles checkpoints and wandb."""
 
 import json
 import numbers
@@ -33,7 +33,7 @@ class _ScriptRecorder(RunRecorder):
 
     def record(self, step: int, results: Mapping[str, Result], selected_step: int | None = None) -> None:
         if self.loaded_best_step:
-            # Only the evaluators with `every: end` are news. The others have scored these weights at their own step.
+            # Only results from `every: end` are new. The other evaluators scored these weights during training.
             results = {name: result for name, result in results.items() if self._config.evaluators[name].every == "end"}
         if results:
             super().record(step, results, self.loaded_best_step)
@@ -41,22 +41,30 @@ class _ScriptRecorder(RunRecorder):
 
 class ScriptRun(TrainerCallback):
     def __init__(self, path: Path, trainer: Trainer, tasks: Sequence[Task], configs: Mapping[str, Any]) -> None:
-        self._folder, self._trainer, self._tasks, self._configs = RunFolder(path), trainer, tasks, configs
+        self._folder = RunFolder(path)
+        self._trainer = trainer
+        self._tasks = tasks
+        self._configs = configs
         evaluators = {task.name: task.evaluator for task in tasks}
         self._config = RunConfig(mode="eval", eval=evaluators, wandb=WandbSettings(mode="disabled"))
         self.recorder = _ScriptRecorder(self._config, self._folder, trainer.args.device)
-        self._is_open = self._is_held = False
+        self._was_opened_before = False
+        self._is_locked = False
 
     @contextmanager
-    def held(self, resuming: bool = False) -> Iterator[None]:
-        """Around training or an evaluation. The results and the report are up to date after it."""
-        if self._is_held:
+    def opened(self, resuming: bool = False) -> Iterator[None]:
+        """Lock the run folder during training or an evaluation, and then update its results and report.
+
+        A nested use, as for an evaluation during training, does nothing.
+        """
+        if self._is_locked:
             yield
             return
         with ExitStack() as stack:
             attempt(lambda: self._open(stack, resuming) if ranks.rank() == 0 else None).value_if_no_rank_failed()
-            self._is_open = self._is_held = True
-            stack.callback(setattr, self, "_is_held", False)
+            self._was_opened_before = True
+            self._is_locked = True
+            stack.callback(setattr, self, "_is_locked", False)
             try:
                 yield
             except BaseException as error:
@@ -65,10 +73,11 @@ class ScriptRun(TrainerCallback):
             self._close("finished", None)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.recorder.loaded_best_step = (args.load_best_model_at_end and state.best_global_step) or None
+        has_loaded_best = args.load_best_model_at_end and state.best_global_step
+        self.recorder.loaded_best_step = state.best_global_step if has_loaded_best else None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """A resumed script does again what followed its checkpoint."""
+        """Drop what was recorded after the checkpoint that the script resumes from, because those steps run again."""
         self.recorder.loaded_best_step = None
         events = self._folder.events() if ranks.rank() == 0 else []
         kept_events = [event for event in events if event.step <= state.global_step]
@@ -79,15 +88,16 @@ class ScriptRun(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
     ) -> None:
         if "loss" in logs:
-            self.recorder.training_log(
-                state.global_step, {key: each for key, each in logs.items() if isinstance(each, numbers.Real)}
-            )
+            numeric_logs: dict[str, Any] = {
+                key: value for key, value in logs.items() if isinstance(value, numbers.Real)
+            }
+            self.recorder.training_log(state.global_step, numeric_logs)
 
     def _open(self, stack: ExitStack, resuming: bool) -> None:
         run = self._folder
         ownership.check_no_clash(run)
         stack.enter_context(run.lock())
-        if not self._is_open:
+        if not self._was_opened_before:
             fingerprints = fingerprints_of(self._tasks)
             if not ownership.holds_work(run):
                 start_manifest(run, self._config)
@@ -98,7 +108,8 @@ class ScriptRun(TrainerCallback):
                 )
             run.update_manifest(fingerprints=fingerprints, world_size=ranks.world_size())
             self.recorder.declare(self._tasks, None)
-        watched, arguments = self._trainer.args.metric_for_best_model or "", self._trainer.args
+        arguments = self._trainer.args
+        watched = arguments.metric_for_best_model or ""
         select: SelectedMetric = {
             "metric": f"eval/{watched.removeprefix('eval_')}",
             "better": "higher" if arguments.greater_is_better else "lower",
@@ -106,7 +117,10 @@ class ScriptRun(TrainerCallback):
         run.update_manifest(status="running", error=None, select=select if "/" in watched else None)
 
     def _saved_values(self) -> dict[str, Any]:
-        """An evaluator that isn't plain data is left out. `compare` then uses its saved resamples."""
+        """Return the config to save in the run folder.
+
+        An evaluator whose config isn't JSON is left out. `compare` then uses that evaluator's saved resamples.
+        """
         evaluators = {}
         for name, config in self._configs.items():
             with suppress(TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""From training examples to the sequences that carry loss."""
+"""Turning training examples into token sequences with labels, and finding a classifier's classes in them."""
 
 import itertools
 import tempfile
@@ -31,21 +31,28 @@ _LONGEST_DEFAULT_BLOCK = 1024
 
 
 def streamed(spec: DataSpec) -> Iterator[Example]:
-    """Shuffling all the rows would hold them in memory, so that is left to the prepared file."""
+    """Stream the examples, shuffled only if a `limit` samples from them.
+
+    Shuffling all the rows would hold them in memory, so that is done later, on the tokenised file.
+    """
     return iter_examples(replace(spec, shuffle=spec.shuffle and bool(spec.limit)))
 
 
 def training_sequences(
     spec: DataSpec, codec: Codec, audit: Audit | None = None, keys: IO[bytes] | None = None
 ) -> Iterator[Encoded]:
-    """`keys` gets what is needed to find an evaluation's rows among these."""
+    """Return the tokenised sequences to train on.
+
+    The rows' overlap keys, which show whether an evaluation's rows are in the training data, are written to `keys`.
+    """
     spec = with_usual_columns(spec, codec)
     audit = audit or Audit(codec, spec)
     if isinstance(codec, ClassifierCodec):
         if not (spec.label and (spec.text or spec.prompt)):
             raise GenexpError("a classifier trains on `text` and `label`")
     elif not (spec.target or spec.messages):
-        if spec.text and not spec.prompt and isinstance(codec, CausalCodec) and not spec.image:
+        is_plain_text = spec.text and not spec.prompt and not spec.image
+        if is_plain_text and isinstance(codec, CausalCodec):
             return _blocks(_encoded(spec, codec, audit, keys), _block_size(spec, codec), spec.packing)
         plain_text = ", or `text`" if isinstance(codec, CausalCodec) else ""
         raise GenexpError(f"a {codec.kind} model trains on `prompt` and `target`, or `messages`{plain_text}")
@@ -54,7 +61,7 @@ def training_sequences(
 
 @contextmanager
 def training_key_file(spec: DataSpec, codec: Codec) -> Iterator[Path]:
-    """What `training_sequences` writes to `keys`, with nothing tokenised."""
+    """Yield a temporary file with the training rows' overlap keys, without tokenising anything."""
     with tempfile.NamedTemporaryFile() as keys:
         for part in spec.parts:
             keys.writelines(map(training_keys, streamed(with_usual_columns(part.spec, codec))))
@@ -63,30 +70,36 @@ def training_key_file(spec: DataSpec, codec: Codec) -> Iterator[Path]:
 
 
 def labels_in(config: RunConfig) -> DataLabels | None:
-    """The classes in labelled training data: numbers by value, and names in alphabetical order."""
-    classifies = any(each.model_kinds == ("classifier",) for each in config.evaluators.values())
+    """Return the classes in the training data, or None if it isn't data for a classifier.
+
+    Classes keep the order that the dataset declares. Otherwise numbers are sorted by value, and names alphabetically.
+    """
+    evaluates_classifier = any(evaluator.model_kinds == ("classifier",) for evaluator in config.evaluators.values())
     specs = [part.spec for part in config.data.parts]
-    specs = list(map(_with_label_columns, specs)) if classifies or config.model.kind == "classifier" else specs
+    if evaluates_classifier or config.model.kind == "classifier":
+        specs = [_with_label_columns(spec) for spec in specs]
     if any(not spec.label or spec.target or spec.messages for spec in specs):
         return None
     names: set[str] = set()
-    several = False
+    is_multi_label = False
     for example in itertools.chain.from_iterable(map(streamed, specs)):
-        several |= isinstance(example.label, list)
+        is_multi_label |= isinstance(example.label, list)
         if declared := class_names(example.label):
-            return DataLabels(list(declared), several, numbered=True)
+            return DataLabels(list(declared), is_multi_label, numbered=True)
         names.update(label_names(example.label))
     values = [as_number(name) for name in names]
-    if not several and None not in values and any(each and not each.is_integer() for each in values):
-        return DataLabels(sorted(names), several, scores=True)
+    has_fractions = any(value is not None and not value.is_integer() for value in values)
+    if has_fractions and None not in values and not is_multi_label:
+        return DataLabels(sorted(names), is_multi_label, scores=True)
     if not minus_one_is_a_class(names):
         names.discard(UNLABELLED)
     if names and all(name.isdecimal() and name == str(int(name)) for name in names):
-        return DataLabels(sorted(names, key=int), several)
-    return DataLabels(sorted(names), several)
+        return DataLabels(sorted(names, key=int), is_multi_label)
+    return DataLabels(sorted(names), is_multi_label)
 
 
 def with_usual_columns(spec: DataSpec, codec: Codec) -> DataSpec:
+    """Return the spec with the conventional column names for this kind of model, where the user named none."""
     if codec.kind == "classifier" and not spec.messages:
         return _with_label_columns(spec)
     if not (spec.messages or spec.prompt or spec.target or spec.text):
@@ -95,7 +108,9 @@ def with_usual_columns(spec: DataSpec, codec: Codec) -> DataSpec:
         return with_default_columns(spec, {"image": IMAGE_COLUMNS[:2]})
     if codec.kind == "vision" and not spec.text:
         return with_default_columns(spec, CAPTION_COLUMNS)
-    return spec if spec.messages or spec.prompt or spec.target else with_default_columns(spec, {"text": ("text",)})
+    if spec.messages or spec.prompt or spec.target:
+        return spec
+    return with_default_columns(spec, {"text": ("text",)})
 
 
 def _with_label_columns(spec: DataSpec) -> DataSpec:
@@ -104,24 +119,31 @@ def _with_label_columns(spec: DataSpec) -> DataSpec:
 
 def _encoded(spec: DataSpec, codec: Codec, audit: Audit, keys: IO[bytes] | None) -> Iterator[Encoded]:
     def encode(examples: list[Example]) -> tuple[list[Encoded], Findings, bytes]:
-        own = audit.afresh()
-        encoded = [_sequences_of(example, codec, own) for example in examples]
-        asked = b"".join(map(training_keys, itertools.compress(examples, encoded))) if keys else b""
-        return list(itertools.chain.from_iterable(encoded)), own.findings, asked
+        """Return a batch's sequences, findings and overlap keys. This may run in a worker process."""
+        batch_audit = audit.afresh()
+        sequences: list[Encoded] = []
+        batch_keys = []
+        for example in examples:
+            example_sequences = _sequences_of(example, codec, batch_audit)
+            sequences += example_sequences
+            if keys and example_sequences:
+                batch_keys.append(training_keys(example))
+        return sequences, batch_audit.findings, b"".join(batch_keys)
 
     examples = streamed(spec)
-    if spec.rows is not None:  # or each batch would take all the rows along to its process
-        light = replace(spec, rows=None)
-        examples = (replace(each, spec=light) for each in examples)
-    for sequences, findings, asked in in_batches(encode, examples):
+    if spec.rows is not None:
+        # An example refers to its spec, so inline rows would all be pickled with every batch that goes to a worker.
+        spec_without_rows = replace(spec, rows=None)
+        examples = (replace(example, spec=spec_without_rows) for example in examples)
+    for sequences, findings, batch_keys in in_batches(encode, examples):
         if keys:
-            keys.write(asked)
+            keys.write(batch_keys)
         audit.findings.update(findings)
         yield from sequences
 
 
 def _sequences_of(example: Example, codec: Codec, audit: Audit) -> list[Encoded]:
-    """One per reference, as captioning data expects. A plain text's is whole, and not yet in blocks."""
+    """Return an example's sequences, for every one of its references. Plain text is not yet cut into blocks."""
     spec = example.spec
     if isinstance(codec, ClassifierCodec):
         if codec.is_unlabelled(example):
@@ -135,9 +157,13 @@ def _sequences_of(example: Example, codec: Codec, audit: Audit) -> list[Encoded]
     else:
         for image in example.images:
             check_image(image, example.origin)
-        sequences = [each for target in example.references for each in codec.pairs(example, target, training=True)]
+        sequences = []
+        for target in example.references:
+            sequences.extend(codec.pairs(example, target, training=True))
     audit.note(example, sequences)
-    return [each for each in sequences if not (each.cut and spec.too_long == "skip")]
+    if spec.too_long == "skip":
+        return [sequence for sequence in sequences if not sequence.cut]
+    return sequences
 
 
 def _block_size(spec: DataSpec, codec: Codec) -> int:
@@ -146,19 +172,26 @@ def _block_size(spec: DataSpec, codec: Codec) -> int:
 
 
 def _blocks(documents: Iterable[Encoded], size: int, packing: bool) -> Iterator[Encoded]:
-    """A long text goes on in the next block, so nothing is cut off."""
-    pending, origin = np.empty(0, np.int32), ""
+    """Cut documents into blocks of at most `size` tokens. A long document continues in the next block.
 
-    def block(ids: np.ndarray) -> Iterator[Encoded]:
-        if len(ids) > 1:  # a lone token has nothing to be predicted from
-            yield Encoded(ids=ids, labels=np.concatenate([[IGNORED_LABEL], ids[1:]]), origin=origin)
-
+    With `packing`, the next document fills up a partial block. A block's origin is that of its first token.
+    """
+    pending = np.empty(0, np.int32)
+    origin = ""
     for document in documents:
-        origin = origin if len(pending) else document.origin
+        if len(pending) == 0:
+            origin = document.origin
         pending = np.concatenate([pending, document.ids])
-        end = len(pending) - len(pending) % size if packing else len(pending)
+        held_back = len(pending) % size if packing else 0
+        end = len(pending) - held_back
         for start in range(0, end, size):
-            yield from block(pending[start : start + size])
+            yield from _labelled_block(pending[start : start + size], origin)
             origin = document.origin
         pending = pending[end:]
-    yield from block(pending)
+    yield from _labelled_block(pending, origin)
+
+
+def _labelled_block(ids: np.ndarray, origin: str) -> Iterator[Encoded]:
+    """Yield the block with its labels, or nothing for a lone token, which has no context to be predicted from."""
+    if len(ids) > 1:
+        yield Encoded(ids=ids, labels=np.concatenate([[IGNORED_LABEL], ids[1:]]), origin=origin)

@@ -1,4 +1,7 @@
-"""The user's own Trainer class, callbacks, optimizer and loss. They are loaded, and so checked, before any weights."""
+"""Loading the user's own Trainer class, callbacks, optimizer and loss from the config's `trainer` section.
+
+This happens before the model's weights are loaded, so that a mistake is reported quickly.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -19,7 +22,7 @@ _SET_ELSEWHERE = {"lr": "trainer.learning_rate", "weight_decay": "trainer.weight
 class UserParts:
     trainer: type[transformers.Trainer] | None
     arguments: dict[str, Any]
-    """For the Trainer's constructor."""
+    """Extra keyword arguments for the Trainer's constructor."""
     callbacks: list[transformers.TrainerCallback]
     loss: Callable[..., Any] | None
 
@@ -28,40 +31,60 @@ class UserParts:
         return self.overrides("get_train_dataloader", "_get_train_sampler")
 
     def overrides(self, *methods: str) -> bool:
-        own = self.trainer or transformers.Trainer
-        return any(getattr(own, name) is not getattr(transformers.Trainer, name) for name in methods)
+        """Return whether the user's Trainer class overrides any of these methods."""
+        trainer_class = self.trainer or transformers.Trainer
+        return any(getattr(trainer_class, name) is not getattr(transformers.Trainer, name) for name in methods)
 
 
 def load_user_parts(section: Mapping[str, Any], learning_rate: float) -> UserParts:
     trainer, arguments = _trainer(section)
     if section.get("optimizer"):
-        optimizer = load_with_arguments(section["optimizer"], "trainer.optimizer", "optimizer", ("params", "lr"))
-        for name in _SET_ELSEWHERE.keys() & optimizer.keywords.keys():
-            raise SettingError(f"trainer.optimizer.{name}", f"set {_SET_ELSEWHERE[name]} instead")
-        if section.get("optim"):
-            raise SettingError("trainer.optimizer", "give either this or trainer.optim")
-        arguments["optimizer_cls_and_kwargs"] = optimizer.func, {"lr": learning_rate, **optimizer.keywords}
-    callbacks = []
-    for position, given in enumerate(convert(section.get("callbacks") or [], list, "trainer.callbacks")):
-        callbacks.append(load_with_arguments(given, key := f"trainer.callbacks[{position}]", "callback")())
-        if not isinstance(callbacks[-1], transformers.TrainerCallback):
-            raise SettingError(key, f"must give a TrainerCallback, not {type(callbacks[-1]).__name__}")
-    parts = UserParts(trainer, arguments, callbacks, _loss(section["loss"]) if section.get("loss") else None)
-    if parts.loss and (section.get("label_smoothing_factor") or parts.overrides("compute_loss")):
+        arguments["optimizer_cls_and_kwargs"] = _optimizer(section, learning_rate)
+    callbacks = _callbacks(section)
+    loss = _loss(section["loss"]) if section.get("loss") else None
+    parts = UserParts(trainer, arguments, callbacks, loss)
+    if loss and (section.get("label_smoothing_factor") or parts.overrides("compute_loss")):
         raise SettingError("trainer.loss", "would replace label smoothing, or your Trainer's own compute_loss")
     return parts
 
 
+def _optimizer(section: Mapping[str, Any], learning_rate: float) -> tuple[Any, dict[str, Any]]:
+    """Return the optimizer's class and its keyword arguments."""
+    optimizer = load_with_arguments(section["optimizer"], "trainer.optimizer", "optimizer", ("params", "lr"))
+    for name, proper_key in _SET_ELSEWHERE.items():
+        if name in optimizer.keywords:
+            raise SettingError(f"trainer.optimizer.{name}", f"set {proper_key} instead")
+    if section.get("optim"):
+        raise SettingError("trainer.optimizer", "give either this or trainer.optim")
+    return optimizer.func, {"lr": learning_rate, **optimizer.keywords}
+
+
+def _callbacks(section: Mapping[str, Any]) -> list[transformers.TrainerCallback]:
+    callbacks = []
+    for position, config in enumerate(convert(section.get("callbacks") or [], list, "trainer.callbacks")):
+        key = f"trainer.callbacks[{position}]"
+        make_callback = load_with_arguments(config, key, "callback")
+        callback = make_callback()
+        if not isinstance(callback, transformers.TrainerCallback):
+            raise SettingError(key, f"must give a TrainerCallback, not {type(callback).__name__}")
+        callbacks.append(callback)
+    return callbacks
+
+
 def _trainer(section: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the user's Trainer class, or None, and the keys of the section that go to its constructor."""
     if not section.get("_target_"):
         return None, {}
     cls = load_named(section["_target_"], "trainer._target_", "Trainer class", _is_trainer)
     arguments = {
         name: value for name, value in section.items() if as_installed(name) not in (*trainer_fields(), *USER_CODE_KEYS)
     }
-    accepted = {name for each in cls.__mro__[:-1] for name in inspect.signature(each.__init__).parameters}
-    for name in arguments.keys() - accepted:
-        raise SettingError(f"trainer.{name}", unknown("key", name, [*accepted, *trainer_fields()]))
+    accepted: set[str] = set()
+    for ancestor in cls.__mro__[:-1]:  # The last one is `object`.
+        accepted.update(inspect.signature(ancestor.__init__).parameters)
+    for name in arguments:
+        if name not in accepted:
+            raise SettingError(f"trainer.{name}", unknown("key", name, [*accepted, *trainer_fields()]))
     return cls, arguments
 
 
@@ -69,6 +92,7 @@ def _is_trainer(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, transformers.Trainer)
 
 
-def _loss(given: Any) -> Callable[..., Any]:
-    loss = load_with_arguments(given, "trainer.loss", "loss", ("outputs", "labels", "num_items_in_batch"))
+def _loss(config: Any) -> Callable[..., Any]:
+    """Return the loss function. A class, such as an `nn.Module`, is instantiated first."""
+    loss = load_with_arguments(config, "trainer.loss", "loss", ("outputs", "labels", "num_items_in_batch"))
     return loss() if isinstance(loss.func, type) else loss

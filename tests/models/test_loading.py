@@ -22,8 +22,8 @@ STEADY = {"trainer": {"per_device_train_batch_size": 2, "lr_scheduler_type": "co
 
 
 def saved(folder, architecture="llama", **overrides):
-    for each in (causal_model(architecture, **overrides), tiny_tokenizer()):
-        each.save_pretrained(folder)
+    for part in (causal_model(architecture, **overrides), tiny_tokenizer()):
+        part.save_pretrained(folder)
     return str(folder)
 
 
@@ -68,8 +68,8 @@ def test_an_adapter_whose_base_was_resized(tmp_path):
     model.resize_token_embeddings(258)
     model.lm_head.weight.data[257] = 0.5
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
-    for each in (adapted, tokenizer):
-        each.save_pretrained(tmp_path / "adapter")
+    for part in (adapted, tokenizer):
+        part.save_pretrained(tmp_path / "adapter")
     whole = trained_and_resumed(tmp_path, {"name": str(tmp_path / "adapter")})
     assert curve(whole, "p/loss")[0] == pytest.approx(exported_loss(tmp_path / "adapter"), rel=1e-5)
 
@@ -86,7 +86,7 @@ def test_lora_on_a_mixture_of_experts(tmp_path, architecture):
     blueprint = open_model(ModelSettings(name=saved(tmp_path, architecture), lora=True))
     model, ids = load_model(blueprint, torch.device("cpu"), FsdpSettings(), training=True), torch.arange(12)[None]
     model(ids, labels=ids).loss.backward()
-    assert any(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
+    assert any(weight.grad.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
 
 def test_a_quantised_checkpoint_gets_one_line(tmp_path):

@@ -42,8 +42,8 @@ def on_one_and_two(folder, job, *layers, before=None):
 
 
 def test_an_encoder_decoder(tmp_path):
-    for each in (seq2seq_model(), tiny_tokenizer()):
-        each.save_pretrained(tmp_path / "t5")
+    for part in (seq2seq_model(), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "t5")
     one, two = on_one_and_two(tmp_path, TINY_JOB, EVALUATORS, {"model": {"name": str(tmp_path / "t5")}})
     model, tokenizer = tf.AutoModelForSeq2SeqLM.from_pretrained(two / "model"), tiny_tokenizer()
     rows = two.samples("dates", 4)
@@ -127,8 +127,8 @@ def save_bert(folder):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = tf.BertConfig(vocab_size=57, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)
     tokenizer = wordpiece_tokenizer()
-    for each in (lively(tf.BertModel(config)), tokenizer):
-        each.save_pretrained(folder)
+    for part in (lively(tf.BertModel(config)), tokenizer):
+        part.save_pretrained(folder)
     return tokenizer
 
 
@@ -149,7 +149,7 @@ def test_a_classifier(tmp_path, labels):
     if isinstance(labels[0], list):
         truth, chosen = MultiLabelBinarizer(classes=names).fit_transform([row["label"] for row in rows]), logits > 0
     else:
-        truth, chosen = [str(row["label"]) for row in rows], [names[each] for each in logits.argmax(1)]
+        truth, chosen = [str(row["label"]) for row in rows], [names[index] for index in logits.argmax(1)]
         assert sampled(two, "c", 4) == chosen
     assert curve(two, "c/f1_macro")[4] == pytest.approx(f1_score(truth, chosen, average="macro", zero_division=0))
 
@@ -181,7 +181,7 @@ def test_scores_get_a_regression_head(tmp_path):
 )
 def test_minus_one_is_no_class_unless_it_is_one_of_a_pair(tmp_path, labels, classes, count):
     save_bert(tmp_path / "bert")
-    data = {"rows": [{"text": "a", "label": each} for each in labels]}
+    data = {"rows": [{"text": "a", "label": label} for label in labels]}
     job = TINY_JOB | {"model": {"name": str(tmp_path / "bert")}, "data": data}
     done = run(tmp_path / "run", {"eval": {"c": {"type": "classification", "data": data}}}, base=job)
     assert list(tf.AutoConfig.from_pretrained(done / "model").id2label.values()) == classes
@@ -192,9 +192,9 @@ def multilingual(kind):
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
     pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcdef"]
     if kind == "nllb":
-        tokenizer = tf.NllbTokenizer(vocab={each: at for at, each in enumerate(pieces)}, merges=[])
+        tokenizer = tf.NllbTokenizer(vocab={piece: token_id for token_id, piece in enumerate(pieces)}, merges=[])
         return lively(tf.M2M100ForConditionalGeneration(tf.M2M100Config(vocab_size=len(tokenizer), **sizes))), tokenizer
-    tokenizer = tf.MBartTokenizer(vocab=[(each, -1.0) for each in pieces])
+    tokenizer = tf.MBartTokenizer(vocab=[(piece, -1.0) for piece in pieces])
     return lively(tf.MBartForConditionalGeneration(tf.MBartConfig(vocab_size=len(tokenizer), **sizes))), tokenizer
 
 
@@ -278,13 +278,13 @@ def test_images_inside_a_conversation(tmp_path, layout):
         "tags": {"messages": conversation(user("<image>\nOne?"), user("<image>\nTwo?")), "image": paths},
     }[layout]
     sequences = list(training_sequences(DataSpec(rows=[row]), codec))
-    inputs = [codec.training_inputs([each]) for each in sequences]
-    trained = [codec.tokenizer.decode(each["labels"][each["labels"] >= 0]) for each in inputs]
+    inputs = [codec.training_inputs([sequence]) for sequence in sequences]
+    trained = [codec.tokenizer.decode(batch["labels"][batch["labels"] >= 0]) for batch in inputs]
     assert trained == [" Red.<end_of_utterance>", " Blue.<end_of_utterance>"]
 
     plain = conversation(asking(paths[0], "One?"), asking(paths[1], "Two?"))
     plain = [
-        each if each["role"] == "user" else assistant([{"type": "text", "text": each["content"]}]) for each in plain
+        turn if turn["role"] == "user" else assistant([{"type": "text", "text": turn["content"]}]) for turn in plain
     ]
     expected = codec.processor.apply_chat_template(plain, tokenize=True, return_dict=True, return_tensors="pt")
     assert torch.equal(inputs[1]["input_ids"], expected["input_ids"][:, :-1])
@@ -302,7 +302,7 @@ def test_rows_with_and_without_an_image_mix_and_no_image_vanishes(tmp_path):
 
     def images(*rows):
         rows = [{"messages": [user(question), assistant("Red.")], **more} for question, more in rows]
-        return [each.image and str(each.image) for each in training_sequences(DataSpec(rows=rows), codec)]
+        return [sequence.image and str(sequence.image) for sequence in training_sequences(DataSpec(rows=rows), codec)]
 
     assert images(("<image>\nWhat?", {"image": first}), ("Blood?", {})) == [first, None]
     with pytest.raises(GenexpError, match="has an <image> tag and no image"):

@@ -24,15 +24,17 @@ CALLS = [
 
 def overfitted(folder, family, rows, evaluator, steps, *layers, **options):
     tokenizer = family_tokenizer(family)
-    texts = [tokenizer.decode(each.ids) for each in training_sequences(DataSpec(rows=rows), codec_of(tokenizer))]
+    texts = [
+        tokenizer.decode(sequence.ids) for sequence in training_sequences(DataSpec(rows=rows), codec_of(tokenizer))
+    ]
     tokenizer = tokenizer.train_new_from_iterator(texts, 700)  # with whole words, the templates' prose is short
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=None, **sizes)
     )
-    for each in (model, tokenizer):
-        each.save_pretrained(folder / "model")
+    for part in (model, tokenizer):
+        part.save_pretrained(folder / "model")
     data = {"rows": rows, "messages": "messages"}
     job = TINY_JOB | {
         "model": {"name": str(folder / "model")},

@@ -29,7 +29,7 @@ def test_every_stretch_has_its_shares_and_no_row_repeats_early(parts, batch):
     start = 0
     for size, weight in parts:
         own = [start <= row < start + size for row in stream]
-        share = weight / sum(each for _, each in parts)
+        share = weight / sum(part_weight for _, part_weight in parts)
         assert all(abs(sum(own[:end]) - share * end) < len(parts) for end in range(len(stream)))
         drawn = [row for row in stream if start <= row < start + size]
         assert all(max(Counter(drawn[at : at + size]).values()) == 1 for at in range(0, len(drawn), size))

@@ -30,7 +30,7 @@ def plain(tmp_path_factory):
 def test_twice_the_loss_at_half_the_rate_takes_the_same_steps(tmp_path, plain, own):
     trainer = {"optimizer": "torch.optim.SGD", "max_grad_norm": 0, "learning_rate": 0.05, "max_steps": 3}
     done = run(tmp_path, SHARDED, {"trainer": trainer | own}, ranks=2)
-    assert losses(done) == pytest.approx([2 * each for each in losses(plain)], rel=1e-5)
+    assert losses(done) == pytest.approx([2 * loss for loss in losses(plain)], rel=1e-5)
     assert_same_weights(done, plain, atol=1e-6)
 
 
