@@ -9,7 +9,7 @@ list_cells: ${oc.select:data.list_cells,null}
 unanswerable: ${oc.select:data.unanswerable,false}
 source_language: ${oc.select:data.source_language,null}
 target_language: ${oc.select:data.target_language,null}
-# These, only while it reads the same path.
+# The keys below follow the training data only while the evaluator reads the same path.
 revision: ${genexp_like_training:revision}
 data_files: ${genexp_like_training:data_files}
 streaming: ${genexp_like_training:streaming}

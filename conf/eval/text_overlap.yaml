@@ -1,20 +1,8 @@
 # Reads the test split of the training data. Point eval.text_overlap.data elsewhere to change that.
 defaults:
-  - /like_training@text_overlap.data
+  - /like_training_prompts@text_overlap.data
   - _self_
 
 text_overlap:
   type: text_overlap
-  data:
-    prompt: ${oc.select:data.prompt,null}
-    target: ${oc.select:data.target,null}
-    messages: ${oc.select:data.messages,null}
-    tools: ${oc.select:data.tools,null}
-    template_args: ${oc.select:data.template_args,null}
-    image: ${oc.select:data.image,null}
-    image_root: ${oc.select:data.image_root,null}
-    chat: ${oc.select:data.chat,false}
-    system: ${oc.select:data.system,null}
-    prefix: ${oc.select:data.prefix,''}
-    instruction: ${oc.select:data.instruction,null}
   generate: {max_new_tokens: 128}

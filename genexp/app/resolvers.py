@@ -1,4 +1,4 @@
-"""The interpolations that genexp's own config files use."""
+"""OmegaConf resolvers for genexp's own config files: a sweep's direction, and what presets take from `data`."""
 
 from typing import Any
 
@@ -13,11 +13,14 @@ _DIRECTIONS = {"higher": "maximize", "lower": "minimize"}
 
 
 def direction_of(config: RunConfig) -> str:
+    """Return `maximize` or `minimize`, as a sweeper should treat the run's objective."""
     if config.objective is None:
         raise SettingError("select", "this sweeper needs an objective, such as select=<evaluator>/<metric>")
     evaluator = config.evaluators[config.objective.instance]
-    loaded = evaluator.true_direction(config.objective.metric) if has(evaluator, LoadsItsMetrics) else None
-    return _DIRECTIONS[loaded or config.objective.better]
+    direction = None
+    if has(evaluator, LoadsItsMetrics):
+        direction = evaluator.true_direction(config.objective.metric)
+    return _DIRECTIONS[direction or config.objective.better]
 
 
 def _direction_of_root(_root_: DictConfig) -> str:
@@ -26,6 +29,7 @@ def _direction_of_root(_root_: DictConfig) -> str:
 
 
 def _path_in_presets(_root_: DictConfig) -> Any:
+    """Return the training data's path, which a preset reads unless it is given another."""
     if OmegaConf.select(_root_, "data.mix"):
         raise SettingError(
             "data.mix",
@@ -35,23 +39,24 @@ def _path_in_presets(_root_: DictConfig) -> Any:
 
 
 def _like_training(key: str, _parent_: DictConfig, _root_: DictConfig) -> Any:
-    """How the training data is read and put to the model says nothing about another file."""
+    """Return the training data's value of a key while the evaluator reads the same path, and else the default."""
     default = getattr(DataSpec, key)
     if _parent_.get("path") != OmegaConf.select(_root_, "data.path"):
         return default
     if key == "chat" and OmegaConf.select(_root_, "data.messages"):
         return True
     value = OmegaConf.select(_root_, f"data.{key}", default=default)
-    if key == "fewshot" and value:  # the same shots, which would otherwise come out of the test split
+    if key == "fewshot" and value:
         shots = dict(value) if isinstance(value, DictConfig) else {"n": value}
-        return OmegaConf.create(
-            shots if shots.get("path") else {"split": OmegaConf.select(_root_, "data.split")} | shots
-        )
+        if not shots.get("path"):
+            # Use the same shots as training. They would otherwise come out of the test split.
+            shots = {"split": OmegaConf.select(_root_, "data.split")} | shots
+        return OmegaConf.create(shots)
     return value
 
 
 def _too_long_in_presets(_root_: DictConfig) -> str:
-    """A preset's rows are cut where the training rows are refused, as they always were."""
+    """Return `skip` if training skips long rows. Otherwise a preset truncates them, even if training refuses them."""
     return "skip" if OmegaConf.select(_root_, "data.too_long") == "skip" else "truncate"
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from genexp.core.errors import GenexpError, unknown
 from genexp.data.formats import FORMATS, format_of, uncompressed_name
 from genexp.data.row import Row, matching_columns
-from genexp.data.spec import FileOptions, Source
+from genexp.data.spec import FileOptions, Location
 from genexp.data.splits import STANDARD, standard_name
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class FoundFiles:
         self.leave_out([path for path in self.files if path not in kept], reason)
 
 
-def find_files(source: Source, split: str | None) -> FoundFiles:
+def find_files(source: Location, split: str | None) -> FoundFiles:
     path = Path(source.source).expanduser()
     if path.is_file():
         return FoundFiles([path])
@@ -83,7 +83,7 @@ def split_named(path: Path) -> str | None:
     return next((word for word in words if standard_name(word) in STANDARD), None)
 
 
-def _in_folder(folder: Path, source: Source, split: str | None) -> FoundFiles:
+def _in_folder(folder: Path, source: Location, split: str | None) -> FoundFiles:
     found = FoundFiles(_visible_files(folder))
     found.leave_out(filter(_is_document, found.files), "a readme or a licence")
     if source.format is None:

@@ -12,7 +12,7 @@ from genexp.data.folders import files_of_split
 from genexp.data.formats import format_of
 from genexp.data.labels import with_class_names
 from genexp.data.row import Row, matching_columns
-from genexp.data.spec import Source
+from genexp.data.spec import Location
 from genexp.data.splits import find_split, split_values, standard_name
 
 _STREAMED_ROWS_TO_JUDGE_BY = 1000
@@ -24,7 +24,7 @@ class Split(NamedTuple):
     """None for a dataset that was saved without splits, and for `data_files` that name none."""
 
 
-def is_dataset(source: Source) -> bool:
+def is_dataset(source: Location) -> bool:
     if (path := source.path) is None:
         return False
     local = Path(path).expanduser()
@@ -34,7 +34,7 @@ def is_dataset(source: Source) -> bool:
     return bool(looks_like_id) and format_of(local) is None and not local.parent.is_dir()
 
 
-def load_split(source: Source, name: str | None) -> Split:
+def load_split(source: Location, name: str | None) -> Split:
     import datasets
 
     if name and standard_name(name) != "train" and source.data_files and not isinstance(source.data_files, dict):
@@ -54,7 +54,7 @@ def load_split(source: Source, name: str | None) -> Split:
     return Split(dataset, name)
 
 
-def dataset_rows(split: Split, source: Source, start: int = 0) -> Iterator[Row]:
+def dataset_rows(split: Split, source: Location, start: int = 0) -> Iterator[Row]:
     local, dataset = Path(source.source).expanduser(), split.dataset
     identity = (
         local.resolve() if local.exists() else source.source,
@@ -70,7 +70,7 @@ def dataset_rows(split: Split, source: Source, start: int = 0) -> Iterator[Row]:
         yield Row(values, f"{source.source}, row {position + 1}", place=(identity, position), columnar=True)
 
 
-def values_of_split_column(split: Split, source: Source) -> Iterable[object] | None:
+def values_of_split_column(split: Split, source: Location) -> Iterable[object] | None:
     """Return the values of the `split` column, if there is one. A stream may not end, so only its start is read."""
     dataset = split.dataset
     if not isinstance(dataset, Sized):
@@ -96,7 +96,7 @@ def _is_saved(folder: Path) -> bool:
     )
 
 
-def _from_listed_files(source: Source, name: str) -> tuple[Any, str | None]:
+def _from_listed_files(source: Location, name: str) -> tuple[Any, str | None]:
     """Return the dataset, and the split's name if that picked its files. `datasets` calls any list of files `train`."""
     builder = _load(source, None, builder_only=True)
     addresses = {Path(address): str(address) for address in builder.config.data_files["train"]}
@@ -106,7 +106,7 @@ def _from_listed_files(source: Source, name: str) -> tuple[Any, str | None]:
     return _load(replace(source, data_files=tuple(addresses[path] for path in found.files)), "train"), name
 
 
-def _load(source: Source, name: str | None, *, builder_only: bool = False) -> Any:
+def _load(source: Location, name: str | None, *, builder_only: bool = False) -> Any:
     import datasets
 
     local = Path(source.source).expanduser()

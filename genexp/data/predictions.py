@@ -14,7 +14,7 @@ from genexp.data.formats.plain_text import every_line
 from genexp.data.labels import label_names
 from genexp.data.row import Row, cell, matching_columns
 from genexp.data.sources import read_rows
-from genexp.data.spec import Source
+from genexp.data.spec import FileOptions, Source
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ def _is_text(path: str) -> bool:
 def _saved_rows(path: str) -> Iterator[Row]:
     if not _is_text(path):
         return read_rows(Source(path=path), (), _KEYS)
-    lines = enumerate(every_line(Path(path).expanduser(), Source()), 1)
+    lines = enumerate(every_line(Path(path).expanduser(), FileOptions()), 1)
     return (Row({_LINE: number, "prediction": line}, f"{path}, line {number}") for number, line in lines)
 
 

@@ -10,24 +10,24 @@ from typing import Any, TypeVar
 
 from genexp.data.images import as_path_text
 from genexp.data.row import Row, cell, is_blank, matching_columns
-from genexp.data.spec import Source
+from genexp.data.spec import RowSelection
 
 T = TypeVar("T")
 
 _IMAGE_COLUMNS = ("image", "image_id", "file_name", "image_path")
 
 
-def select(items: Iterable[T], source: Source) -> Iterable[T]:
+def select(items: Iterable[T], selection: RowSelection) -> Iterable[T]:
     """A larger `limit` extends a smaller one's selection. Only `shuffle` holds items in memory."""
-    if not source.shuffle:
-        return itertools.islice(items, source.limit)
-    draw = random.Random(source.seed).random
+    if not selection.shuffle:
+        return itertools.islice(items, selection.limit)
+    draw = random.Random(selection.seed).random
     keyed = ((draw(), position, item) for position, item in enumerate(items))
-    return [item for _, _, item in (heapq.nsmallest(source.limit, keyed) if source.limit else sorted(keyed))]
+    return [item for _, _, item in (heapq.nsmallest(selection.limit, keyed) if selection.limit else sorted(keyed))]
 
 
 def select_by_image(
-    read: Callable[[], Iterator[Row]], source: Source, image: Sequence[str], question: Sequence[str]
+    read: Callable[[], Iterator[Row]], selection: RowSelection, image: Sequence[str], question: Sequence[str]
 ) -> Iterable[list[Row]]:
     """Groups of the rows that ask one `question` of one `image`. Those name columns, and `limit` counts groups."""
 
@@ -40,7 +40,7 @@ def select_by_image(
         return hashlib.sha256(repr(number if is_blank(cells) else (row.folder, cells, asked)).encode()).digest()
 
     keys = list(itertools.starmap(key, enumerate(read())))
-    groups: dict[bytes, list[Row]] = {each: [] for each in select(dict.fromkeys(keys), source)}
+    groups: dict[bytes, list[Row]] = {each: [] for each in select(dict.fromkeys(keys), selection)}
     for each, row in zip(keys, read(), strict=True):
         if each in groups:
             groups[each].append(row)
