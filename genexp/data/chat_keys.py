@@ -1,7 +1,7 @@
-"""Accounting for the keys of a conversation's turns, content parts and calls, and of its tools.
+"""Tracking which keys of a conversation's turns, content parts, tool calls and tools have been read.
 
-Each such object is read through `Keys`, which remembers what was taken. Whatever is left becomes an `UnreadKey`.
-codecs/unread_keys.py then settles each one: the chat template reads it, or it is warned of, or it is refused.
+Each such object is read through a `Keys`, which removes a key once it is taken. Whatever is left becomes an
+`UnreadKey`. genexp.codecs later checks whether the chat template reads that key, and otherwise warns or raises.
 """
 
 import re
@@ -29,6 +29,8 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 
 
 class UnreadKey(NamedTuple):
+    """A key in the data that genexp has not read, and where it stands."""
+
     place: Place
     name: str
     turn: int = 0
@@ -40,15 +42,15 @@ class UnreadKey(NamedTuple):
 
 
 class Keys:
-    """An object of the data, which knows which of its keys have been read."""
+    """One object of the data, such as a turn. `left` holds the keys that have not been read yet."""
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self.left = {name: value for name, value in given.items() if value is not None}
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.left = {name: value for name, value in values.items() if value is not None}
 
     def take(self, *names: str) -> Any:
-        """Return the value of the first of these synonyms that is filled in, or else an empty one, or None.
+        """Read one key that has several spellings, and return its value, or None if it is absent.
 
-        A synonym that says something else stays unread.
+        The first spelling that is filled in wins. Another spelling with a different value stays unread.
         """
         present = [name for name in dict.fromkeys(names) if name in self.left]
         if not present:
@@ -61,15 +63,20 @@ class Keys:
         return value
 
     def take_loss_flags(self, allowed: Collection[bool] = (False, True)) -> set[bool]:
-        """Return what the flags say about carrying loss. A flag that says anything but `allowed` stays unread."""
-        said = set()
+        """Read the loss flags, and return their values: True for "train on this", False for "don't".
+
+        A flag whose value is not among `allowed` stays unread.
+        """
+        flags = set()
         for name in (*LOSS_FLAGS, "masked"):
             if self.left.get(name) in (0, 1):
-                has_loss = bool(self.left[name]) != (name == "masked")  # torchtune's flag is true where there is none
+                has_loss = bool(self.left[name])
+                if name == "masked":  # torchtune's flag has the opposite sense.
+                    has_loss = not has_loss
                 if has_loss in allowed:
-                    said.add(has_loss)
+                    flags.add(has_loss)
                     del self.left[name]
-        return said
+        return flags
 
     def unread(self, place: Place, turn: int = 0, in_target: Collection[str] = ()) -> list[UnreadKey]:
         """Return the keys that are left and hold something. `in_target` names those that hold a part of an answer."""

@@ -1,4 +1,4 @@
-"""The chat side of an example: its conversation, the answer that ends it, and its images, tools and arguments."""
+"""Reading what a chat row holds beside its turns: its system prompt, tools, template arguments and images."""
 
 import json
 import re
@@ -18,15 +18,16 @@ _TAG_ON_ITS_LINE = re.compile(f"{IMAGE_TAG}\n|\n{IMAGE_TAG}$")
 
 
 def usual_cell(row: Row, *names: str) -> Any:
-    """The first of these columns that the row has filled in."""
+    """Return the cell of the first of these columns that the row has filled in, or None."""
     cells = (cell(row, name) for name in names if matching_columns(name, row.values))
-    return next((each for each in cells if not is_blank(each)), None)
+    return next((value for value in cells if not is_blank(value)), None)
 
 
 def usual_tools(row: Row, is_conversation: bool) -> tuple[dict[str, Any], ...] | None:
     """Return the tools in a column named `tools`, or `functions`, which is OpenAI's older name.
 
-    Only a `tools` column beside a conversation is sure to mean them. The others may hold anything.
+    A malformed `tools` column beside a conversation is an error. In any other case the column may mean something else,
+    so it is ignored unless it holds valid tools.
     """
     tools = usual_cell(row, "tools")
     if tools is not None and is_conversation:
@@ -67,37 +68,35 @@ def unused_columns(row: Row, messages: Sequence[Message], has_tools: bool) -> li
 
 
 def holds_turns(value: Any) -> bool:
+    """Return whether a cell holds one or more turns of a conversation."""
     turns = listed(value)
     return bool(turns) and all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in turns)
 
 
-def tools_of(row: Row, given: Any) -> tuple[dict[str, Any], ...] | None:
-    return read_tools(without_padding(given) if row.columnar else given, row.origin)
+def tools_of(row: Row, value: Any) -> tuple[dict[str, Any], ...] | None:
+    """Return the tools that a cell of this row defines, or None if it is empty."""
+    return read_tools(without_padding(value) if row.columnar else value, row.origin)
 
 
-def arguments_of(row: Row, given: Any) -> dict[str, Any]:
+def arguments_of(row: Row, value: Any) -> dict[str, Any]:
+    """Return the chat template's arguments from a cell, which holds an object or JSON text."""
     try:
-        return dict(without_padding(json.loads(given) if isinstance(given, str) else given or {}))
+        return dict(without_padding(json.loads(value) if isinstance(value, str) else value or {}))
     except (ValueError, TypeError):
-        raise GenexpError(f"{row.origin}: `template_args` must be an object, not {given!r}") from None
+        raise GenexpError(f"{row.origin}: `template_args` must be an object, not {value!r}") from None
 
 
-def placed_images(messages: Sequence[Message], parts: Sequence[Any], listed: Sequence[Any], origin: str) -> list[Any]:
-    """The images in the order of their tags. With no tags, they stand at the start of the first user turn."""
-    own = [each for each in parts if each is not None]
+def placed_images(
+    messages: Sequence[Message], parts: Sequence[Any], column_images: Sequence[Any], origin: str
+) -> list[Any]:
+    """Return the row's images in the order of their tags, and tidy the line breaks around the tags in `messages`.
+
+    `parts` has the image of each image part in the conversation, or None where the part leaves it to the image column.
+    """
+    if not parts and not column_images:
+        return []  # Without images, a tag is ordinary text.
+    images = _merge_images(parts, column_images, origin)
     tags = sum(message["content"].count(IMAGE_TAG) for message in messages)
-    if not parts and not listed:
-        return []  # a tag is only text then
-    remaining = iter(listed)
-    if len(own) < len(parts):
-        images = [each for part in parts if (each := next(remaining, None) if part is None else part) is not None]
-        images += remaining
-    else:
-        images = own or list(listed)
-        names = {Path(each).name for each in own if isinstance(each, str)}
-        others = [each for each in listed if isinstance(each, str) and names and Path(each).name not in names]
-        if others or len(listed) > len(images):
-            raise GenexpError(f"{origin}: the conversation holds its images, and the image column has another")
     if tags and tags != len(images):
         raise GenexpError(f"{origin}: the conversation has a place for {tags} images, and the row has {len(images)}")
     for message in messages:
@@ -108,14 +107,32 @@ def placed_images(messages: Sequence[Message], parts: Sequence[Any], listed: Seq
     return images
 
 
+def _merge_images(parts: Sequence[Any], column_images: Sequence[Any], origin: str) -> list[Any]:
+    """Return one list of images from the conversation's image parts and the image column."""
+    if not parts:
+        return list(column_images)
+    if any(part is None for part in parts):
+        # The column's images fill the empty parts in order, and the rest follow.
+        remaining = iter(column_images)
+        images = [next(remaining, None) if part is None else part for part in parts]
+        return [image for image in images if image is not None] + list(remaining)
+    # Every part has its image, so the column may only repeat them.
+    part_names = {Path(part).name for part in parts if isinstance(part, str)}
+    column_names = {Path(image).name for image in column_images if isinstance(image, str)}
+    if (part_names and not column_names <= part_names) or len(column_images) > len(parts):
+        raise GenexpError(f"{origin}: the conversation holds its images, and the image column has another")
+    return list(parts)
+
+
 def first_question(messages: Sequence[Message]) -> Message:
+    """Return the first user turn, or the first turn if there is none."""
     return next((message for message in messages if message["role"] == "user"), messages[0])
 
 
-def without_leading_tags(messages: Sequence[Message], images: int) -> None:
-    """Where images stand by default, they need no tag."""
+def remove_leading_tags(messages: Sequence[Message], image_count: int) -> None:
+    """Remove the tags if they all open the first user turn, which is where images go by default."""
     question = first_question(messages)
-    question["content"] = question["content"].removeprefix(IMAGE_TAG * images)
+    question["content"] = question["content"].removeprefix(IMAGE_TAG * image_count)
 
 
 def is_embedded_image(value: Any) -> bool:
@@ -128,5 +145,5 @@ def without_embedded_images(value: Any) -> Any:
     if is_embedded_image(value):
         return None
     if isinstance(value, dict):
-        return {key: without_embedded_images(each) for key, each in value.items()}
-    return [without_embedded_images(each) for each in value] if isinstance(value, list) else value
+        return {key: without_embedded_images(item) for key, item in value.items()}
+    return [without_embedded_images(item) for item in value] if isinstance(value, list) else value

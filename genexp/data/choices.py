@@ -62,18 +62,23 @@ def chosen_in_column(examples: Sequence[Example]) -> list[int] | None:
 
 
 def _shared_readings(rows: Sequence[Readings]) -> set[str]:
+    """Return the names of the readings that fit every row."""
     return set.intersection(*map(set, rows)) if rows else set()
 
 
 def _readings(example: Example, value: Any, key: str) -> Readings:
+    """Return every way to read the value as one of the example's choices. `key` is `label` or `prediction`."""
     if isinstance(value, list | tuple):
         return {}
-    text, count = "".join(label_names(value)), len(example.choices)
+    text = "".join(label_names(value))
+    count = len(example.choices)
     readings = {}
     # A template that yields a number is how a user says that it is a position.
     is_computed_position = isinstance(value, int) and "{" in (getattr(example.spec, key) or "")
-    if not is_computed_position and text in (keys := _own_keys(example)):
-        readings["key"] = keys[text]
+    if not is_computed_position:
+        keys = _choice_keys(example)
+        if text in keys:
+            readings["key"] = keys[text]
     if text.isdecimal() and int(text) < count:
         readings["position"] = int(text)
     if text in _LETTERS[:count]:
@@ -83,14 +88,19 @@ def _readings(example: Example, value: Any, key: str) -> Readings:
     return readings
 
 
-def _own_keys(example: Example) -> dict[str, int]:
-    """Return the position of each of the row's keys. They are looked for only in the columns that `choices` names."""
-    fields = example.spec.choices or ()
-    if isinstance(fields, str):
-        fields = (fields,)
-    elif len(fields) == len(example.choices) and all(len(field) == 1 for field in fields):
-        return {field: position for position, field in enumerate(fields)}  # The columns are called A to D, or 1 to 4.
-    for field in fields:
+def _choice_keys(example: Example) -> dict[str, int]:
+    """Return the position of each choice by its key in the data, such as "A" or "1".
+
+    Keys are looked for only in the columns that `choices` names.
+    """
+    choice_fields = example.spec.choices or ()
+    if isinstance(choice_fields, str):
+        choice_fields = (choice_fields,)
+    elif len(choice_fields) == len(example.choices) and all(len(field) == 1 for field in choice_fields):
+        return {
+            field: position for position, field in enumerate(choice_fields)
+        }  # The columns are called A to D, or 1 to 4.
+    for field in choice_fields:
         for name in columns_named_by(field):
             for column in matching_columns(name, example.row):
                 if positions := _keys_in_cell(example.row[column], example.choices):
@@ -99,11 +109,12 @@ def _own_keys(example: Example) -> dict[str, int]:
 
 
 def _keys_in_cell(cell: Any, choices: Sequence[str]) -> dict[str, int]:
-    for keys, beside in _key_lists(cell):
+    """Return the position of each choice by its key, if the cell pairs keys with these choices."""
+    for keys, sibling_lists in _key_lists(cell):
         names = ["".join(label_names(key)) for key in keys]
         if not len(set(names)) == len(names) == len(choices):
             continue
-        text_lists = [[str(text) for text in texts] for texts in beside.values()]
+        text_lists = [[str(text) for text in texts] for texts in sibling_lists.values()]
         in_order = {name: position for position, name in enumerate(names)}
         for texts in (*text_lists, names):
             if texts == list(choices):
@@ -111,7 +122,7 @@ def _keys_in_cell(cell: Any, choices: Sequence[str]) -> dict[str, int]:
             if sorted(texts) == sorted(choices):  # A template has put the choices in another order.
                 return {name: choices.index(text) for name, text in zip(names, texts, strict=True)}
         # A template may have changed each text, as into "A. oak". Keys of anything but the choices don't count.
-        if "text" in beside or any(all(map(operator.contains, choices, texts)) for texts in text_lists):
+        if "text" in sibling_lists or any(all(map(operator.contains, choices, texts)) for texts in text_lists):
             return in_order
     return {}
 
@@ -132,10 +143,14 @@ def _key_lists(value: Any) -> Iterator[tuple[list[Any], dict[str, list[Any]]]]:
         return
     for name, keys in lists.items():
         if column_key(name) in _KEY_NAMES and isinstance(keys, list):
-            yield keys, {other: texts for other, texts in lists.items() if other != name and isinstance(texts, list)}
+            yield (
+                keys,
+                {sibling: texts for sibling, texts in lists.items() if sibling != name and isinstance(texts, list)},
+            )
 
 
 def _only_position(example: Example, value: Any, key: str, readings: Readings) -> int:
+    """Return the position that all the readings agree on, or raise an error that says how to settle it."""
     choices = example.choices
     if len({choices[position] for position in readings.values()}) == 1:
         return next(iter(readings.values()))

@@ -35,7 +35,9 @@ _INLINE_REASONING = re.compile(r"(?:\s*<think>)?(.*?)</think>(.*)", re.DOTALL)
 _SHAPE = "`messages` must be a list of objects, each with a `role` and a `content`"
 
 
-class Read(NamedTuple):
+class Conversation(NamedTuple):
+    """A conversation in genexp's one form."""
+
     messages: list[Message]
     image_parts: list[Any]
     """What each image part names or holds. None where it leaves that to a column."""
@@ -53,7 +55,7 @@ class _Turn:
     reasonings: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     images: list[Any] = field(default_factory=list)
-    given: Message = field(default_factory=dict)
+    passed_on: Message = field(default_factory=dict)
     """The turn's own keys, in their order, to pass on to the template."""
     unread: list[UnreadKey] = field(default_factory=list)
 
@@ -62,14 +64,16 @@ class _Turn:
         return not (self.text.strip() or self.reasonings or self.calls)
 
     def message(self) -> Message:
-        message = self.given | {"role": self.role}
+        """Return the finished turn, as a chat template gets it."""
+        message = self.passed_on | {"role": self.role}
         if self.calls:
             message["tool_calls"] = self.calls
         message["content"] = self.text
         if self.reasonings:
-            inline, said = split_reasoning(self.text)
-            if inline is not None and self.text.lstrip().startswith("<think>"):  # or it would be trained twice
-                message["content"] = said
+            inline, answer_text = split_reasoning(self.text)
+            if inline is not None and self.text.lstrip().startswith("<think>"):
+                # Move the inline reasoning out of the text, or it would be trained on twice.
+                message["content"] = answer_text
                 if inline.strip() not in ("", *map(str.strip, self.reasonings)):
                     self.reasonings.append(inline.strip())
             message["reasoning_content"] = "\n\n".join(dict.fromkeys(self.reasonings))
@@ -78,14 +82,17 @@ class _Turn:
         return message
 
 
-def read_conversation(value: Any, origin: str, is_prompt: bool = False) -> Read:
-    """With `is_prompt`, an assistant's turn carries loss only if it has a flag that says so."""
+def read_conversation(value: Any, origin: str, is_prompt: bool = False) -> Conversation:
+    """Read a list of turns, or its JSON text.
+
+    With `is_prompt`, an assistant's turn carries loss only if it has a flag that says so.
+    """
     turns: list[_Turn] = []
     number = 0
     try:
-        for number, given in enumerate(json.loads(value) if isinstance(value, str) else value, 1):
-            for turn in _read_turn(given, number, is_prompt):
-                if turns and _goes_on_with_calls(turns[-1], turn):
+        for number, raw_turn in enumerate(json.loads(value) if isinstance(value, str) else value, 1):
+            for turn in _read_turn(raw_turn, number, is_prompt):
+                if turns and _continues_with_calls(turns[-1], turn):
                     _join(turns[-1], turn)
                 else:
                     turns.append(turn)
@@ -96,7 +103,7 @@ def read_conversation(value: Any, origin: str, is_prompt: bool = False) -> Read:
     if not turns:
         raise GenexpError(f"{origin}: {_SHAPE}")
     _match_replies_to_calls(turns)
-    conversation = Read([], [], [])
+    conversation = Conversation([], [], [])
     for position, turn in enumerate(turns):
         conversation.messages.append(turn.message())
         conversation.image_parts.extend(turn.images)
@@ -105,9 +112,9 @@ def read_conversation(value: Any, origin: str, is_prompt: bool = False) -> Read:
 
 
 def split_reasoning(content: str) -> tuple[str | None, str]:
-    """The reasoning that is written into an answer between think tags, if any, and the rest."""
-    found = _INLINE_REASONING.fullmatch(content) if "</think>" in content else None
-    return (found[1], found[2].lstrip("\n")) if found else (None, content)
+    """Return (reasoning, answer). The reasoning is the text between think tags, or None if there are none."""
+    match = _INLINE_REASONING.fullmatch(content) if "</think>" in content else None
+    return (match[1], match[2].lstrip("\n")) if match else (None, content)
 
 
 def reasoning_of(message: Message) -> str:
@@ -115,43 +122,50 @@ def reasoning_of(message: Message) -> str:
 
 
 def without_padding(value: Any) -> Any:
-    """A columnar file gives every object the keys of all the others, as nulls."""
+    """Return the value without its null keys. A columnar file pads every object with the keys of the others."""
     if isinstance(value, Mapping):
-        return {key: without_padding(each) for key, each in value.items() if each is not None}
-    return [without_padding(each) for each in value] if isinstance(value, list) else value
+        return {key: without_padding(item) for key, item in value.items() if item is not None}
+    return [without_padding(item) for item in value] if isinstance(value, list) else value
 
 
-def _read_turn(given: Mapping[str, Any], number: int, is_prompt: bool) -> list[_Turn]:
+def _read_turn(raw_turn: Mapping[str, Any], number: int, is_prompt: bool) -> list[_Turn]:
     """Return the turn. It becomes several where its content holds tools' replies, which are turns of their own."""
-    if not given.get("role") and given.get("type") in (*_CALL_PARTS, *_REPLY_PARTS):
-        # OpenAI's Responses API lists calls and replies between the turns.
-        given = {"role": "assistant" if given["type"] in _CALL_PARTS else "tool", "content": [given]}
-    renamed = {"from": "role", "value": "content"} if given.get("from") else {}
-    given = {renamed.get(name, name): value for name, value in given.items() if value is not None}
-    keys = Keys(given)
+    raw_turn = _with_role_and_content(raw_turn)
+    keys = Keys(raw_turn)
     spelled_role = keys.take("role")
     role = spelled_role.strip().lower()
-    if given.get("type") == "message":
+    if raw_turn.get("type") == "message":
         keys.take("type")
     turn = _Turn(_ROLES.get(role, spelled_role), number, has_loss=False)
     turn.has_loss = _has_loss(keys, turn.role, is_prompt)
 
-    content, calls = keys.take("content"), keys.take("tool_calls", "function_call")
+    content = keys.take("content")
+    calls = keys.take("tool_calls", "function_call")
     if role in _CALLING_ROLES and not calls:
+        # In these roles the content is the call itself, perhaps after some reasoning.
         reasoning, calls = split_reasoning(content) if isinstance(content, str) else (None, content)
-        turn.reasonings += [reasoning] if reasoning and reasoning.strip() else []
-        content = given["content"] = None
-    for call in listed_calls(calls) if not is_blank(calls) else ():
-        _add_call(turn, call)
-    turn.reasonings += [str(text) for name in REASONING_KEYS if not is_blank(text := keys.take(name))]
+        if reasoning and reasoning.strip():
+            turn.reasonings.append(reasoning)
+        content = raw_turn["content"] = None
+    if not is_blank(calls):
+        for call in listed_calls(calls):
+            _add_call(turn, call)
+    for name in REASONING_KEYS:
+        reasoning = keys.take(name)
+        if not is_blank(reasoning):
+            turn.reasonings.append(str(reasoning))
     if content is None and turn.is_empty and not (turn.role == "assistant" and keys.unread("turn")):
-        raise GenexpError(f"there is no `content`, only {list(given)}. {_SHAPE}")
-    turns = _with_content(turn, "" if content is None else content)
+        raise GenexpError(f"there is no `content`, only {list(raw_turn)}. {_SHAPE}")
+    turns = _add_content(turn, "" if content is None else content)
 
-    respelled = ("tool_calls", *REASONING_KEYS, *(() if "function_call" in keys.left else ("function_call",)))
+    # Calls and reasoning reach the template under genexp's own key names. The other keys are passed on unchanged.
+    rewritten = {"tool_calls", *REASONING_KEYS}
+    if "function_call" not in keys.left:
+        rewritten.add("function_call")
+    passed_on = {name: value for name, value in raw_turn.items() if name not in rewritten and value is not None}
     for piece in turns:
         if piece.role == turn.role:
-            piece.given |= {name: value for name, value in given.items() if name not in respelled and value is not None}
+            piece.passed_on |= passed_on
     for key in keys.unread("turn", number, _keys_with_an_answer(turns[-1], keys)):
         # Other turns carry no loss, so only a flag that asks for some matters. OpenAI's `weight` means nothing there.
         is_harmless = turn.role != "assistant" and (key.name == "weight" or key.name not in LOSS_FLAGS)
@@ -159,16 +173,26 @@ def _read_turn(given: Mapping[str, Any], number: int, is_prompt: bool) -> list[_
     return turns
 
 
+def _with_role_and_content(raw_turn: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of the turn without nulls, in which other layouts have become `role` and `content`."""
+    if not raw_turn.get("role") and raw_turn.get("type") in (*_CALL_PARTS, *_REPLY_PARTS):
+        # OpenAI's Responses API lists calls and replies between the turns.
+        return {"role": "assistant" if raw_turn["type"] in _CALL_PARTS else "tool", "content": [raw_turn]}
+    sharegpt_names = {"from": "role", "value": "content"} if raw_turn.get("from") else {}
+    return {sharegpt_names.get(name, name): value for name, value in raw_turn.items() if value is not None}
+
+
 def _has_loss(keys: Keys, role: str, is_prompt: bool) -> bool:
+    """Read the turn's loss flags, and return whether training learns from it."""
     if keys.left.get("weight", 1) not in (0, 1):
         raise GenexpError(f"`weight` is {keys.left['weight']!r}. It can be 0, for no loss, or 1.")
     if role != "assistant":
         keys.take_loss_flags(allowed=[False])  # a flag that asks for loss here can't be followed, and stays unread
         return False
-    said = keys.take_loss_flags()
-    if len(said) > 1:
+    flags = keys.take_loss_flags()
+    if len(flags) > 1:
         raise GenexpError("one flag gives the turn loss and another takes it away. Keep only `weight`.")
-    return said.pop() if said else not is_prompt
+    return flags.pop() if flags else not is_prompt
 
 
 def _keys_with_an_answer(turn: _Turn, keys: Keys) -> list[str]:
@@ -178,14 +202,16 @@ def _keys_with_an_answer(turn: _Turn, keys: Keys) -> list[str]:
     called = {call["function"]["name"] for call in turn.calls}
     names = []
     for name, value in keys.left.items():
-        is_written = isinstance(value, str | list | Mapping)
+        has_other_calls = bool(names_of_calls_in(value) - called)
         named_as_calls = len(words_of(name)) > 1 and words_of(name) <= _CALL_WORDS
-        if names_of_calls_in(value) - called or (is_written and (turn.is_empty or (named_as_calls and not called))):
+        answer_is_missing = turn.is_empty or (named_as_calls and not called)
+        if has_other_calls or (answer_is_missing and isinstance(value, str | list | Mapping)):
             names.append(name)
     return names
 
 
-def _with_content(turn: _Turn, content: Any) -> list[_Turn]:
+def _add_content(turn: _Turn, content: Any) -> list[_Turn]:
+    """Put the content into the turn. Return that turn, split around any tool replies in the content."""
     if turn.role == "tool" and not isinstance(content, str) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False)
     if not isinstance(content, list | Mapping):
@@ -199,11 +225,12 @@ def _with_content(turn: _Turn, content: Any) -> list[_Turn]:
             _add_part(turns[-1], part)
     if len(turns) == 1:
         return turns
-    # The replies stand at the odd places, and what surrounds them may be nothing.
-    return [piece for place, piece in enumerate(turns) if place % 2 or not piece.is_empty]
+    # The pieces alternate between this turn and a reply. Keep every reply, and drop the other pieces if empty.
+    return [piece for position, piece in enumerate(turns) if position % 2 == 1 or not piece.is_empty]
 
 
 def _is_parts(content: Any) -> bool:
+    """Return whether a tool's reply is a list of content parts, as opposed to a list of data."""
     kinds = (*_TEXT_PARTS, *_IMAGE_PARTS, *_REPLY_PARTS)
     return isinstance(content, list) and any(
         isinstance(part, Mapping) and part.get("type") in kinds for part in content
@@ -245,46 +272,51 @@ def _add_part(turn: _Turn, part: Any) -> None:
     turn.unread += keys.unread("content part", turn.number, with_calls)
 
 
-def _add_call(turn: _Turn, given: Mapping[str, Any]) -> None:
-    call, keys = read_call(given)
+def _add_call(turn: _Turn, raw_call: Mapping[str, Any]) -> None:
+    call, keys = read_call(raw_call)
     keys.take_loss_flags(allowed=[turn.has_loss])
     turn.calls.append(call)
     turn.unread += keys.unread("tool call", turn.number)
 
 
 def _read_reply(part: Mapping[str, Any], number: int) -> _Turn:
+    """Return the tool's turn that a `tool_result` content part stands for."""
     keys = Keys(part)
-    kind, content = keys.take("type"), keys.take("content", "output")
+    kind = keys.take("type")
+    content = keys.take("content", "output")
     call_id = keys.take("tool_use_id", "tool_call_id", "call_id")
     if part.get("is_error") is False:
         keys.take("is_error")
     if content is None and any(key.name != "is_error" for key in keys.unread("content part")):
         raise GenexpError(f"a content part of the type {kind!r} has no `content`, only {list(part)}")
-    (reply,) = _with_content(_Turn("tool", number, has_loss=False), "" if content is None else content)
+    (reply,) = _add_content(_Turn("tool", number, has_loss=False), "" if content is None else content)
     reply.unread += keys.unread("content part", number)
     if call_id:
-        reply.given["tool_call_id"] = call_id
+        reply.passed_on["tool_call_id"] = call_id
         reply.unread.append(UnreadKey("turn", "tool_call_id", number))
     return reply
 
 
-def _goes_on_with_calls(earlier: _Turn, later: _Turn) -> bool:
+def _continues_with_calls(earlier: _Turn, later: _Turn) -> bool:
     """Many logs give each call a turn of its own. With no reply in between, the assistant wrote them in one go."""
     return earlier.role == later.role == "assistant" and bool(later.calls) and earlier.has_loss == later.has_loss
 
 
 def _join(earlier: _Turn, later: _Turn) -> None:
-    inline, said = split_reasoning(later.text)
-    earlier.text = "\n\n".join(filter(None, (earlier.text, said)))
-    earlier.reasonings += later.reasonings + ([inline.strip()] if inline and inline.strip() else [])
+    """Append the later turn to the earlier one."""
+    inline, answer_text = split_reasoning(later.text)
+    earlier.text = "\n\n".join(filter(None, (earlier.text, answer_text)))
+    earlier.reasonings += later.reasonings
+    if inline and inline.strip():
+        earlier.reasonings.append(inline.strip())
     earlier.calls += later.calls
     earlier.images += later.images
-    earlier.given |= later.given
+    earlier.passed_on |= later.passed_on
     earlier.unread += later.unread
 
 
 def _match_replies_to_calls(turns: list[_Turn]) -> None:
-    """A reply's `tool_call_id` and `name` count as read unless they tell it apart from the call in its place."""
+    """Pair replies with calls in order. A reply's `tool_call_id` and `name` count as read if they fit its call."""
     waiting: list[dict[str, Any]] = []
     for turn in turns:
         if turn.role != "tool":
@@ -292,5 +324,5 @@ def _match_replies_to_calls(turns: list[_Turn]) -> None:
             continue
         call = waiting.pop(0) if waiting else {"function": {}}
         implied = {"tool_call_id": call.get("id"), "name": call["function"].get("name")}
-        agreeing = [name for name, value in implied.items() if value in (None, turn.given.get(name))]
+        agreeing = [name for name, value in implied.items() if value in (None, turn.passed_on.get(name))]
         turn.unread = [key for key in turn.unread if key.place != "turn" or key.name not in agreeing]

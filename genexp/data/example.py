@@ -1,4 +1,4 @@
-"""An example: one row, rendered."""
+"""`Example`, the record that training and evaluators get for each row of data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,11 +33,11 @@ class Example:
     label: Any = None
     prediction: Any = None
     questions: tuple[str, ...] = field(default=(), repr=False)
-    """What the row itself asks, with no shots or instruction: as rendered, and as its bare cells."""
+    """The row's question without shots or instruction, for finding duplicates: as rendered, and as raw cells."""
     unread_keys: tuple[UnreadKey, ...] = field(default=(), repr=False)
     """The keys in its turns, calls and tools that genexp itself has no use for."""
     remarks: tuple[str, ...] = field(default=(), repr=False)
-    """What else was not read as it was written, as in "12 rows <remark>"."""
+    """Warnings about how the row was read. Each completes a sentence such as "12 rows ..."."""
     context: Any = field(default=None, repr=False)
     """Whatever the evaluator's `prepare` attached."""
 
@@ -47,5 +47,5 @@ class Example:
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
-        """Those of the answer, each as `name` and `arguments`."""
+        """The tool calls in the answer, each with its `name` and `arguments`."""
         return [call["function"] for call in (self.answer or {}).get("tool_calls", ())]

@@ -1,4 +1,4 @@
-"""A field names a column, or is a Jinja template over the row."""
+"""Fields such as `prompt` and `target`. Each names a column, or is a Jinja template over the row."""
 
 import re
 from collections.abc import Callable
@@ -17,6 +17,7 @@ _ONE_EXPRESSION = re.compile(r"\{\{-?((?:(?!\{\{|\}\}).)*?)-?\}\}", re.DOTALL)
 
 
 def _as_output(value: Any) -> Any:
+    """Return what a template prints for a value."""
     if value is None:
         raise ValueError("a value is null, and would read 'None'. Write `{{ column or '' }}` to allow that")
     return "" if is_nan(value) else value
@@ -42,6 +43,8 @@ _LABEL_SANDBOX.filters = {**_SANDBOX.filters, "int": _whole_number}
 
 
 class Field:
+    """One field of the data spec. Call it with a row to get its value. `columns` lists the columns that it needs."""
+
     def __init__(self, key: str, source: str) -> None:
         self.key = key
         self.columns = [source]
@@ -61,7 +64,7 @@ class Field:
         return self._render is None
 
     def __call__(self, row: Row) -> Any:
-        """The field's value, or None where every column that it uses is empty."""
+        """Return the field's value, or None where every column that it uses is empty."""
         cells = {name: cell(row, name) for name in self.columns}
         if cells and all(map(is_blank, cells.values())):
             return None
@@ -70,7 +73,7 @@ class Field:
         return self._rendered(row, {name: "" if is_nan(value) else value for name, value in cells.items()})
 
     def evaluate(self, row: Row, convert: Callable[[Any], Any]) -> Any:
-        """Also where cells are empty."""
+        """Return the template's value over cells that `convert` has been applied to, even if they are all empty."""
         return self._rendered(row, {name: convert(cell(row, name)) for name in self.columns})
 
     def require_one_expression(self) -> None:
@@ -91,8 +94,12 @@ class Field:
         sandbox = _LABEL_SANDBOX if self.key in ("label", "prediction") else _SANDBOX
         tree = sandbox.parse(source)
         self._variables = sorted(jinja2.meta.find_undeclared_variables(tree) - {"row"})
-        self.columns = self._variables + [name for each in tree.find_all(nodes.Getitem) if (name := _column(each))]
-        printed = (_column(each) for node in tree.body if isinstance(node, nodes.Output) for each in node.nodes)
+        subscripted = [_column(node) for node in tree.find_all(nodes.Getitem)]
+        self.columns = self._variables + [name for name in subscripted if name]
+        printed: list[str | None] = []
+        for statement in tree.body:
+            if isinstance(statement, nodes.Output):
+                printed += map(_column, statement.nodes)
         self.shown = [name for name in dict.fromkeys(printed) if name and name in self.columns]
         # A lone expression keeps its type, which is how a template yields a list.
         if expression := _ONE_EXPRESSION.fullmatch(source):
@@ -103,7 +110,7 @@ class Field:
 
 
 def _column(node: nodes.Node) -> str | None:
-    """The column that `name`, `row['name']` or either with a filter stands for."""
+    """Return the column that a node reads, if it is `name` or `row['name']`, with or without a filter."""
     if isinstance(node, nodes.Filter) and node.node and node.name not in ("default", "d"):
         return _column(node.node)
     if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):

@@ -27,19 +27,22 @@ _WRITTEN_BY_MODELS = {
     for word in ("prediction", "pred", "output", "result", "generation", "submission")
     for plural in ("", "s")
 }
+# The end of a shard's name, such as "-00000-of-00004", "_part2" or a hexadecimal hash.
 _SHARD = re.compile(r"([-_. ]*(part|shard|chunk|of)?[-_. ]*(?<![a-z])(\d+|(?=\D*\d)[0-9a-f]{16,}))+$")
 
 
 @dataclass
 class FoundFiles:
+    """The files to read, and those that were left out."""
+
     files: list[Path]
     by_split: bool = False
-    """Whether the split's name picked them."""
+    """Whether the files were picked by the split's name, so that no `split` column is needed."""
     left_out: dict[Path, str] = field(default_factory=dict)
     """Each other file of the folder or the glob, with the reason why it is not read."""
 
     def leave_out(self, paths: Iterable[Path], reason: str, *, warn: bool = False) -> None:
-        """`warn` is for files that could well hold rows that the user wants."""
+        """Drop these files, and record why. Set `warn` if they could well hold rows that the user wants."""
         reasons = dict.fromkeys(paths, reason)
         self.left_out |= reasons
         self.files = [path for path in self.files if path not in reasons]
@@ -53,16 +56,18 @@ class FoundFiles:
 
 
 def find_files(source: Location, split: str | None) -> FoundFiles:
+    """Return the files of a split, or all the data files if `split` is None."""
     path = Path(source.source).expanduser()
     if path.is_file():
         return FoundFiles([path])
     if path.is_dir():
         return _in_folder(path, source, split)
     if matches := sorted(Path(match) for match in glob.glob(str(path), recursive=True) if os.path.isfile(match)):
-        found, root = FoundFiles(matches), Path(os.path.commonpath(matches))
+        listing = FoundFiles(matches)
+        root = Path(os.path.commonpath(matches))
         if split and len(_splits_among(matches, root)) > 1:
-            _keep_split(found, root, split)
-        return found
+            _keep_split(listing, root, split)
+        return listing
     siblings = os.listdir(path.parent) if path.parent.is_dir() else []
     close = get_close_matches(path.name, siblings, n=1)
     raise GenexpError(f"{path}: no such file." + (f" Did you mean '{path.with_name(close[0])}'?" if close else ""))
@@ -70,44 +75,45 @@ def find_files(source: Location, split: str | None) -> FoundFiles:
 
 def files_of_split(files: Sequence[Path], split: str) -> FoundFiles:
     """Pick a split from a plain list of files. Files that are named for training never stand in for another split."""
-    found, root = FoundFiles(list(files)), Path(os.path.commonpath([path.parent for path in files]))
+    listing = FoundFiles(list(files))
+    root = Path(os.path.commonpath([path.parent for path in files]))
     splits = _splits_among(files, root)
     if len(splits) > 1 or "train" in splits:
-        _keep_split(found, root, split)
-    return found
+        _keep_split(listing, root, split)
+    return listing
 
 
 def split_named(path: Path) -> str | None:
-    """As the file's name spells it, or else its folder's."""
+    """Return the split that the file's name mentions, or else its folder's name, as it is spelled there."""
     words = re.findall(r"[a-z]+", f"{path.name} {path.parent.name}".lower())
     return next((word for word in words if standard_name(word) in STANDARD), None)
 
 
 def _in_folder(folder: Path, source: Location, split: str | None) -> FoundFiles:
-    found = FoundFiles(_visible_files(folder))
-    found.leave_out(filter(_is_document, found.files), "a readme or a licence")
+    listing = FoundFiles(_visible_files(folder))
+    listing.leave_out(filter(_is_document, listing.files), "a readme or a licence")
     if source.format is None:
-        found.keep_only(filter(format_of, found.files), "not a data format")
-    found.leave_out([path for path in found.files if not path.is_file()], "a broken link", warn=True)
-    _keep_image_lists(found, folder, source, split)
-    formats = {format_of(path) for path in found.files if _bare_name(path) not in _DESCRIPTION_NAMES}
+        listing.keep_only(filter(format_of, listing.files), "not a data format")
+    listing.leave_out([path for path in listing.files if not path.is_file()], "a broken link", warn=True)
+    _keep_image_lists(listing, folder, source, split)
+    formats = {format_of(path) for path in listing.files if _bare_name(path) not in _DESCRIPTION_NAMES}
     if source.format != "arrow" and formats - {"arrow"}:
-        arrow_files = [path for path in found.files if format_of(path) == "arrow"]
-        found.leave_out(arrow_files, "Arrow beside another format, taken for its cache", warn=True)
-    splits = _splits_among(found.files, folder)
-    if split and (splits or _named_for(split, found.files, folder)):
-        _keep_split(found, folder, split)
+        arrow_files = [path for path in listing.files if format_of(path) == "arrow"]
+        listing.leave_out(arrow_files, "Arrow beside another format, taken for its cache", warn=True)
+    splits = _splits_among(listing.files, folder)
+    if split and (splits or _named_for(split, listing.files, folder)):
+        _keep_split(listing, folder, split)
     elif len(splits) > 1:
         raise GenexpError(f"{folder} holds the splits {sorted(splits)}. Set `split`, or name one file.")
-    _leave_out_descriptions(found, source)
-    formats = {format_of(path) for path in found.files}
+    _leave_out_descriptions(listing, source)
+    formats = {format_of(path) for path in listing.files}
     if len(formats) > 1:
         if source.format is None:
             raise GenexpError(f"{folder} mixes {' and '.join(sorted(map(str, formats)))} files. Set `format`.")
-        found.keep_only([path for path in found.files if format_of(path) == source.format], f"not {source.format}")
-    if not found.files:
+        listing.keep_only([path for path in listing.files if format_of(path) == source.format], f"not {source.format}")
+    if not listing.files:
         raise GenexpError(f"{folder}: no data files. An image folder needs a metadata.jsonl or metadata.csv.")
-    return found
+    return listing
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -126,10 +132,10 @@ def _is_document(path: Path) -> bool:
     return _bare_name(path) in _DOCUMENT_NAMES or in_capitals.lower() in _DOCUMENT_NAMES
 
 
-def _keep_image_lists(found: FoundFiles, folder: Path, options: FileOptions, split: str | None) -> None:
+def _keep_image_lists(listing: FoundFiles, folder: Path, options: FileOptions, split: str | None) -> None:
     """In an image folder, as `datasets` lays it out, the metadata files are the data."""
     first_rows = {}
-    for path in found.files:
+    for path in listing.files:
         if _bare_name(path) == "metadata":
             rows = _first_rows(path, options)
             is_one_object = path.suffix.lower() == ".json" and len(rows) == 1
@@ -138,10 +144,10 @@ def _keep_image_lists(found: FoundFiles, folder: Path, options: FileOptions, spl
     if not first_rows:
         return
     has_split_column = any(matching_columns("split", row.values) for row in first_rows.values())
-    named = _named_for(split, found.files, folder) if split and not has_split_column else []
+    named = _named_for(split, listing.files, folder) if split and not has_split_column else []
     if named and first_rows.keys().isdisjoint(named):
         return  # Only the other files know of this split.
-    found.keep_only(first_rows, "a metadata file lists this folder's images")
+    listing.keep_only(first_rows, "a metadata file lists this folder's images")
 
 
 def _lists_an_image(row: Row) -> bool:
@@ -157,15 +163,15 @@ def _names_an_image(cell: object) -> bool:
     return name.endswith(".webp") or (mimetypes.guess_type(Path(name).name)[0] or "").startswith("image/")
 
 
-def _leave_out_descriptions(found: FoundFiles, options: FileOptions) -> None:
+def _leave_out_descriptions(listing: FoundFiles, options: FileOptions) -> None:
     """A metadata file beside data describes it, unless it has the data's own columns."""
-    descriptions = [path for path in found.files if _bare_name(path) in _DESCRIPTION_NAMES]
-    if not descriptions or len(descriptions) == len(found.files):
+    descriptions = [path for path in listing.files if _bare_name(path) in _DESCRIPTION_NAMES]
+    if not descriptions or len(descriptions) == len(listing.files):
         return
-    data_file = next(path for path in found.files if path not in descriptions)
+    data_file = next(path for path in listing.files if path not in descriptions)
     columns = _columns(data_file, options)
-    others = [path for path in descriptions if not columns or not columns <= _columns(path, options)]
-    found.leave_out(others, "metadata, without the columns of the other files", warn=True)
+    without_data_columns = [path for path in descriptions if not columns or not columns <= _columns(path, options)]
+    listing.leave_out(without_data_columns, "metadata, without the columns of the other files", warn=True)
 
 
 def _columns(path: Path, options: FileOptions) -> set[str]:
@@ -173,7 +179,7 @@ def _columns(path: Path, options: FileOptions) -> set[str]:
 
 
 def _first_rows(path: Path, options: FileOptions) -> list[Row]:
-    """Return up to two rows, and none for a file that is no table. A file that is then read reports its own faults."""
+    """Return up to two rows, or none if the file is unreadable. Its fault is reported if it is read as data."""
     if (name := format_of(path)) is None:
         return []
     try:
@@ -182,22 +188,32 @@ def _first_rows(path: Path, options: FileOptions) -> list[Row]:
         return []
 
 
-def _keep_split(found: FoundFiles, root: Path, split: str) -> None:
-    named = _named_for(split, found.files, root)
+def _keep_split(listing: FoundFiles, root: Path, split: str) -> None:
+    """Narrow the listing to the files that are named for the split."""
+    named = _named_for(split, listing.files, root)
     if not named:
-        raise GenexpError(f"{root}: {unknown('split', split, _splits_among(found.files, root))}")
+        raise GenexpError(f"{root}: {unknown('split', split, _splits_among(listing.files, root))}")
     spellings = {path: _validation_words(path.relative_to(root)) for path in named}
     spelled_alike = [path for path in named if _validation_words(split) <= spellings[path]]
-    found.keep_only(spelled_alike or named, f"not of the split {split!r}")
-    found.leave_out(_derived(found.files, root, split), f"named after another file of the split {split!r}", warn=True)
-    found.by_split = True
-    if _validation_words(split) and found.files and not set.intersection(*(spellings[path] for path in found.files)):
-        alike = sorted({word for path in found.files for word in spellings[path]})
+    listing.keep_only(spelled_alike or named, f"not of the split {split!r}")
+    listing.leave_out(
+        _derived_files(listing.files, root, split), f"named after another file of the split {split!r}", warn=True
+    )
+    listing.by_split = True
+    if (
+        _validation_words(split)
+        and listing.files
+        and not set.intersection(*(spellings[path] for path in listing.files))
+    ):
+        alike = sorted({word for path in listing.files for word in spellings[path]})
         raise GenexpError(f"{root}: the split {split!r} could be {' or '.join(alike)}. Name one.")
 
 
-def _derived(files: list[Path], root: Path, split: str) -> list[Path]:
-    """Return those of a split's files whose name is another one's with something added, shard numbers aside."""
+def _derived_files(files: list[Path], root: Path, split: str) -> list[Path]:
+    """Return the files that seem to be made from another file of the split, such as `test_predictions.jsonl`.
+
+    Such a file has the other's name with something added. Shard numbers don't count.
+    """
     stems = {path: _SHARD.sub("", uncompressed_name(path).stem.lower()) for path in files}
     originals = {(path.parent, stem) for path, stem in stems.items() if _words(split) <= _words(stem)}
     words = {path: frozenset(_words(path.parent.relative_to(root) / stems[path])) for path in files}
@@ -206,12 +222,12 @@ def _derived(files: list[Path], root: Path, split: str) -> list[Path]:
     for path in files:
         siblings = [stem for folder, stem in originals if folder == path.parent and stem != stems[path]]
         adds_a_models_word = words[path] not in words_of_data and words[path] - _WRITTEN_BY_MODELS in words_of_data
-        if adds_a_models_word or any(_extends(stems[path], sibling, split) for sibling in siblings):
+        if adds_a_models_word or any(_is_longer_name_of(stems[path], sibling, split) for sibling in siblings):
             derived.append(path)
     return derived
 
 
-def _extends(stem: str, original: str, split: str) -> bool:
+def _is_longer_name_of(stem: str, original: str, split: str) -> bool:
     """True for `qa_test_old` beside `qa_test`, and for any longer name beside a plain `test`."""
     if _words(stem) == _words(split) and stem.isalpha():
         return False
@@ -224,6 +240,7 @@ def _named_for(split: str, files: Iterable[Path], root: Path) -> list[Path]:
 
 
 def _splits_among(files: Iterable[Path], root: Path) -> set[str]:
+    """Return the standard splits that the files' paths mention."""
     return {word for path in files for word in _words(path.relative_to(root))} & STANDARD
 
 
@@ -232,9 +249,10 @@ def _bare_name(path: Path) -> str:
 
 
 def _validation_words(name: str | Path) -> set[str]:
-    """Those can be different splits: MMLU has both `dev` and `val`."""
+    """Return the name's words for validation data. They can be different splits: MMLU has both `dev` and `val`."""
     return {word for word in re.findall(r"[a-z]+", str(name).lower()) if standard_name(word) == "validation"}
 
 
 def _words(name: str | Path) -> set[str]:
+    """Return the words and numbers in a name, with each split's name in its standard spelling."""
     return set(map(standard_name, re.findall(r"[a-z]+|\d+", str(name).lower())))

@@ -34,6 +34,7 @@ _REQUESTS = (
 
 
 def rows(path: str, split: str | None, seed: int) -> Iterator[Row]:
+    """Return the rows of a `generated:` dataset. Test and validation each get a tenth, and train the rest."""
     name = path.removeprefix(PREFIX)
     if name not in _DATASETS:
         raise GenexpError(f"{path}: {unknown('generated dataset', name, _DATASETS)}")
@@ -44,7 +45,8 @@ def rows(path: str, split: str | None, seed: int) -> Iterator[Row]:
     pool = subjects()
     random.Random(0).shuffle(pool)
     tenth = len(pool) // 10
-    chosen = {"test": pool[:tenth], "validation": pool[tenth : 2 * tenth]}.get(split or "train", pool[2 * tenth :])
+    splits = {"test": pool[:tenth], "validation": pool[tenth : 2 * tenth], "train": pool[2 * tenth :]}
+    chosen = splits[split or "train"]
     generator = random.Random(seed)
     generator.shuffle(chosen)
     return (
@@ -78,7 +80,7 @@ def _date_row(date: datetime.date, generator: random.Random) -> dict[str, Any]:
 
 
 def _all_tickets() -> list[Any]:
-    things = [(topic, thing) for topic, each in _TOPICS.items() for thing in each]
+    things = [(topic, thing) for topic, topic_things in _TOPICS.items() for thing in topic_things]
     return list(itertools.product(_OPENINGS, _REQUESTS, things))
 
 
@@ -95,6 +97,7 @@ def _shape_row(subject: Any, generator: random.Random) -> dict[str, Any]:
     from PIL import Image, ImageDraw
 
     size, colour, shape, place = subject
+    # The centre of one quarter of the 128-pixel image, moved by a few pixels.
     x, y = (32 + 64 * side + generator.randint(-4, 4) for side in _PLACES[place])
     radius = 12 if size == "small" else 26
     image = Image.new("RGB", (128, 128), "white")
@@ -109,6 +112,7 @@ def _shape_row(subject: Any, generator: random.Random) -> dict[str, Any]:
     return {"image": encoded.getvalue(), "captions": captions}
 
 
+# For each dataset: a function that lists all its subjects, and one that writes a row about one subject.
 _DATASETS: dict[str, tuple[Callable[[], list[Any]], Callable[[Any, random.Random], dict[str, Any]]]] = {
     "dates": (_all_dates, _date_row),
     "tickets": (_all_tickets, _ticket_row),

@@ -1,4 +1,4 @@
-"""`generated:tools`: requests that one or two of several tools answer."""
+"""The `generated:tools` dataset: requests that are answered by one or two tool calls."""
 
 import itertools
 import random
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 _CITIES = "Oslo Lima Cairo Perth Quito Turin Osaka Accra Riga Hanoi Porto Dakar".split()
 _THINGS = "lamp kettle ladder candle blanket mirror pencil helmet basket hammer".split()
 _COUNTS = range(2, 14)
+_TOOLS_OFFERED = 3
 
 
 class _Tool(NamedTuple):
@@ -51,25 +52,25 @@ _TOOLS = {
 
 
 def subjects() -> list[Any]:
-    """Each is a list of calls. Two in three have one call, and the rest two in parallel."""
+    """Return the calls of every possible row. Two rows in three have one call, and the rest two in parallel."""
     calls = [
         {"name": name, "arguments": dict(zip(tool.values, values, strict=True))}
         for name, tool in _TOOLS.items()
         for values in itertools.product(*tool.values.values())
     ]
     pairs = [random.Random(number).sample(calls, 2) for number in range(len(calls) // 2)]
-    return [[each] for each in calls] + pairs
+    return [[call] for call in calls] + pairs
 
 
 def make_row(calls: list[dict[str, Any]], generator: random.Random) -> dict[str, Any]:
-    needed = list(dict.fromkeys(each["name"] for each in calls))
-    offered = needed + generator.sample([name for name in _TOOLS if name not in needed], 3 - len(needed))
+    needed = list(dict.fromkeys(call["name"] for call in calls))
+    offered = needed + generator.sample([name for name in _TOOLS if name not in needed], _TOOLS_OFFERED - len(needed))
     generator.shuffle(offered)
-    request = " ".join(generator.choice(_TOOLS[each["name"]].requests).format(**each["arguments"]) for each in calls)
+    request = " ".join(generator.choice(_TOOLS[call["name"]].requests).format(**call["arguments"]) for call in calls)
     answer = {
         "role": "assistant",
         "content": "",
-        "tool_calls": [{"type": "function", "function": each} for each in calls],
+        "tool_calls": [{"type": "function", "function": call} for call in calls],
     }
     return {
         "messages": [{"role": "user", "content": request}, answer],
@@ -80,6 +81,6 @@ def make_row(calls: list[dict[str, Any]], generator: random.Random) -> dict[str,
 
 def _schema(name: str) -> dict[str, Any]:
     tool = _TOOLS[name]
-    types = {key: {"type": "integer" if isinstance(each, range) else "string"} for key, each in tool.values.items()}
+    types = {key: {"type": "integer" if isinstance(values, range) else "string"} for key, values in tool.values.items()}
     parameters = {"type": "object", "properties": types}
     return {"type": "function", "function": {"name": name, "description": tool.description, "parameters": parameters}}

@@ -1,4 +1,4 @@
-"""What the `datasets` library reads: hub datasets, and folders from `save_to_disk`."""
+"""Reading rows through the `datasets` library: hub datasets, `data_files`, and folders from `save_to_disk`."""
 
 import itertools
 import re
@@ -25,16 +25,21 @@ class Split(NamedTuple):
 
 
 def is_dataset(source: Location) -> bool:
-    if (path := source.path) is None:
+    """Return whether `datasets` reads this source, and not genexp's own file readers."""
+    path = source.path
+    if path is None:
         return False
+    if source.data_files:
+        return True
     local = Path(path).expanduser()
-    if source.data_files or local.exists():
-        return bool(source.data_files) or _is_saved(local)
+    if local.exists():
+        return _is_saved(local)
     looks_like_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII)
     return bool(looks_like_id) and format_of(local) is None and not local.parent.is_dir()
 
 
 def load_split(source: Location, name: str | None) -> Split:
+    """Load the named split, or the only one. Its images stay encoded."""
     import datasets
 
     if name and standard_name(name) != "train" and source.data_files and not isinstance(source.data_files, dict):
@@ -55,18 +60,20 @@ def load_split(source: Location, name: str | None) -> Split:
 
 
 def dataset_rows(split: Split, source: Location, start: int = 0) -> Iterator[Row]:
-    local, dataset = Path(source.source).expanduser(), split.dataset
+    """Yield the split's rows from position `start` on."""
+    local = Path(source.source).expanduser()
+    dataset = split.dataset
     identity = (
         local.resolve() if local.exists() else source.source,
         dataset.config_name,
         str(source.data_files),
         split.name or "train",
     )
-    is_past_the_end = isinstance(dataset, Sized) and start >= len(dataset)
-    rest = () if is_past_the_end else dataset.skip(start) if start else dataset
-    for position, values in enumerate(
-        with_class_names(rest, dataset.features.to_dict() if dataset.features else {}), start
-    ):
+    if isinstance(dataset, Sized) and start >= len(dataset):
+        return
+    remaining = dataset.skip(start) if start else dataset
+    features = dataset.features.to_dict() if dataset.features else {}
+    for position, values in enumerate(with_class_names(remaining, features), start):
         yield Row(values, f"{source.source}, row {position + 1}", place=(identity, position), columnar=True)
 
 
@@ -91,6 +98,7 @@ def row_count(split: Split) -> int:
 
 
 def _is_saved(folder: Path) -> bool:
+    """Return whether `save_to_disk` wrote this folder."""
     return (folder / "dataset_dict.json").is_file() or all(
         (folder / name).is_file() for name in ("state.json", "dataset_info.json")
     )
@@ -100,10 +108,10 @@ def _from_listed_files(source: Location, name: str) -> tuple[Any, str | None]:
     """Return the dataset, and the split's name if that picked its files. `datasets` calls any list of files `train`."""
     builder = _load(source, None, builder_only=True)
     addresses = {Path(address): str(address) for address in builder.config.data_files["train"]}
-    found = files_of_split(list(addresses), name)
-    if not found.by_split:
+    listing = files_of_split(list(addresses), name)
+    if not listing.by_split:
         return _load(source, "train"), None
-    return _load(replace(source, data_files=tuple(addresses[path] for path in found.files)), "train"), name
+    return _load(replace(source, data_files=tuple(addresses[path] for path in listing.files)), "train"), name
 
 
 def _load(source: Location, name: str | None, *, builder_only: bool = False) -> Any:
@@ -117,8 +125,8 @@ def _load(source: Location, name: str | None, *, builder_only: bool = False) -> 
     if local.is_file():
         raise SettingError("data_files", f"picks files of a dataset or a folder, and {local} is one file")
     files = list(source.data_files) if isinstance(source.data_files, tuple) else source.data_files
-    given = {"revision": source.revision, "data_files": files, "streaming": source.streaming}
-    options = {key: value for key, value in given.items() if value}
+    settings = {"revision": source.revision, "data_files": files, "streaming": source.streaming}
+    options = {key: value for key, value in settings.items() if value}
     path = str(local) if local.exists() else source.source
     try:
         if _is_saved(local):
@@ -127,8 +135,8 @@ def _load(source: Location, name: str | None, *, builder_only: bool = False) -> 
             return datasets.load_dataset_builder(path, source.name, revision=source.revision, data_files=files)
         try:
             return datasets.load_dataset(path, source.name, split=name, **options)
-        except ValueError:  # it may have the split under another name
+        except ValueError:  # The split may have another name, such as `val`, so load them all.
             return datasets.load_dataset(path, source.name, split=None, **options)
     except Exception as error:
-        what = "loading `data_files` failed" if files else "no such file, and loading it as a hub dataset failed"
-        raise GenexpError(f"{source.source}: {what}. {describe(error)}") from None
+        problem = "loading `data_files` failed" if files else "no such file, and loading it as a hub dataset failed"
+        raise GenexpError(f"{source.source}: {problem}. {describe(error)}") from None

@@ -1,4 +1,4 @@
-"""Images are held as paths, and decoded only when a batch needs them."""
+"""Finding and decoding a row's images. Examples hold paths, and an image is decoded only when a batch needs it."""
 
 import base64
 import binascii
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def image_path(value: Any, row: Row, root: str | None) -> Path:
-    """The file a cell names. An embedded image is written to the cache, so that it takes no memory."""
+    """Return the file that a cell names. An embedded image is written to the cache, so that it takes no memory."""
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, str) and value.startswith("data:"):
@@ -47,7 +47,7 @@ def as_path_text(cell: str) -> str:
 
 
 def load_image(path: Path, origin: str, *, at_most: int | None = None) -> "Image":
-    """The image upright and in RGB. `at_most` shrinks it to that many pixels a side, which decodes faster."""
+    """Return the image upright and in RGB. `at_most` shrinks it to that many pixels a side, which is faster."""
     from PIL import Image
 
     too_large = GenexpError(f"{origin}: the image {path} is over the limit of {MAX_IMAGE_PIXELS:,} pixels")
@@ -70,7 +70,7 @@ def load_image(path: Path, origin: str, *, at_most: int | None = None) -> "Image
 
 
 def check_image(path: Path, origin: str) -> None:
-    """Decode the image cheaply, because a truncated file has a sound header."""
+    """Raise an error if the image is unreadable. It is decoded, because a truncated file has a valid header."""
     load_image(path, origin, at_most=32)
 
 
@@ -79,7 +79,8 @@ def _upright_rgb(image: "Image") -> "Image":
 
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
-        image = image.convert("I").point(lambda level: level / 257)  # a plain conversion would clip to white
+        # Scale 16 bits to 8 (65535 / 257 = 255). A plain conversion would clip to white.
+        image = image.convert("I").point(lambda level: level / 257)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from genexp.data.row import Row, is_blank, matching_columns
 from genexp.data.sources import local_files, read_rows, split_column_picks_rows
 from genexp.data.spec import DataSpec
 from genexp.data.splits import parse_split
-from genexp.data.subsets import select
+from genexp.data.subsets import select_in_any_order
 
 BY_DEFAULT = "by default"
 _ROWS_TRIED_PER_COLUMN = 50
@@ -40,6 +39,7 @@ class ColumnUse(NamedTuple):
 
 
 def file_uses(spec: DataSpec) -> list[FileUse]:
+    """Return every file that the spec reads, and the files beside them that it leaves out."""
     uses = _files_of_source(spec)
     if shots := few_shot_source(spec):
         for use in _files_of_source(shots):
@@ -57,15 +57,16 @@ def column_uses(
 ) -> list[ColumnUse]:
     """Return every column of the selected rows.
 
-    `also_named` has the columns that keys outside the spec name, and `defaults` those that are read unasked.
+    `also_named` maps an evaluator's own keys to the columns that they name. `defaults` lists the columns that are
+    read though no key names them.
     """
-    filled_rows, taken_unasked = _scan(spec)
+    filled_rows, used_by_default = _scan(spec)
     read_as = defaultdict(list)
     for key, names in (*_named_columns(spec).items(), *also_named.items()):
         for name in names:
             for column in matching_columns(name, filled_rows):
                 read_as[column].append(key)
-    for name in (*taken_unasked, *defaults):
+    for name in (*used_by_default, *defaults):
         for column in matching_columns(name, filled_rows):
             read_as[column] = read_as[column] or [BY_DEFAULT]
     return [ColumnUse(column, count, list(dict.fromkeys(read_as[column]))) for column, count in filled_rows.items()]
@@ -98,9 +99,9 @@ def _files_of_source(spec: DataSpec) -> list[FileUse]:
     sources: list[Path] = []
     left_out: dict[Path, str] = {}
     for part in parse_split(spec.split):
-        found = find_files(spec, part.name)
-        sources += found.files
-        left_out |= found.left_out
+        listing = find_files(spec, part.name)
+        sources += listing.files
+        left_out |= listing.left_out
     wanted = Renderer(spec).columns
     uses = []
     for path in local_files(spec):
@@ -116,15 +117,21 @@ def _named_columns(spec: DataSpec) -> dict[str, list[str]]:
     """Return the columns that each key of the spec names."""
     named = {}
     for key in (*FIELD_KEYS, "choices", "template_args"):
-        given = getattr(spec, key)
-        fields = [given] if isinstance(given, str) else given if isinstance(given, tuple) else []
+        value = getattr(spec, key)
+        fields: tuple[str, ...] = ()
+        if isinstance(value, str):
+            fields = (value,)
+        elif isinstance(value, tuple):
+            fields = value
         named[key] = [name for field in fields for name in columns_named_by(field)]
     named["system"] = Renderer(spec).columns_of("system")
     if spec.prediction_path:
         named["prediction"] = []  # It names a column of the second file.
-        if (key := key_column(spec.prediction_path)) in ("id", "image_id"):
+        key = key_column(spec.prediction_path)
+        if key in ("id", "image_id"):
             named["prediction_path"] = [key]
-    if (shots := few_shot_source(spec)) and shots.target and shots.target != spec.target and shots.path == spec.path:
+    shots = few_shot_source(spec)
+    if shots and shots.target and shots.target != spec.target and shots.path == spec.path:
         named["fewshot.target"] = list(columns_named_by(shots.target))
     if spec.where:
         named["where"] = list(columns_named_by(Condition(spec.where).template))
@@ -134,24 +141,24 @@ def _named_columns(spec: DataSpec) -> dict[str, list[str]]:
 
 
 def _scan(spec: DataSpec) -> tuple[Counter[str], set[str]]:
-    """Return how many rows fill each column, and the columns that a conversation takes without being told.
+    """Return how many rows fill each column, and the columns that a conversation uses though no key names them.
 
-    Those are found by taking a column away and rendering again, so that no list of them has to be kept in step here.
+    A column counts as used if the row renders differently without it. That saves keeping a list of such columns here.
     """
     render = Renderer(spec)
     filled_rows: Counter[str] = Counter()
-    taken: set[str] = set()
-    for row in select(read_rows(spec, render.columns), replace(spec, shuffle=spec.shuffle and bool(spec.limit))):
+    used_by_default: set[str] = set()
+    for row in select_in_any_order(read_rows(spec, render.columns), spec):
         filled = {column: int(not is_blank(value)) for column, value in row.values.items()}
         filled_rows.update(filled)
         to_try = [column for column in filled if filled[column] and filled_rows[column] <= _ROWS_TRIED_PER_COLUMN]
         if to_try and (spec.chat or spec.messages):
-            whole = _conversation_of(render, row)
-            for column in set(to_try).difference(taken, render.columns):
-                others = {name: value for name, value in row.values.items() if name != column}
-                if _conversation_of(render, row._replace(values=others)) != whole:
-                    taken.add(column)
-    return filled_rows, taken
+            complete = _conversation_of(render, row)
+            for column in set(to_try).difference(used_by_default, render.columns):
+                other_cells = {name: value for name, value in row.values.items() if name != column}
+                if _conversation_of(render, row._replace(values=other_cells)) != complete:
+                    used_by_default.add(column)
+    return filled_rows, used_by_default
 
 
 def _conversation_of(render: Renderer, row: Row) -> object:

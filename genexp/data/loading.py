@@ -1,4 +1,4 @@
-"""From a data spec to its examples."""
+"""Loading the examples of a data spec: reading and selecting its rows, adding shots and predictions, and rendering."""
 
 import dataclasses
 import itertools
@@ -33,50 +33,53 @@ def iter_examples(spec: DataSpec, *, one_per_image: bool = False, for_scoring: b
     With `for_scoring`, a row that asks a shot's question is left out, because its prompt holds its answer.
     """
     render = Renderer(spec)
-    shots, held_out = _few_shots(spec)
+    shots, shot_places = _few_shots(spec)
     delimiter = spec.fewshot.delimiter if isinstance(spec.fewshot, FewShot) else FewShot.delimiter
     prefix = spec.prefix + shots_as_text(shots, spec.separator, delimiter)
-    answered = {question_key(shot) for shot in shots} if for_scoring else set()
-    given_away: list[str] = []
+    shot_questions = {question_key(shot) for shot in shots} if for_scoring else set()
+    leaked_origins: list[str] = []
     predictions = Predictions(spec.prediction_path) if spec.prediction_path else None
 
-    def unshown() -> Iterator[Row]:
-        return (row for row in read_rows(spec, render.columns) if row.place not in held_out)
+    def rows_without_shots() -> Iterator[Row]:
+        return (row for row in read_rows(spec, render.columns) if row.place not in shot_places)
 
-    def read() -> Iterator[Row]:
-        rows = predictions.covered(unshown()) if predictions else unshown()
+    def usable_rows() -> Iterator[Row]:
+        rows = predictions.covered(rows_without_shots()) if predictions else rows_without_shots()
         return _without_empty(rows, spec) if spec.on_empty == "skip" else rows
 
     groups: Iterable[list[Row]]
     if one_per_image and not spec.messages:
-        groups = select_by_image(read, spec, render.columns_of("image"), render.columns_of("prompt"))
+        groups = select_by_image(usable_rows, spec, render.columns_of("image"), render.columns_of("prompt"))
     else:
-        groups = ([row] for row in select(read(), spec))
+        groups = ([row] for row in select(usable_rows(), spec))
     count = 0
     for rows in groups:
         try:
             example = _merged([render(row, count, prefix) for row in rows])
         except EmptyFieldError as error:
             raise _explained(error, spec) from None
-        if answered and question_key(example) in answered:
-            given_away.append(example.origin)
+        if shot_questions and question_key(example) in shot_questions:
+            leaked_origins.append(example.origin)
             if predictions:
                 predictions.skip(rows[0])
             continue
-        yield render.with_prediction(example, predictions.of(rows[0], example)) if predictions else example
+        if predictions:
+            example = render.with_prediction(example, predictions.of(rows[0], example))
+        yield example
         count += 1
-    if given_away and not count:
+    if leaked_origins and not count:
         raise GenexpError(f"{spec.source}: every row asks the question of a shot. Take `fewshot` from other rows.")
-    if given_away:
+    if leaked_origins:
         log.warning(
             "%d rows ask the question of a `fewshot` example, and are left out; the first is %s.",
-            len(given_away),
-            given_away[0],
+            len(leaked_origins),
+            leaked_origins[0],
         )
     if not count:
         raise _no_rows(spec)
     if predictions:
-        predictions.check_all_used(unshown() if count + len(given_away) == spec.limit else None)
+        stopped_at_limit = count + len(leaked_origins) == spec.limit
+        predictions.check_all_used(rows_without_shots() if stopped_at_limit else None)
     for (key, column), rows_affected in render.empty_cells.items():
         log.warning(
             "%s: in %d rows the column %r is empty, so `%s` goes without it.", spec.source, rows_affected, column, key
@@ -89,31 +92,34 @@ def with_default_columns(spec: DataSpec, defaults: Mapping[str, Sequence[str]]) 
     if not unset:
         return spec
     columns = list(first_row(spec, [name for names in unset.values() for name in names]).values)
-    elsewhere = {"prediction": prediction_columns(spec.prediction_path)} if spec.prediction_path else {}
-    found: dict[str, Any] = {
-        key: next((name for name in names if matching_columns(name, elsewhere.get(key, columns))), None)
-        for key, names in unset.items()
-    }
-    return replace(spec, **found)
+    saved_columns = prediction_columns(spec.prediction_path) if spec.prediction_path else columns
+    fields: dict[str, Any] = {}
+    for key, names in unset.items():
+        available = saved_columns if key == "prediction" else columns
+        fields[key] = next((name for name in names if matching_columns(name, available)), None)
+    return replace(spec, **fields)
 
 
 def few_shot_source(spec: DataSpec) -> DataSpec | None:
-    """The spec of the worked examples, if there are any."""
+    """Return the spec that reads the worked examples, or None if there are none."""
     shots = FewShot(n=spec.fewshot) if isinstance(spec.fewshot, int) else spec.fewshot
     if shots is None or not shots.n:
         return None
     if spec.prompt is None or not (shots.target or spec.target or spec.choices):
         raise GenexpError("`fewshot` needs `prompt`, and `target` or `choices`")
-    where: dict[str, Any] = {"split": shots.split or spec.split}
+    overrides: dict[str, Any] = {"split": shots.split or spec.split}
     if shots.path:
-        where = {"path": shots.path, "rows": None, "name": shots.name, "split": shots.split, "target_path": None}
-        where |= {"where": None} | ({} if shots.path == spec.path else {"revision": None, "data_files": None})
-        if format_of(Path(shots.path)) != format_of(Path(spec.source)):  # then the options are for another format
-            where |= dataclasses.asdict(FileOptions(encoding=spec.encoding))
+        overrides = {"path": shots.path, "rows": None, "name": shots.name, "split": shots.split, "target_path": None}
+        overrides["where"] = None
+        if shots.path != spec.path:
+            overrides |= {"revision": None, "data_files": None}
+        if format_of(Path(shots.path)) != format_of(Path(spec.source)):
+            # The data's file options are for another format, so reset all but the encoding.
+            overrides |= dataclasses.asdict(FileOptions(encoding=spec.encoding))
     target = shots.target or spec.target
     return replace(
         spec,
-        **where,
+        **overrides,
         target=target,
         limit=shots.n,
         shuffle=shots.shuffle,
@@ -124,6 +130,7 @@ def few_shot_source(spec: DataSpec) -> DataSpec | None:
 
 
 def first_row(spec: DataSpec, likely: Sequence[str] = ()) -> Row:
+    """Return the first row before any shuffle. The `likely` columns help to find a table's header."""
     row = next(read_rows(spec, Renderer(spec).columns, likely), None)
     if row is None:
         raise _no_rows(spec)
@@ -136,20 +143,28 @@ def _no_rows(spec: DataSpec) -> GenexpError:
 
 
 def _merged(examples: Sequence[Example]) -> Example:
-    first, *others = examples
-    for other in others:
-        if other.prediction != first.prediction:
-            raise GenexpError(f"{other.origin}: another prediction for the image of {first.origin}")
-    return replace(first, references=tuple(text for each in examples for text in each.references)) if others else first
+    """Return the first example, with the references of all the examples. They share an image."""
+    first, *duplicates = examples
+    for duplicate in duplicates:
+        if duplicate.prediction != first.prediction:
+            raise GenexpError(f"{duplicate.origin}: another prediction for the image of {first.origin}")
+    return (
+        replace(first, references=tuple(text for example in examples for text in example.references))
+        if duplicates
+        else first
+    )
 
 
 def _explained(error: EmptyFieldError, spec: DataSpec) -> GenexpError:
-    """Skipping is advised only for a stray row. Where a field is empty throughout, something else is wrong."""
-    render, head = Renderer(spec), itertools.islice(read_rows(spec, Renderer(spec).columns), _ROWS_TO_JUDGE_BY)
-    empty = [_empty_field(render, row) for row in head]
-    if error.advice is None and all(each and each.key == error.key for each in empty):
-        formulas = format_of(Path(spec.source)) == "excel"
-        cause = "If it holds formulas, open the workbook and save it." if formulas else "Does it name the right column?"
+    """Return the error with advice. Skipping is advised only if some of the first rows have the field filled in."""
+    render = Renderer(spec)
+    head = itertools.islice(read_rows(spec, render.columns), _ROWS_TO_JUDGE_BY)
+    row_errors = [_empty_field(render, row) for row in head]
+    if error.advice is None and all(row_error and row_error.key == error.key for row_error in row_errors):
+        is_workbook = format_of(Path(spec.source)) == "excel"
+        cause = (
+            "If it holds formulas, open the workbook and save it." if is_workbook else "Does it name the right column?"
+        )
         return GenexpError(f"{error}, as in every row so far. {cause}")
     return GenexpError(f"{error}. {error.advice or 'Fill it in, or set `on_empty: skip`.'}")
 
@@ -163,20 +178,29 @@ def _empty_field(render: Renderer, row: Row) -> EmptyFieldError | None:
 
 
 def _without_empty(rows: Iterable[Row], spec: DataSpec) -> Iterator[Row]:
-    render, kept, skipped = Renderer(spec), 0, 0
-    first: EmptyFieldError | None = None
+    """Yield the rows that have no empty field, and warn of the others. It is an error if none is left."""
+    render = Renderer(spec)
+    kept = skipped = 0
+    first_error: EmptyFieldError | None = None
     try:
         for row in rows:
             if error := _empty_field(render, row):
-                skipped, first = skipped + 1, first or error
+                skipped += 1
+                first_error = first_error or error
             else:
                 kept += 1
                 yield row
     finally:
-        if first and kept:
-            log.warning("Skipped %d rows with an empty field; the first is %s. %s", skipped, first, first.advice or "")
-    if first and not kept:
-        raise _explained(first, spec)
+        # This also runs when `limit` stops the reading early.
+        if first_error and kept:
+            log.warning(
+                "Skipped %d rows with an empty field; the first is %s. %s",
+                skipped,
+                first_error,
+                first_error.advice or "",
+            )
+    if first_error and not kept:
+        raise _explained(first_error, spec)
 
 
 def _few_shots(spec: DataSpec) -> tuple[list[Example], set[Hashable]]:

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -42,11 +41,16 @@ def prediction_columns(path: str) -> list[str]:
 
 
 class Predictions:
-    """Rows by `image_id`, by `id`, by `index` as a run's samples count examples, or by line in a text file."""
+    """A file of predictions. They are matched to rows by `image_id`, `id` or `index`, or by line in a text file.
+
+    An `index` counts the scored examples, as in a run's samples.
+    """
 
     def __init__(self, path: str) -> None:
         key = key_column(path)
-        self._path, self._key, self._warned = path, key, False
+        self._path = path
+        self._key = key
+        self._warned = False
         self._rows: dict[str, Row] = {}
         for row in _saved_rows(path):
             if self._rows.setdefault(str(cell(row, key)), row) is not row:
@@ -55,7 +59,10 @@ class Predictions:
         self._spellings = {"".join(label_names(value)): value for value in self._rows}
 
     def covered(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """As in the COCO toolkit, only the images in the results file are scored."""
+        """Yield the rows to score. As in the COCO toolkit, an image that has no prediction is left out.
+
+        For a text file, each row gets the number of its line of predictions as its `place`.
+        """
         left_out = 0
         for number, row in enumerate(rows, 1):
             if self._key == _LINE:
@@ -69,7 +76,7 @@ class Predictions:
             log.warning("%d images have no prediction in %s, and are not scored.", left_out, self._path)
 
     def skip(self, row: Row) -> None:
-        """A row that is left out may have a prediction. An `index` counts only the rows that are scored."""
+        """Count the prediction of a left-out row as used. An `index` counts only scored rows, so it has none."""
         if self._key != "index":
             self._unused.pop(self._as_saved(row.place[1] if self._key == _LINE else cell(row, self._key)), None)
 
@@ -80,6 +87,7 @@ class Predictions:
         return self._spellings.get("".join(label_names(value)), str(value))
 
     def of(self, row: Row, example: Example) -> Row:
+        """Return the saved row that holds this example's prediction."""
         by_position = {"index": example.index, _LINE: row.place[1]}
         value = self._as_saved(by_position[self._key] if self._key in by_position else cell(row, self._key))
         if value not in self._rows:
@@ -102,11 +110,16 @@ class Predictions:
         return saved
 
     def check_all_used(self, before_limit: Iterable[Row] | None) -> None:
-        """Under a `limit` some are left over. But lines that outnumber the rows are out of step with them."""
+        """Raise an error for a prediction that belongs to no row.
+
+        If `limit` cut the data short, `before_limit` has all its rows. Spare predictions are then expected, except that
+        a text file with more lines than the data has rows is out of step with it.
+        """
         if before_limit is not None:
             if self._key != _LINE:
                 return
-            deque(self.covered(itertools.islice(before_limit, len(self._rows))), maxlen=0)
+            for _ in self.covered(itertools.islice(before_limit, len(self._rows))):
+                pass  # Reading a row marks its line as used.
         for value, row in self._unused.items():
             raise GenexpError(f"{row.origin}: {self._key} {value} is not in the data")
 
@@ -123,17 +136,26 @@ def _saved_rows(path: str) -> Iterator[Row]:
 
 
 def _same_question(saved: Row, example: Example) -> bool | None:
-    """None in doubt. The saved prompt may have had shots or a template around the row's own words."""
-    asked, image = saved.values.get("prompt"), saved.values.get("image")
-    if example.image and isinstance(image, str) and Path(image).name != example.image.name:
+    """Return whether the saved row answers this example's question, or None if that can't be told.
+
+    The saved prompt may have shots or a template around the row's own words.
+    """
+    saved_prompt = saved.values.get("prompt")
+    saved_image = saved.values.get("image")
+    if example.image and isinstance(saved_image, str) and Path(saved_image).name != example.image.name:
         return False
-    if not isinstance(asked, str) or not asked.strip():
+    if not isinstance(saved_prompt, str) or not saved_prompt.strip():
         return True
-    own = example.messages[-1]["content"] if example.messages else example.prompt or example.text
-    if own := own or example.row.get("prompt"):
-        own, asked = str(own).strip(), asked.strip()
-        return asked.endswith(own) or own.endswith(asked) or _has_the_rows_words(asked, example, every=True)
-    shares_a_cell = _has_the_rows_words(asked, example, every=False)
+    question = example.messages[-1]["content"] if example.messages else example.prompt or example.text
+    question = question or example.row.get("prompt")
+    if question:
+        question = str(question).strip()
+        saved_prompt = saved_prompt.strip()
+        if saved_prompt.endswith(question) or question.endswith(saved_prompt):
+            return True
+        prompt_cells = [text for text in _text_cells(example) if text in (example.prompt or "")]
+        return bool(prompt_cells) and all(_has_words(saved_prompt, text) for text in prompt_cells)
+    shares_a_cell = any(_has_words(saved_prompt, text) for text in _text_cells(example))
     if "references" not in saved.values:
         return True if shares_a_cell else None
     if saved.values["references"] == list(example.references):
@@ -142,12 +164,10 @@ def _same_question(saved: Row, example: Example) -> bool | None:
     return None if shares_a_cell else False
 
 
-def _has_the_rows_words(asked: str, example: Example, every: bool) -> bool:
-    """With `every`, all the cells that went into the example's prompt; otherwise any cell at all."""
-    cells = [value.strip() for value in example.row.values() if isinstance(value, str) and value.strip()]
-    found = [
-        re.search(rf"(?<!\w){re.escape(each)}(?!\w)", asked)
-        for each in cells
-        if not every or each in (example.prompt or "")
-    ]
-    return bool(found) and (all if every else any)(found)
+def _text_cells(example: Example) -> list[str]:
+    return [value.strip() for value in example.row.values() if isinstance(value, str) and value.strip()]
+
+
+def _has_words(prompt: str, words: str) -> bool:
+    """Return whether the words occur in the prompt, and not as part of longer words."""
+    return re.search(rf"(?<!\w){re.escape(words)}(?!\w)", prompt) is not None

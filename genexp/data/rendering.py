@@ -1,4 +1,4 @@
-"""Making examples from rows."""
+"""Turning a raw row into an `Example`, by evaluating the spec's fields on it and reading any conversation."""
 
 import ast
 import itertools
@@ -13,7 +13,14 @@ from typing import Any
 
 from genexp.core.errors import GenexpError
 from genexp.data import chat_rows
-from genexp.data.conversations import IMAGE_TAG, Read, read_conversation, split_reasoning, without_padding
+from genexp.data.conversations import (
+    IMAGE_TAG,
+    Conversation,
+    Message,
+    read_conversation,
+    split_reasoning,
+    without_padding,
+)
 from genexp.data.example import Example
 from genexp.data.fields import Field
 from genexp.data.images import image_path
@@ -52,7 +59,7 @@ class Renderer:
 
     def __init__(self, spec: DataSpec) -> None:
         self.spec = spec
-        self._fields = {key: Field(key, source) for key in FIELD_KEYS if (source := getattr(spec, key)) is not None}
+        self._fields = {key: Field(key, getattr(spec, key)) for key in FIELD_KEYS if getattr(spec, key) is not None}
         if isinstance(spec.template_args, str):
             self._fields["template_args"] = Field("template_args", spec.template_args)
         if re.fullmatch(r"\{\{[^{}]+\}\}", spec.system or ""):  # any other system prompt is text, braces and all
@@ -61,11 +68,11 @@ class Renderer:
         self._choices = [Field("choices", source) for source in choices]
         self._warned_of_lists = False
         self._in_other_rows: dict[str, bool] = {}
-        self._joined = self._fields.pop("prediction", None) if spec.prediction_path else None
-        inputs = [each for each in (*self._fields.values(), *self._choices) if each.key != "prediction"]
+        self._saved_prediction_field = self._fields.pop("prediction", None) if spec.prediction_path else None
+        inputs = [field for field in (*self._fields.values(), *self._choices) if field.key != "prediction"]
         self.empty_cells: Counter[tuple[str, str]] = Counter()
         """How often a template had nothing to show for a column, by field and column."""
-        self.input_columns = sorted({name for each in inputs for name in each.columns})
+        self.input_columns = sorted({name for field in inputs for name in field.columns})
         self._question_columns = self.columns_of("text", "text_pair", "prompt")
         self.columns = self.input_columns + (self._fields["prediction"].columns if "prediction" in self._fields else [])
         self._named_columns = set(map(column_key, self.columns))
@@ -74,13 +81,14 @@ class Renderer:
         return [name for key in keys if key in self._fields for name in self._fields[key].columns]
 
     def inputs(self, example: Example) -> list[Any]:
-        """The cells that the example was made from, apart from any prediction."""
+        """Return the cells that the example was made from, apart from any prediction."""
         row = Row(example.row, example.origin)
         return [cell(row, name) for name in self.input_columns if matching_columns(name, row.values)]
 
     def __call__(self, row: Row, index: int, prefix: str = "") -> Example:
+        """Return the row's example. `prefix` goes before its prompt, and includes any shots."""
         spec, origin = self.spec, row.origin
-        values = {key: self._value(each, row) for key, each in self._fields.items()}
+        values = {key: self._value(field, row) for key, field in self._fields.items()}
         text, text_pair, prompt = (
             _text(values[key], key, origin) if key in values else None for key in ("text", "text_pair", "prompt")
         )
@@ -88,23 +96,31 @@ class Renderer:
             values["completion"] = values.pop("target")
         references = _texts(values["target"], "target", origin) if "target" in values else ()
         questions = self._questions(row, text, text_pair, prompt)
-        if lead := prefix + (spec.instruction or ""):
+        lead = prefix + (spec.instruction or "")
+        if lead:
             if text is not None and prompt is None and not references:
                 text = lead + text
             elif "messages" not in values:
                 prompt = lead + (prompt or text or "")
-        image = values.get("image")
+        references = tuple(reference for reference in references if reference.strip())
+        if "target" in values and not references:
+            references = ("",)  # The question is unanswerable, so the right answer is the empty one.
+        image_cell = values.get("image")
+        image_cells = image_cell if isinstance(image_cell, list | tuple) else [image_cell]
         fields: dict[str, Any] = {
-            "references": tuple(each for each in references if each.strip()) or (("",) if "target" in values else ()),
-            "images": [each for each in (image if isinstance(image, list | tuple) else [image]) if not is_blank(each)],
+            "references": references,
+            "images": [image for image in image_cells if not is_blank(image)],
         }
         if "messages" in values:
-            fields |= self._conversation(row, values, lead, fields["images"], fields["references"])
+            fields |= self._conversation_fields(row, values, lead, fields["images"], fields["references"])
         elif spec.chat:
-            question = Read([{"role": "user", "content": prompt or text or ""}], [], [])
-            fields |= self._chat(row, values, question, fields["images"]) | _answer_of(fields["references"])
+            question = Conversation([{"role": "user", "content": prompt or text or ""}], [], [])
+            fields |= self._chat_fields(row, values, question, fields["images"]) | _answer_of(fields["references"])
         fields.setdefault("questions", questions)
-        images = [image_path(each, row, spec.image_root) for each in fields.pop("images")]
+        images = [image_path(image, row, spec.image_root) for image in fields.pop("images")]
+        choices: list[str] = []
+        for field in self._choices:
+            choices += _texts(self._value(field, row), "choices", origin)
         return Example(
             index=index,
             origin=origin,
@@ -116,71 +132,68 @@ class Renderer:
             prompt=prompt,
             image=next(iter(images), None),
             more_images=tuple(images[1:]),
-            choices=tuple(text for each in self._choices for text in _texts(self._value(each, row), "choices", origin)),
+            choices=tuple(choices),
             label=values.get("label"),
             prediction=values.get("prediction"),
             **fields,
         )
 
-    def _lacks(self, row: Row, column: str) -> bool:
-        """Conversations with and without images or tools share a file."""
+    def _only_other_rows_have(self, row: Row, column: str) -> bool:
+        """Return whether the row lacks a column that other rows have. Only some conversations have images or tools."""
         if not self.spec.messages or matching_columns(column, row.values):
             return False
         if column not in self._in_other_rows:
-            others = itertools.islice(read_rows(self.spec), _ROWS_TO_LOOK_IN)
-            self._in_other_rows[column] = any(matching_columns(column, each.values) for each in others)
+            rows = itertools.islice(read_rows(self.spec), _ROWS_TO_LOOK_IN)
+            self._in_other_rows[column] = any(matching_columns(column, other_row.values) for other_row in rows)
         return self._in_other_rows[column]
 
     def _questions(self, row: Row, *texts: str | None) -> tuple[str, ...]:
-        if not (rendered := "".join(filter(None, texts))):
+        """Return `Example.questions`: the rendered texts joined, and the raw cells joined if that differs."""
+        rendered = "".join(filter(None, texts))
+        if not rendered:
             return ()
         cells = (cell(row, name) for name in self._question_columns)
-        bare = "\0".join(str(each) for each in cells if not is_blank(each))
+        bare = "\0".join(str(value) for value in cells if not is_blank(value))
         return (rendered, bare) if bare and bare != rendered else (rendered,)
 
-    def _conversation(
+    def _conversation_fields(
         self, row: Row, values: Mapping[str, Any], lead: str, images: list[Any], targets: tuple[str, ...]
     ) -> dict[str, Any]:
-        """The example's fields. With `targets` the conversation is the prompt, and otherwise it ends in the answer."""
+        """Return the `Example` fields of a row that has `messages`. `lead` goes before the first user turn.
+
+        With `targets` the conversation is the prompt, and otherwise its last turn is the answer.
+        """
         conversation = _read_messages(row, values)
         messages = conversation.messages
         for message in messages:
             _text(message["content"], "content", row.origin)
         if "image" not in values and any(IMAGE_TAG in message["content"] for message in messages):
-            usual = chat_rows.usual_cell(row, *chat_rows.IMAGE_COLUMNS[: None if conversation.image_parts else 2])
-            images = listed(usual)
-        fields = self._chat(row, values, conversation, images)
+            # A tag may be ordinary text, so columns such as `file_name` count only if the turns have image parts.
+            columns = chat_rows.IMAGE_COLUMNS if conversation.image_parts else ("images", "image")
+            images = listed(chat_rows.usual_cell(row, *columns))
+        fields = self._chat_fields(row, values, conversation, images)
         fields["questions"] = ("".join(message["content"] for message in messages if message["role"] == "user"),)
-        chat_rows.first_question(messages)["content"] = lead + chat_rows.first_question(messages)["content"]
-        if any(one["role"] == following["role"] == "assistant" for one, following in itertools.pairwise(messages)):
+        question = chat_rows.first_question(messages)
+        question["content"] = lead + question["content"]
+        if any(turn["role"] == following["role"] == "assistant" for turn, following in itertools.pairwise(messages)):
             fields["remarks"] += (_TURNS_IN_A_ROW,)
-        *earlier, last = messages
-        if last["role"] != "assistant":
-            return fields | _answer_of(targets)
-        if not earlier:
-            raise EmptyFieldError(row.origin, "the prompt in messages")
-        fields["messages"] = tuple(earlier)
-        reference = split_reasoning(last["content"])[1]
-        if targets == (reference,) and "tool_calls" not in last:
-            return fields | {"answer": last | {"weight": 1}}
-        if targets:
-            unread = tuple(key for key in fields["unread_keys"] if key.place == "tool" or key.position < len(earlier))
-            return fields | _answer_of(targets) | {"remarks": (*fields["remarks"], _REPLACED), "unread_keys": unread}
-        if not reference.strip() and "tool_calls" not in last:
-            advice = None
-            for key in fields["unread_keys"]:
-                if key.changes == "target" and key.position == len(earlier):
-                    advice = f"If its key `{key.name}` holds the answer, move that to `content` or `tool_calls`."
-            raise EmptyFieldError(row.origin, "the last turn of messages", advice)
-        return fields | {"answer": last, "references": (reference,)}
+        return _with_answer(fields, messages, targets, row.origin)
 
-    def _chat(self, row: Row, values: Mapping[str, Any], conversation: Read, images: list[Any]) -> dict[str, Any]:
-        spec, messages, unread = self.spec, conversation.messages, conversation.unread_keys
-        if images := chat_rows.placed_images(messages, conversation.image_parts, images, row.origin):
-            chat_rows.without_leading_tags(messages, len(images))
+    def _chat_fields(
+        self, row: Row, values: Mapping[str, Any], conversation: Conversation, images: list[Any]
+    ) -> dict[str, Any]:
+        """Return the `Example` fields that every chat row has: messages, images, tools and template arguments."""
+        spec = self.spec
+        messages = conversation.messages
+        unread = conversation.unread_keys
+        images = chat_rows.placed_images(messages, conversation.image_parts, images, row.origin)
+        if images:
+            chat_rows.remove_leading_tags(messages, len(images))
         # A column that the config has given another job is not looked at a second time.
-        others = {name: value for name, value in row.values.items() if column_key(name) not in self._named_columns}
-        unnamed = row._replace(values=others)
+        unnamed_cells = {
+            name: value for name, value in row.values.items() if column_key(name) not in self._named_columns
+        }
+        unnamed = row._replace(values=unnamed_cells)
         system = values.get("system", chat_rows.usual_system(unnamed) if spec.system is None else spec.system)
         if not is_blank(system) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": _text(system, "system", row.origin)})
@@ -189,41 +202,46 @@ class Renderer:
             tools = chat_rows.tools_of(row, values["tools"])
         else:
             tools = chat_rows.usual_tools(unnamed, is_conversation=bool(spec.messages))
-        if spec.system is not None:  # the config has said what the system prompt is
-            unnamed = row._replace(values={name: value for name, value in others.items() if defines_tools(value)})
-        own = values.get("template_args") or chat_rows.usual_cell(row, "chat_template_kwargs")
-        fixed = spec.template_args if isinstance(spec.template_args, dict) else {}
+        if spec.system is not None:
+            # The config sets the system prompt, so only columns of tools are worth a remark.
+            unnamed = row._replace(
+                values={name: value for name, value in unnamed_cells.items() if defines_tools(value)}
+            )
+        row_arguments = values.get("template_args") or chat_rows.usual_cell(row, "chat_template_kwargs")
+        spec_arguments = spec.template_args if isinstance(spec.template_args, dict) else {}
         return {
             "messages": tuple(messages),
             "images": images,
             "tools": tools,
-            "template_args": chat_rows.arguments_of(row, own) | fixed,
+            "template_args": chat_rows.arguments_of(row, row_arguments) | spec_arguments,
             "unread_keys": (*unread, *unread_tool_keys(tools or ())),
             "remarks": tuple(chat_rows.unused_columns(unnamed, messages, has_tools=bool(tools or spec.tools))),
         }
 
     def with_prediction(self, example: Example, saved: Row) -> Example:
-        """The prediction comes from the second file alone, even if the data has a column of the same name."""
-        prediction = self._joined(saved) if self._joined else None
+        """Return the example with the prediction of `saved`, even if the data has a column of the same name."""
+        prediction = self._saved_prediction_field(saved) if self._saved_prediction_field else None
         return replace(example, row={**saved.values, **example.row}, prediction=prediction)
 
-    def _value(self, source: Field, row: Row) -> Any:
-        if source.is_column and source.key in _MAY_BE_MISSING and self._lacks(row, source.columns[0]):
+    def _value(self, field: Field, row: Row) -> Any:
+        """Return the field's value in this row. Raise `EmptyFieldError` if it is empty and may not be."""
+        if field.is_column and field.key in _MAY_BE_MISSING and self._only_other_rows_have(row, field.columns[0]):
             return None
-        key, value = source.key, source(row)
-        if row.table and source.is_column and key in _MAY_BE_LISTS and isinstance(value, str):
+        key = field.key
+        value = field(row)
+        if row.table and field.is_column and key in _MAY_BE_LISTS and isinstance(value, str):
             value = self._list_in_cell(value, key, row)
-        cells = [cell(row, name) for name in source.columns]
+        cells = [cell(row, name) for name in field.columns]
         if not is_blank(value) or key in _MAY_BE_EMPTY:
-            self.empty_cells.update((key, name) for name in source.shown if is_blank(cell(row, name)) and value)
-            return (
-                [each for each in value if not is_blank(each)] if key == "target" and isinstance(value, list) else value
-            )
+            self.empty_cells.update((key, name) for name in field.shown if is_blank(cell(row, name)) and value)
+            if key == "target" and isinstance(value, list):
+                return [answer for answer in value if not is_blank(answer)]
+            return value
         no_items = value == [] or (value is None and [] in cells)
-        if (key == "label" and no_items) or (
-            key == "target" and (self.spec.unanswerable or row.values.get("reference_calls"))
-        ):
-            return []  # a multi-label row may have no label, and a question no answer
+        if key == "label" and no_items:
+            return []  # A multi-label row may have no label.
+        if key == "target" and (self.spec.unanswerable or row.values.get("reference_calls")):
+            return []  # The question has no answer, or is answered by tool calls.
         if key == "target" and no_items:
             raise EmptyFieldError(row.origin, key, "If the question has no answer, set `unanswerable: true`.")
         if not any(map(is_blank, cells)):
@@ -231,17 +249,22 @@ class Renderer:
         raise EmptyFieldError(row.origin, key)
 
     def _list_in_cell(self, text: str, key: str, row: Row) -> str | list[str]:
-        """pandas writes a list into a cell as Python prints it, which could also be an answer's own text."""
+        """Return the list that a table's cell spells out, or else its text.
+
+        pandas writes a list into a cell as Python prints it, but an answer's own text could look the same.
+        """
         is_python = _LIST_OF_TEXTS.fullmatch(text)
         if self.spec.list_cells or (self.spec.list_cells is None and key == "choices"):
             with suppress(ValueError, SyntaxError, RecursionError):
                 if is_python:
-                    return [ast.literal_eval(each) for each in re.findall(_QUOTED, text)]
-                if isinstance(items := json.loads(text), list):
+                    return [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, text)]
+                items = json.loads(text)
+                if isinstance(items, list):
                     return items
         elif self.spec.list_cells is None and is_python and key != "prediction":
             problem = f"{row.origin}: `{key}` looks like a list that was written into a cell. {_LIST_ADVICE}"
-            if "'" in text.replace(" ", "")[:2]:
+            starts_with_single_quote = "'" in text.replace(" ", "")[:2]
+            if starts_with_single_quote:
                 raise GenexpError(problem)
             if not self._warned_of_lists:  # JSON is a usual thing for a model to write
                 log.warning("%s", problem)
@@ -249,8 +272,8 @@ class Renderer:
         return text
 
 
-def _read_messages(row: Row, values: Mapping[str, Any]) -> Read:
-    """Read `messages`, and after them the turns that `target` holds, if it holds turns."""
+def _read_messages(row: Row, values: Mapping[str, Any]) -> Conversation:
+    """Conversation `messages`, and after them the turns that `target` holds, if it holds turns."""
     clean = without_padding if row.columnar else lambda value: value
     is_prompt = "target" in values or "completion" in values
     conversation = read_conversation(clean(values["messages"]), row.origin, is_prompt)
@@ -263,8 +286,33 @@ def _read_messages(row: Row, values: Mapping[str, Any]) -> Read:
     return conversation
 
 
+def _with_answer(
+    fields: dict[str, Any], messages: list[Message], targets: tuple[str, ...], origin: str
+) -> dict[str, Any]:
+    """Return the fields with the answer set apart from the prompt. It is `targets`, or else the last turn."""
+    *earlier, last = messages
+    if last["role"] != "assistant":
+        return fields | _answer_of(targets)
+    if not earlier:
+        raise EmptyFieldError(origin, "the prompt in messages")
+    fields["messages"] = tuple(earlier)
+    reference = split_reasoning(last["content"])[1]
+    if targets == (reference,) and "tool_calls" not in last:
+        return fields | {"answer": last | {"weight": 1}}
+    if targets:
+        unread = tuple(key for key in fields["unread_keys"] if key.place == "tool" or key.position < len(earlier))
+        return fields | _answer_of(targets) | {"remarks": (*fields["remarks"], _REPLACED), "unread_keys": unread}
+    if not reference.strip() and "tool_calls" not in last:
+        advice = None
+        for key in fields["unread_keys"]:
+            if key.changes == "target" and key.position == len(earlier):
+                advice = f"If its key `{key.name}` holds the answer, move that to `content` or `tool_calls`."
+        raise EmptyFieldError(origin, "the last turn of messages", advice)
+    return fields | {"answer": last, "references": (reference,)}
+
+
 def _answer_of(targets: tuple[str, ...]) -> dict[str, Any]:
-    """A chat target's reasoning is trained, and is no part of the reference."""
+    """Return the fields for a chat target with think tags: training learns all of it, and scoring only the answer."""
     if len(targets) != 1 or "</think>" not in targets[0]:
         return {}
     return {"answer": {"role": "assistant", "content": targets[0]}, "references": (split_reasoning(targets[0])[1],)}
@@ -282,4 +330,4 @@ def _text(value: Any, key: str, origin: str) -> str:
 
 
 def _texts(value: Any, key: str, origin: str) -> tuple[str, ...]:
-    return tuple(_text(each, key, origin) for each in (value if isinstance(value, list | tuple) else [value]))
+    return tuple(_text(item, key, origin) for item in (value if isinstance(value, list | tuple) else [value]))

@@ -10,6 +10,8 @@ from genexp.core.errors import GenexpError, unknown
 
 
 class Row(NamedTuple):
+    """One row as it was read, before any field is applied to it."""
+
     values: Mapping[str, Any]
     origin: str
     """The file and line, for error messages."""
@@ -28,6 +30,7 @@ class BadCell(str):
 
 
 def numbered(rows: Iterable[Any], source: str, folder: Path | None = None, columnar: bool = False) -> Iterator[Row]:
+    """Yield a `Row` for each mapping, with its number from 1 in its origin."""
     for number, values in enumerate(rows, 1):
         if not isinstance(values, Mapping):
             raise GenexpError(f"{source}, row {number}: a row must be a mapping, not {type(values).__name__}")
@@ -35,17 +38,19 @@ def numbered(rows: Iterable[Any], source: str, folder: Path | None = None, colum
 
 
 def column_key(name: object) -> str:
-    """`Gold Label`, ` gold_label ` and `gold-label` name the same column."""
+    """Return the name in a form for comparing: `Gold Label`, ` gold_label ` and `gold-label` are one column."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", str(name)).strip().casefold())
 
 
 def matching_columns(name: str, columns: Collection[str]) -> list[str]:
+    """Return the column of exactly this name, or else all whose name differs only in case and separators."""
     if name in columns:
         return [name]
     return [column for column in columns if column_key(column) == column_key(name)]
 
 
 def cell(row: Row, name: str) -> Any:
+    """Return the row's value in the named column. Raise an error if it is missing, ambiguous or a `BadCell`."""
     matches = matching_columns(name, row.values)
     if not matches:
         advice = " If the table has no header, name its columns with `columns`." if row.table else ""

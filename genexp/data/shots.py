@@ -1,4 +1,4 @@
-"""The worked examples of a few-shot prompt, and the rows that they give away."""
+"""Writing out a few-shot prompt's worked examples, and recognising rows that ask the same question as one."""
 
 import unicodedata
 from collections.abc import Hashable, Sequence
@@ -8,6 +8,7 @@ from genexp.data.example import Example
 
 
 def shots_as_text(shots: Sequence[Example], separator: str, delimiter: str) -> str:
+    """Return each shot's prompt and answer. The answer is its first reference, or else its right choice."""
     with_choices = [shot for shot in shots if not shot.references]
     positions = iter(correct_choices(with_choices))
     text = ""
@@ -20,8 +21,8 @@ def shots_as_text(shots: Sequence[Example], separator: str, delimiter: str) -> s
 def question_key(example: Example) -> Hashable:
     """Return a key that rows share if their question, choices and images are the same, up to case and spacing."""
     question = example.questions[0] if example.questions else ""
-    return _plain(question), frozenset(map(_plain, example.choices)), example.images
+    return _normalised(question), frozenset(map(_normalised, example.choices)), example.images
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())

@@ -15,7 +15,7 @@ from genexp.data.formats import read_file
 from genexp.data.formats.plain_text import read_parallel
 from genexp.data.row import Row, numbered
 from genexp.data.spec import Source
-from genexp.data.splits import Part, parse_split, rows_with, split_values, standard_name, values_to_pick
+from genexp.data.splits import SplitPart, parse_split, rows_with, split_values, standard_name, values_to_pick
 
 
 def read_rows(source: Source, wanted: Collection[str] = (), likely: Collection[str] = ()) -> Iterator[Row]:
@@ -30,7 +30,7 @@ def read_rows(source: Source, wanted: Collection[str] = (), likely: Collection[s
 
 
 def local_files(source: Source) -> list[Path]:
-    """The files that the rows are read from. A hub dataset, and rows that are given or generated, have none."""
+    """Return the files that the rows are read from. Hub datasets and inline or generated rows have none."""
     if source.path is None or source.path.startswith(generated.PREFIX):
         return []
     if hub.is_dataset(source):
@@ -40,7 +40,7 @@ def local_files(source: Source) -> list[Path]:
 
 
 def split_column_picks_rows(source: Source) -> bool:
-    """Whether a `split` column is consulted, as it is unless the name picks whole files or a dataset's own split."""
+    """Return whether a `split` column is consulted. It isn't if the name picks files or a dataset's own split."""
     for part in parse_split(source.split):
         if part.name is None or source.source.startswith(generated.PREFIX):
             continue
@@ -53,7 +53,7 @@ def split_column_picks_rows(source: Source) -> bool:
 
 
 def content_hash(source: Source) -> str:
-    """Changes whenever the source's content does, wherever it lies and whatever its timestamps say."""
+    """Return a hash of the source's content, which doesn't depend on its location or its timestamps."""
     if source.path is None or source.path.startswith(generated.PREFIX):
         parts = [repr(dict(row.values)) for row in read_rows(source)]
     elif hub.is_dataset(source) and source.streaming:
@@ -74,12 +74,13 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _sliced(read: Callable[[], Iterator[Row]], part: Part) -> Iterator[Row]:
+def _sliced(read: Callable[[], Iterator[Row]], part: SplitPart) -> Iterator[Row]:
+    """Return the part's slice of the rows. `read` is called a second time if they have to be counted."""
     start, stop = part.bounds(lambda: sum(1 for _ in read()))
     return itertools.islice(read(), start, stop)
 
 
-def _dataset_part(source: Source, part: Part) -> Iterator[Row]:
+def _dataset_part(source: Source, part: SplitPart) -> Iterator[Row]:
     split = hub.load_split(source, part.name)
     if spellings := _picked_in_dataset(split, source, part.name):
         return _sliced(lambda: rows_with(hub.dataset_rows(split, source), spellings, source.source), part)
@@ -89,16 +90,22 @@ def _dataset_part(source: Source, part: Part) -> Iterator[Row]:
 
 def _picked_in_dataset(split: hub.Split, source: Source, name: str | None) -> set[str] | None:
     """Return the values of the `split` column that pick the rows, or None if it picks none."""
-    if name is None or (values := hub.values_of_split_column(split, source)) is None:
+    if name is None:
+        return None
+    values = hub.values_of_split_column(split, source)
+    if values is None:
         return None
     return values_to_pick(values, name, source.source, picked_already=bool(split.name))
 
 
 def _named_rows(source: Source, name: str | None, wanted: Collection[str], likely: Collection[str]) -> Iterator[Row]:
-    """A source that has no splits gives all its rows, whatever the name."""
+    """Return the rows of the named split. A source that has no splits gives all its rows, whatever the name."""
     if source.rows is not None:
         columnar = hasattr(source.rows, "features")
-        picked, read = False, lambda: _placed(numbered(source.rows, "rows", columnar=columnar), id(source.rows))
+        picked_by_file_name = False
+
+        def read() -> Iterator[Row]:
+            return _placed(numbered(source.rows, "rows", columnar=columnar), id(source.rows))
     elif source.path is None:
         raise GenexpError("the data needs a `path`: a file, folder, glob or hub dataset id")
     elif source.path.startswith(generated.PREFIX):
@@ -106,13 +113,14 @@ def _named_rows(source: Source, name: str | None, wanted: Collection[str], likel
     else:
         if source.revision:
             raise SettingError("revision", f"is for a hub dataset, and {source.path} is on this machine")
-        found = find_files(source, name)
-        picked = found.by_split
-        read = functools.partial(_file_rows, found.files, source, wanted, likely)
-    if name is None or picked:
+        listing = find_files(source, name)
+        picked_by_file_name = listing.by_split
+        read = functools.partial(_file_rows, listing.files, source, wanted, likely)
+    if name is None or picked_by_file_name:
         return read()
     values = split_values(read())
-    if values and (spellings := values_to_pick(values, name, source.source, picked_already=False)):
+    spellings = values_to_pick(values, name, source.source, picked_already=False) if values else None
+    if spellings:
         return rows_with(read(), spellings, source.source)
     if source.path and Path(source.path).expanduser().is_dir():
         raise GenexpError(f"{source.path}: unknown split {name!r}. No file has it in its name, or in a `split` column.")
@@ -130,15 +138,18 @@ def _file_rows(files: list[Path], source: Source, wanted: Collection[str], likel
 
 
 def _target_files(source: Source, sources: Path) -> list[Path]:
-    """Of the split that the file of sources is named for."""
+    """Return the files of `target_path` that belong to the split that the file of sources is named for."""
     split = split_named(sources)
-    found = [find_files(replace(source, path=path), split).files for path in source.target_paths]
-    for path in (targets := list(itertools.chain.from_iterable(found))):
-        names = {standard_name(each) for each in (split, split_named(path)) if each}
+    targets: list[Path] = []
+    for target_path in source.target_paths:
+        targets += find_files(replace(source, path=target_path), split).files
+    for path in targets:
+        names = {standard_name(name) for name in (split, split_named(path)) if name}
         if "train" in names and len(names) > 1:
             raise SettingError("target_path", f"{path} is of another split than {sources}")
     return targets
 
 
 def _placed(rows: Iterable[Row], identity: Hashable) -> Iterator[Row]:
+    """Give each row its `place`: the identity of its source, and its position there."""
     return (row._replace(place=(identity, position)) for position, row in enumerate(rows))

@@ -1,4 +1,7 @@
-"""`split`, in the syntax of `datasets`: a name, a slice of it, or several of those joined by a plus."""
+"""Parsing the `split` key, and picking a split's rows by a `split` column.
+
+The syntax is that of `datasets`: a name, a slice such as train[:80%], or several of those joined by a plus.
+"""
 
 import itertools
 import logging
@@ -17,19 +20,24 @@ _USUAL_NAMES = {"train": "train", "training": "train", "test": "test", "testing"
     ("validation", "valid", "val", "dev", "eval"), "validation"
 )
 STANDARD = frozenset(_USUAL_NAMES.values())
+_RESTVAL = "restval"
+"""The fourth split in Karpathy's COCO files."""
 
 _PART = re.compile(r"([^\[\]]*?)\s*(?:\[\s*(-?\d[\d_]*%?)?\s*:\s*(-?\d[\d_]*%?)?\s*\])?")
 
 
-class Part(NamedTuple):
+class SplitPart(NamedTuple):
+    """One term of `split`: a name, and the ends of its slice as they were typed."""
+
     name: str | None
     start: str | None = None
     stop: str | None = None
 
     def bounds(self, count: Callable[[], int]) -> tuple[int, int | None]:
-        """The rows are counted only if that is needed. Per cents round as they do in `datasets`."""
-        ends = (self.start, self.stop)
-        total = count() if any(each and (each[0] == "-" or each[-1] == "%") for each in ends) else 0
+        """Return (start, stop) in rows. `count` is called only if need be. Per cents round as in `datasets`."""
+        ends = [end for end in (self.start, self.stop) if end]
+        needs_total = any(end.startswith("-") or end.endswith("%") for end in ends)
+        total = count() if needs_total else 0
 
         def position(end: str) -> int:
             number = round(int(end[:-1]) * total / 100) if end.endswith("%") else int(end)
@@ -38,24 +46,29 @@ class Part(NamedTuple):
         return position(self.start or "0"), position(self.stop) if self.stop else None
 
 
-def parse_split(split: str | None) -> list[Part]:
+def parse_split(split: str | None) -> list[SplitPart]:
     parts = []
     for text in (split or "").split("+"):
         match = _PART.fullmatch(text.strip())
         if not match or any(end and end.endswith("%") and abs(int(end[:-1])) > 100 for end in match.groups()[1:]):
             raise SettingError("split", f"{split!r} is not a name or a slice, such as train, train[:80%] or test[100:]")
-        parts.append(Part(match[1] or None, match[2], match[3]))
+        parts.append(SplitPart(match[1] or None, match[2], match[3]))
     return parts
 
 
 def standard_name(name: object) -> str:
+    """Return `train`, `validation` or `test` for their usual spellings, and any other name in lower case."""
     text = str(name).strip().lower()
     return _USUAL_NAMES.get(text, text)
 
 
 def find_split(name: str, names: Collection[str], source: str) -> str:
-    """`validation` finds `val`, unless both are there."""
-    alike = [name] if name in names else [each for each in names if standard_name(each) == standard_name(name)]
+    """Return the one of `names` that the name means: itself, or else its only synonym, as `val` for `validation`."""
+    alike = (
+        [name]
+        if name in names
+        else [candidate for candidate in names if standard_name(candidate) == standard_name(name)]
+    )
     if len(alike) != 1:
         raise GenexpError(f"{source}: {unknown('split', name, names)}")
     return alike[0]
@@ -66,9 +79,11 @@ def values_to_pick(values: Iterable[object], name: str, source: str, *, picked_a
 
     `picked_already` says that these rows are a dataset's own split of that name.
     """
-    wanted, seen = standard_name(name), set()
+    wanted = standard_name(name)
+    seen = set()
     for value in values:
-        seen.add(spelling := _spelling(value))
+        spelling = _spelling(value)
+        seen.add(spelling)
         if spelling == name.lower() and (len(seen) > 1 or not picked_already):
             break  # Later rows can't change the answer.
     alike = {spelling for spelling in seen if standard_name(spelling) == wanted}
@@ -77,7 +92,7 @@ def values_to_pick(values: Iterable[object], name: str, source: str, *, picked_a
             return None  # The column only says where a row once came from.
         log.warning("%s: of its split %r, only the rows whose `split` column says so too are read.", source, name)
     if not alike:
-        if wanted not in STANDARD or {standard_name(spelling) for spelling in seen} & {*STANDARD, "restval"}:
+        if wanted not in STANDARD or {standard_name(spelling) for spelling in seen} & {*STANDARD, _RESTVAL}:
             raise GenexpError(f"{source}: in the column 'split', {unknown('split', name, seen)}")
         log.warning("%s: its `split` column names no usual split, so `split: %s` reads all its rows.", source, name)
         return None
@@ -100,13 +115,13 @@ def split_values(rows: Iterable[Row]) -> Iterator[object] | None:
 
 
 def rows_with(rows: Iterable[Row], spellings: Collection[str], source: str) -> Iterator[Row]:
-    """Yield the rows of one split. Rows that are in no usual split may be mistyped ones of it, so they are counted."""
+    """Yield the rows whose `split` cell has one of these spellings. Warn of unusual values, which may be typos."""
     strays: Counter[str] = Counter()
     for row in rows:
         spelling = _spelling(_split_cell(row))
         if spelling in spellings:
             yield row
-        elif spelling not in _USUAL_NAMES and spelling != "restval":
+        elif spelling not in _USUAL_NAMES and spelling != _RESTVAL:
             strays[spelling] += 1
     if strays and not _USUAL_NAMES.keys().isdisjoint(spellings):
         counts = ", ".join(f"{count:,} with {value!r}" for value, count in strays.most_common(5))

@@ -1,4 +1,4 @@
-"""Which of a source's rows become examples."""
+"""Applying `limit` and `shuffle` to rows, or to groups of rows that share an image."""
 
 import hashlib
 import heapq
@@ -18,7 +18,10 @@ _IMAGE_COLUMNS = ("image", "image_id", "file_name", "image_path")
 
 
 def select(items: Iterable[T], selection: RowSelection) -> Iterable[T]:
-    """A larger `limit` extends a smaller one's selection. Only `shuffle` holds items in memory."""
+    """Return the items that `shuffle` and `limit` pick.
+
+    A larger `limit` extends a smaller one's selection. Only `shuffle` holds items in memory.
+    """
     if not selection.shuffle:
         return itertools.islice(items, selection.limit)
     draw = random.Random(selection.seed).random
@@ -26,26 +29,44 @@ def select(items: Iterable[T], selection: RowSelection) -> Iterable[T]:
     return [item for _, _, item in (heapq.nsmallest(selection.limit, keyed) if selection.limit else sorted(keyed))]
 
 
+def select_in_any_order(items: Iterable[T], selection: RowSelection) -> Iterable[T]:
+    """Return the same items as `select`, but skip a shuffle that would only change their order."""
+    return select(items, selection) if selection.limit else items
+
+
 def select_by_image(
-    read: Callable[[], Iterator[Row]], selection: RowSelection, image: Sequence[str], question: Sequence[str]
+    read: Callable[[], Iterator[Row]],
+    selection: RowSelection,
+    image_columns: Sequence[str],
+    question_columns: Sequence[str],
 ) -> Iterable[list[Row]]:
-    """Groups of the rows that ask one `question` of one `image`. Those name columns, and `limit` counts groups."""
+    """Return groups of rows that have the same image and question. `limit` counts groups.
 
-    def key(number: int, row: Row) -> bytes:
-        # With no model there may be no such fields, and then the usual columns tell.
-        columns = image or [name for name in _IMAGE_COLUMNS if matching_columns(name, row.values)][:1]
+    `read` is called twice, so that only the selected groups are held in memory.
+    """
+
+    def group_key(number: int, row: Row) -> bytes:
+        # Saved predictions may be scored with no `image` field. The usual image columns then identify the image.
+        columns = image_columns or [name for name in _IMAGE_COLUMNS if matching_columns(name, row.values)][:1]
         cells = [cell(row, name) for name in columns]
-        cells = [each.tobytes() if hasattr(each, "tobytes") else _one_spelling(each) for each in cells]
-        asked = [cell(row, name) for name in question] or row.values.get("prompt")
-        return hashlib.sha256(repr(number if is_blank(cells) else (row.folder, cells, asked)).encode()).digest()
+        cells = [_image_identity(value) for value in cells]
+        question = [cell(row, name) for name in question_columns] or row.values.get("prompt")
+        # A row without an image is a group of its own.
+        identity = number if is_blank(cells) else (row.folder, cells, question)
+        return hashlib.sha256(repr(identity).encode()).digest()
 
-    keys = list(itertools.starmap(key, enumerate(read())))
-    groups: dict[bytes, list[Row]] = {each: [] for each in select(dict.fromkeys(keys), selection)}
-    for each, row in zip(keys, read(), strict=True):
-        if each in groups:
-            groups[each].append(row)
+    keys = list(itertools.starmap(group_key, enumerate(read())))
+    groups: dict[bytes, list[Row]] = {key: [] for key in select(dict.fromkeys(keys), selection)}
+    for key, row in zip(keys, read(), strict=True):
+        if key in groups:
+            groups[key].append(row)
     return groups.values()
 
 
-def _one_spelling(cell: Any) -> Any:
-    return posixpath.normpath(as_path_text(cell)) if isinstance(cell, str) and cell.strip() else cell
+def _image_identity(value: Any) -> Any:
+    """Return a value that is equal for two cells with the same image: its pixels, or its normalised path."""
+    if hasattr(value, "tobytes"):
+        return value.tobytes()
+    if isinstance(value, str) and value.strip():
+        return posixpath.normpath(as_path_text(value))
+    return value

@@ -23,7 +23,7 @@ def pairs(path, content=None, **spec):
     if content is not None:
         path.write_text(content)
     examples = iter_examples(DataSpec(**{"path": path, "prompt": "q", "target": "a", **spec}))
-    return [(each.prompt, *each.references) for each in examples]
+    return [(example.prompt, *example.references) for example in examples]
 
 
 @pytest.mark.parametrize("orient", ["lists", "columns", "split"])
@@ -50,7 +50,7 @@ def test_parallel_text_files(tmp_path):
         (tmp_path / name).write_text(text)
 
     def read(*targets):
-        return pairs(tmp_path / "a.en", prompt=None, target=None, target_path=[tmp_path / each for each in targets])
+        return pairs(tmp_path / "a.en", prompt=None, target=None, target_path=[tmp_path / name for name in targets])
 
     assert read("a.de") == PAIRS
     assert read("a.de", "b.de") == [("a", "x", "X"), ("b", "y", "Y")]

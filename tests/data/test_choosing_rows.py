@@ -10,7 +10,7 @@ from genexp.data.spec import DataSpec
 
 
 def read(**spec):
-    return [each.text for each in iter_examples(DataSpec(text="q", **spec))]
+    return [example.text for example in iter_examples(DataSpec(text="q", **spec))]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_held_out_slice_shares_no_row_with_the_rest(shuffle):
 
 
 def test_a_stream_is_read_no_further_than_its_limit(tmp_path):
-    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"q": each}) + "\n" for each in "abcd"))
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"q": letter}) + "\n" for letter in "abcd"))
     (tmp_path / "b.jsonl").write_text("{ this part is never reached")
     source = {"path": "json", "data_files": {"train": [str(tmp_path / f"{name}.jsonl") for name in "ab"]}}
     assert read(**source, streaming=True, limit=2, where="q != 'a'") == ["b", "c"]

@@ -190,7 +190,7 @@ def test_any_table_survives_a_round_trip(tmp_path_factory, rows, delimiter, enco
 @given(ROWS, ENCODINGS, st.booleans(), st.booleans(), st.integers(1, 40))
 def test_any_json_survives_a_round_trip(tmp_path_factory, rows, encoding, as_array, escaped, chunk):
     records = [{"question": question, "n": [True, None, -1.5e-3], "gold_answer": answer} for question, answer in rows]
-    lines = "\n".join(json.dumps(each, ensure_ascii=escaped) for each in records)
+    lines = "\n".join(json.dumps(record, ensure_ascii=escaped) for record in records)
     content = json.dumps(records, indent=1, ensure_ascii=escaped) if as_array else lines
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_CHUNK", chunk)  # so that values straddle reads

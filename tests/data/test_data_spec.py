@@ -78,7 +78,7 @@ def test_generated_splits_share_no_example(name, column):
         [str(row.values[column]) for row in generated.rows(f"generated:{name}", split, seed)]
         for seed, split in enumerate(("train", "validation", "test"))
     ]
-    first = [{each.split(",")[0] if name == "shapes" else each for each in split} for split in splits]
+    first = [{text.split(",")[0] if name == "shapes" else text for text in split} for split in splits]
     assert len(set.union(*first)) == sum(map(len, splits))
 
 
@@ -89,8 +89,8 @@ def png(colour="red"):
 
 
 def captioned(**spec):
-    found = iter_examples(with_default_columns(DataSpec(**spec), CAPTION_COLUMNS))
-    return [(load_image(each.image, each.origin).getpixel((0, 0)), each.references) for each in found]
+    examples = iter_examples(with_default_columns(DataSpec(**spec), CAPTION_COLUMNS))
+    return [(load_image(example.image, example.origin).getpixel((0, 0)), example.references) for example in examples]
 
 
 def test_every_way_to_give_images(tmp_path):

@@ -105,6 +105,8 @@ def test_pieces_give_the_tokens_of_the_whole(reference_data, name, monkeypatch):
     text = (reference_data / "wikitext2_raw/wiki.valid.raw").read_text(encoding="utf-8")[:100_000]
     text += "今天这条河😀" * 2000 + "x" * 20
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    for each in (text[:100_000], text, "7" * 9000):
-        whole = tokenizer(each, add_special_tokens=False, verbose=False).input_ids
-        assert long_texts.tokenize_in_pieces(tokenizer, each) in ((whole,) if len(each) == 100_000 else (whole, None))
+    for sample in (text[:100_000], text, "7" * 9000):
+        whole = tokenizer(sample, add_special_tokens=False, verbose=False).input_ids
+        assert long_texts.tokenize_in_pieces(tokenizer, sample) in (
+            (whole,) if len(sample) == 100_000 else (whole, None)
+        )

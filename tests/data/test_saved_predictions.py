@@ -24,8 +24,8 @@ def test_rows_are_matched_by_id_in_any_order(tmp_path):
 
 def test_an_index_counts_examples_as_a_runs_samples_do(tmp_path):
     chosen = {"shuffle": True, "limit": 5}
-    own = {"type": "exact_match", "data": {"rows": ROWS, "target": "answer", "prediction": "answer", **chosen}}
-    assert score(tmp_path, evaluated(None, own).samples, **chosen)["exact_match"] == 1
+    evaluator = {"type": "exact_match", "data": {"rows": ROWS, "target": "answer", "prediction": "answer", **chosen}}
+    assert score(tmp_path, evaluated(None, evaluator).samples, **chosen)["exact_match"] == 1
 
 
 def test_coco_results_are_scored_in_place_of_the_references_of_the_same_name(tmp_path):
@@ -93,7 +93,7 @@ def test_a_limit_does_not_hide_lines_that_are_out_of_step(tmp_path):
 
 
 def test_labels_that_may_count_from_one_are_warned_of(caplog):
-    rows = [{"choices": list("wxyz"), "label": each, "prediction": 0} for each in (1, 2, 3)]
+    rows = [{"choices": list("wxyz"), "label": label, "prediction": 0} for label in (1, 2, 3)]
     evaluated(None, {"type": "multiple_choice", "data": {"rows": rows}})
     assert "none of these 3 is 0" in caplog.text
 

@@ -17,7 +17,7 @@ ROWS = [{"q": f"q{number}", "a": "x"} for number in range(23)]
 
 
 def prompts(**spec):
-    return [each.prompt for each in iter_examples(DataSpec(**{"prompt": "q", "target": "a", **spec}))]
+    return [example.prompt for example in iter_examples(DataSpec(**{"prompt": "q", "target": "a", **spec}))]
 
 
 def save(path, rows):
@@ -33,13 +33,13 @@ def sources(tmp_path_factory):
     save(folder / "shards/train-1.jsonl", ROWS[9:])
     datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(folder / "dict")
     datasets.Dataset.from_list(ROWS).save_to_disk(folder / "single")
-    paths = [save(folder / "a.jsonl", ROWS), *(folder / each for each in ("shards", "shards/*", "dict", "single"))]
+    paths = [save(folder / "a.jsonl", ROWS), *(folder / name for name in ("shards", "shards/*", "dict", "single"))]
     return [{"rows": ROWS}, *({"path": path} for path in paths)]
 
 
 @given(st.sampled_from(["", "%"]), *[st.none() | st.integers(-23, 23)] * 2)
 def test_a_slice_takes_the_rows_that_datasets_takes(sources, unit, start, stop):
-    ends = ["" if each is None else f"{each * (4 if unit else 1)}{unit}" for each in (start, stop)]
+    ends = ["" if end is None else f"{end * (4 if unit else 1)}{unit}" for end in (start, stop)]
     split = f"train[{':'.join(ends)}]"
     (part,) = datasets.ReadInstruction.from_spec(split).to_absolute({"train": len(ROWS)})
     if expected := [row["q"] for row in ROWS[part.from_ : part.to]]:
@@ -56,8 +56,8 @@ def test_slices_join_and_apply_to_generated_data():
 
 def test_a_split_column_picks_the_rows(tmp_path):
     path = save(tmp_path / "a.jsonl", [row | {"split": ("train", "val")[n > 19]} for n, row in enumerate(ROWS)])
-    for each in (path, tmp_path, tmp_path / "*.jsonl"):
-        assert prompts(path=each, split="validation") == ["q20", "q21", "q22"]
+    for source in (path, tmp_path, tmp_path / "*.jsonl"):
+        assert prompts(path=source, split="validation") == ["q20", "q21", "q22"]
     assert prompts(path=path, split="val[1:]") == ["q21", "q22"]
     with pytest.raises(GenexpError, match="in the column 'split', unknown split 'test'"):
         prompts(path=path, split="test")
@@ -71,7 +71,7 @@ def test_karpathys_caption_file(tmp_path):
     ]
     (tmp_path / "dataset_coco.json").write_text(json.dumps({"images": images, "dataset": "coco"}))
     spec = with_default_columns(DataSpec(path=tmp_path / "dataset_coco.json", split="train+restval"), CAPTION_COLUMNS)
-    assert [(each.image, each.references) for each in iter_examples(spec)] == [
+    assert [(example.image, example.references) for example in iter_examples(spec)] == [
         (tmp_path / f"val2014/{split}.jpg", (split, "b")) for split in ("train", "restval")
     ]
 
@@ -114,8 +114,8 @@ def test_a_shot_is_never_scored_however_its_file_is_named(tmp_path, monkeypatch,
 
 def test_shots_from_another_slice_or_seed_take_only_their_own_rows():
     assert prompts(rows=ROWS, split="a[1:3]", fewshot={"n": 2, "split": "a[:2]"}) == ["q0 x\n\nq1 x\n\nq2"]
-    found = prompts(path="generated:tickets", prompt="text", target="topic", seed=5, fewshot=1)
-    assert not any(each.startswith(each.rpartition("\n")[2]) for each in found)
+    rendered = prompts(path="generated:tickets", prompt="text", target="topic", seed=5, fewshot=1)
+    assert not any(prompt.startswith(prompt.rpartition("\n")[2]) for prompt in rendered)
 
 
 @pytest.mark.parametrize(
@@ -162,8 +162,8 @@ def test_parallel_references_are_of_the_sources_split(tmp_path, layout):
 
     def pairs(split, of_targets):
         paths = {"path": layout.format("*", "src"), "target_path": layout.format(of_targets, "tgt")}
-        spec = DataSpec(**{key: str(tmp_path / each) for key, each in paths.items()}, split=split)
-        return [(each.prompt, *each.references) for each in iter_examples(spec)]
+        spec = DataSpec(**{key: str(tmp_path / name) for key, name in paths.items()}, split=split)
+        return [(example.prompt, *example.references) for example in iter_examples(spec)]
 
     assert pairs("dev", "*") == [("dev src", "dev tgt")]
     with pytest.raises(GenexpError, match="train.tgt.* is of another split than .*dev.src"):

@@ -20,9 +20,10 @@ log = logging.getLogger(__name__)
 
 class Format(NamedTuple):
     read: Callable[[Path, FileOptions, Collection[str]], Iterator[Row]]
-    """Also gets the columns that are wanted, which help to find a header."""
+    """Yields a file's rows. Its last argument lists the wanted columns, which help to find a header."""
     suffixes: tuple[str, ...]
     options: tuple[str, ...] = ()
+    """The keys of `FileOptions` that the reader uses."""
 
 
 FORMATS: dict[FormatName, Format] = {
@@ -42,7 +43,7 @@ def uncompressed_name(path: Path) -> Path:
 
 def format_of(path: Path) -> FormatName | None:
     suffix = uncompressed_name(path).suffix.lower()
-    return next((name for name, each in FORMATS.items() if suffix in each.suffixes), None)
+    return next((name for name, file_format in FORMATS.items() if suffix in file_format.suffixes), None)
 
 
 def format_for(path: Path, options: FileOptions, wanted: Collection[str]) -> FormatName | None:

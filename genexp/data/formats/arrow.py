@@ -26,7 +26,7 @@ def read_parquet(path: Path, options: FileOptions, wanted: Collection[str]) -> I
 
 
 def read_arrow(path: Path, options: FileOptions, wanted: Collection[str]) -> Iterator[Row]:
-    """The stream format, which `datasets` writes, or the file format, also known as Feather."""
+    """Read Arrow's stream format, which `datasets` writes, or its file format, also known as Feather."""
     import pyarrow
 
     with _readable(path, "Arrow"), pyarrow.memory_map(str(path)) as source:
@@ -48,6 +48,7 @@ def _rows(batches: Iterable[Any], schema: Any, path: Path) -> Iterator[Row]:
 
 @contextmanager
 def _readable(path: Path, kind: str) -> Iterator[None]:
+    """Turn the errors of reading the file into one that names it."""
     import pyarrow
 
     try:

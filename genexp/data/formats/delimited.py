@@ -25,6 +25,7 @@ def read_delimited(path: Path, options: FileOptions, wanted: Collection[str]) ->
 
 
 def _detect_dialect(path: Path, options: FileOptions, wanted: Collection[str]) -> dict[str, Any]:
+    """Return the arguments for `csv.reader`. The delimiter is the one that gives the best header."""
     with open_text(path, options.encoding) as stream:
         head = list(itertools.islice(bounded_lines(stream, path), 4 * HEAD_RECORDS))
     if options.delimiter:
@@ -49,14 +50,17 @@ def _detect_dialect(path: Path, options: FileOptions, wanted: Collection[str]) -
     if records and not options.columns:
         records = records[likeliest_header(records, wanted) :]
     dialect = {"delimiter": delimiter, "skipinitialspace": _has_spaces_after_delimiters(records, options)}
-    quoted = (
-        options.quoted if options.quoted is not None else delimiter != "\t" or _tabs_are_quoted(path, options, dialect)
-    )
+    quoted = options.quoted
+    if quoted is None:
+        quoted = delimiter != "\t" or _tabs_are_quoted(path, options, dialect)
     return dialect if quoted else {**dialect, "quoting": csv.QUOTE_NONE}
 
 
 def _has_spaces_after_delimiters(records: list[list[str]], options: FileOptions) -> bool:
-    """Judged by the first two records. Under a header that has them, a quoted cell may go without its space."""
+    """Return whether cells are written as `a, b`, judging by the first two records.
+
+    Under a header with such spaces, one in the next record is enough, since a quoted cell may go without.
+    """
     spaced = [[cell.startswith(" ") for cell in cells[1:]] for cells in records[:2]]
     if not spaced or not spaced[0] or not all(spaced[0]):
         return False
@@ -64,18 +68,18 @@ def _has_spaces_after_delimiters(records: list[list[str]], options: FileOptions)
 
 
 def _tabs_are_quoted(path: Path, options: FileOptions, dialect: dict[str, Any]) -> bool:
-    """Tab-separated files are often written with no quoting, so that a quote in them is just a character."""
-    doubtful = None
+    """Return whether a tab-separated file uses quoting. In many, a quote is just a character."""
+    ambiguous_line = None
     try:
         for line, cells in _records(path, options, dialect):
             lines = "\t".join(cells).rstrip("\n").split("\n")
-            if len(lines) > 1 and all(each.count("\t") == len(cells) - 1 for each in lines if each):
-                doubtful = doubtful or line
+            if len(lines) > 1 and all(text.count("\t") == len(cells) - 1 for text in lines if text):
+                ambiguous_line = ambiguous_line or line
     except GenexpError:
         return False
-    if doubtful:
+    if ambiguous_line:
         raise GenexpError(
-            f"{path}, line {doubtful}: this is either a quoted cell of several lines, or several rows with stray "
+            f"{path}, line {ambiguous_line}: this is either a quoted cell of several lines, or several rows with stray "
             "quotes. Set `quoted` to true or false."
         )
     return True

@@ -33,17 +33,19 @@ def _open_workbook(stream: IO[bytes], path: Path) -> Any:
 
 
 def _pick_sheet(workbook: Any, options: FileOptions, wanted: Collection[str], path: Path) -> Any:
+    """Return the sheet that `sheet` names, or else the one whose header has the most wanted columns."""
     if options.sheet is not None:
         if options.sheet not in workbook.sheetnames:
             raise GenexpError(f"{path}: {unknown('sheet', options.sheet, workbook.sheetnames)}")
         return workbook[options.sheet]
 
     def fit(sheet: Any) -> int:
+        """Return the most wanted columns that one of the first rows names, or -1 for an empty sheet."""
         head = itertools.islice(_records(sheet, path), HEAD_RECORDS)
         return max((overlap(cells, wanted) for _, cells in head if width(cells)), default=-1)
 
     fits = [fit(sheet) for sheet in workbook.worksheets]
-    best = [sheet for sheet, each in zip(workbook.worksheets, fits, strict=True) if each == max(fits)]
+    best = [sheet for sheet, sheet_fit in zip(workbook.worksheets, fits, strict=True) if sheet_fit == max(fits)]
     if len(best) > 1 and max(fits) >= 0:
         raise GenexpError(f"{path}: the data could be on any of {[sheet.title for sheet in best]}. Set `sheet`.")
     return best[0]
@@ -51,11 +53,11 @@ def _pick_sheet(workbook: Any, options: FileOptions, wanted: Collection[str], pa
 
 def _records(sheet: Any, path: Path) -> Iterator[Record]:
     sheet.reset_dimensions()  # some writers record a wrong size, which would cut the table short
-    number = total = 0
+    number = cell_count = 0
     try:
         for number, cells in enumerate(sheet.iter_rows(), 1):
-            total += len(cells)
-            if number > limits.MAX_SHEET_ROWS or total > limits.MAX_SHEET_CELLS:
+            cell_count += len(cells)
+            if number > limits.MAX_SHEET_ROWS or cell_count > limits.MAX_SHEET_CELLS:
                 break
             yield number, list(map(_text, cells))
         else:

@@ -9,7 +9,10 @@ from genexp.data.row import Row, matching_columns, numbered
 
 
 def rows_of_document(document: Row, path: Path, wanted: Collection[str], whole_file: bool) -> Iterator[Row]:
-    """`whole_file` says that the name promises one document, so that this may be a table and not a table's only row."""
+    """Return the rows within a file's only JSON object, or that object itself if it is a plain row.
+
+    `whole_file` is true for a .json file. Only there may the object be a table that is stored column by column.
+    """
     values = document.values
     if isinstance(values.get("annotations"), list) and isinstance(values.get("images"), list):
         return _coco_rows(values["images"], values["annotations"], path)
@@ -27,21 +30,21 @@ def rows_of_document(document: Row, path: Path, wanted: Collection[str], whole_f
 
 
 def _holds_objects(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
 def _by_columns(values: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The rows of a table that pandas saved with its default or its `split` layout, or of a list per column."""
+    """Return the rows of a table in pandas' `split` or default layout, or with a list per column; else []."""
     columns = list(values.values())
-    if values.keys() - {"index"} == {"columns", "data"} and all(isinstance(each, list) for each in columns):
+    if values.keys() - {"index"} == {"columns", "data"} and all(isinstance(column, list) for column in columns):
         rows = values["data"]
         fits = all(isinstance(row, list) and len(row) == len(values["columns"]) for row in rows)
         return [dict(zip(map(str, values["columns"]), row, strict=True)) for row in rows] if fits else []
-    if all(isinstance(each, dict) and each.keys() == columns[0].keys() for each in columns):
+    if all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
         numbers = columns[0] if columns and all(map(str.isdecimal, columns[0])) else ()
         return [{name: column[number] for name, column in values.items()} for number in numbers]
-    lists = all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns)
-    if lists and not all(map(_holds_objects, columns)):
+    are_equal_lists = all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
+    if are_equal_lists and not all(map(_holds_objects, columns)):
         return [dict(zip(values, row, strict=True)) for row in zip(*columns, strict=True)]
     return []
 
@@ -58,6 +61,7 @@ def _squad_rows(articles: list[dict[str, Any]], path: Path) -> Iterator[Row]:
 
 
 def _with_karpathy_columns(image: dict[str, Any]) -> dict[str, Any]:
+    """Return an image of Karpathy's caption files with the usual `image` and `captions` columns added."""
     captions = [sentence.get("raw") for sentence in image["sentences"]]
     return {"image": str(Path(image.get("filepath", ""), image["filename"])), "captions": captions, **image}
 
@@ -79,7 +83,7 @@ def _coco_rows(images: list[Any], annotations: list[Any], path: Path) -> Iterato
 
 
 def _coco_image_folder(path: Path, first_image: str) -> Path:
-    """COCO keeps `annotations/captions_val2017.json` beside `val2017/`."""
+    """Return the folder that holds the images. COCO keeps `annotations/captions_val2017.json` beside `val2017/`."""
     split = path.name.split(".")[0].removeprefix("captions_")
     for base in (path.parent, path.parent / ".."):
         for folder in (base, base / split, base / "images", base / "images" / split):

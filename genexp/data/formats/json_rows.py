@@ -41,7 +41,7 @@ _DECODER = json.JSONDecoder(parse_float=_TypedNumber, object_pairs_hook=_object_
 
 
 def read_json(path: Path, options: FileOptions, wanted: Collection[str]) -> Iterator[Row]:
-    """Objects one after another, in an array, or within a single object."""
+    """Yield the rows of JSON objects that follow one another, stand in an array, or lie within a single object."""
     with open_text(path, options.encoding) as stream:
         window = _Window(stream, path)
         if window.skip("["):
@@ -54,7 +54,10 @@ def read_json(path: Path, options: FileOptions, wanted: Collection[str]) -> Iter
         elif window.peek():
             whole_file = ".json" in map(str.lower, path.suffixes)
             first = window.row(limits.MAX_JSON_DOCUMENT_CHARACTERS if whole_file else limits.MAX_ROW_CHARACTERS)
-            yield from [first] if window.peek() else rows_of_document(first, path, wanted, whole_file)
+            if window.peek():
+                yield first
+            else:
+                yield from rows_of_document(first, path, wanted, whole_file)
             while window.peek():
                 yield window.row()
 
@@ -64,23 +67,28 @@ class _Window:
 
     def __init__(self, stream: IO[str], path: Path) -> None:
         self._stream, self._path = stream, path
-        self._text, self._position, self._line = "", 0, 1
+        self._text = ""
+        self._position = 0
+        self._line = 1
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end of the file."""
-        while not (found := _NOT_SPACE.search(self._text, self._position)):
+        """Return the next character that is not white space, or an empty string at the end of the file."""
+        while not (match := _NOT_SPACE.search(self._text, self._position)):
             self._advance(len(self._text))
             if not self._grow():
                 return ""
-        self._advance(found.start())
-        return found.group()
+        self._advance(match.start())
+        return match.group()
 
     def skip(self, character: str) -> bool:
-        found = self.peek() == character
-        self._position += found
-        return found
+        """Step over the next character if it is this one, and return whether it was."""
+        if self.peek() != character:
+            return False
+        self._position += 1
+        return True
 
     def row(self, limit: int = limits.MAX_ROW_CHARACTERS) -> Row:
+        """Parse the next object, reading more of the file until it is complete. `limit` is in characters."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._position)
@@ -89,12 +97,12 @@ class _Window:
                 raise self.error(_TOO_DEEP) from None
             except ValueError as error:
                 # No JSON token spans lines, so with a line break after the error, more text can't mend it.
-                final = self._text.find("\n", getattr(error, "pos", 0)) >= 0 or not hasattr(error, "pos")
-                if not final and len(self._text) - self._position > limit:
+                is_malformed = self._text.find("\n", getattr(error, "pos", 0)) >= 0 or not hasattr(error, "pos")
+                if not is_malformed and len(self._text) - self._position > limit:
                     raise self.error(limits.ROW_TOO_LARGE) from None
-                below = self._text.count("\n", self._position, getattr(error, "pos", 0))
-                if final or not self._grow():
-                    where = f" (noticed on line {self._line + below})" if below else ""
+                lines_below = self._text.count("\n", self._position, getattr(error, "pos", 0))
+                if is_malformed or not self._grow():
+                    where = f" (noticed on line {self._line + lines_below})" if lines_below else ""
                     problem = str(getattr(error, "msg", error)).removesuffix(" at")
                     raise self.error(f"malformed JSON: {problem}{where}") from None
         if end - self._position > limit:
@@ -112,6 +120,7 @@ class _Window:
         return GenexpError(f"{self._path}, line {self._line}: {problem}")
 
     def _grow(self) -> bool:
+        """Drop the parsed text and read more. Return False at the end of the file."""
         more = self._stream.read(max(_CHUNK, len(self._text) - self._position))
         self._text, self._position = self._text[self._position :] + more, 0
         return bool(more)
@@ -124,7 +133,7 @@ class _Window:
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(limits.MAX_NESTING):
-        children = itertools.chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        children = itertools.chain.from_iterable(node.values() if isinstance(node, dict) else node for node in level)
         level = [child for child in children if isinstance(child, dict | list)]
         if not level:
             return False

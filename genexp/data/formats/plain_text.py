@@ -17,11 +17,11 @@ def read_text(path: Path, options: FileOptions, wanted: Collection[str]) -> Iter
         lines: list[str] = []
         start = size = 0
 
-        def sample() -> Row:
+        def take_sample() -> Row:
             text = "".join(lines)
             lines.clear()
-            whole = options.sample_by == "document"
-            return Row({"text": text if whole else text.removesuffix("\n")}, f"{path}, line {start}", path.parent)
+            is_document = options.sample_by == "document"
+            return Row({"text": text if is_document else text.removesuffix("\n")}, f"{path}, line {start}", path.parent)
 
         for number, line in enumerate(bounded_lines(stream, path), 1):
             if line.strip() or options.sample_by == "document":
@@ -34,15 +34,15 @@ def read_text(path: Path, options: FileOptions, wanted: Collection[str]) -> Iter
                 if options.sample_by != "line":
                     continue
             if lines:
-                yield sample()
+                yield take_sample()
         if lines:
-            yield sample()
+            yield take_sample()
 
 
 def read_parallel(path: Path, targets: Sequence[Path], options: FileOptions) -> Iterator[Row]:
     """Rows with the columns `text` and `target`. Blank lines count, because they keep the files in step."""
     paths = [path, *targets]
-    for number, lines in enumerate(itertools.zip_longest(*(every_line(each, options) for each in paths)), 1):
+    for number, lines in enumerate(itertools.zip_longest(*(every_line(file, options) for file in paths)), 1):
         if not any(lines):
             continue
         if None in lines:

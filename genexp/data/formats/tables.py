@@ -23,20 +23,24 @@ HEAD_RECORDS = 50
 def table_rows(
     records: Iterable[Record], path: Path, options: FileOptions, wanted: Collection[str], unit: Literal["line", "row"]
 ) -> Iterator[Row]:
+    """Yield the records below the header as rows. `unit` is `line` for a text file and `row` for a workbook."""
     filled = (record for record in records if width(record[1]))
     head = list(itertools.islice(filled, HEAD_RECORDS))
     if not head:
         return
     if options.columns:
-        names, position = list(options.columns), -1
+        names = list(options.columns)
+        header_position = -1  # There is no header, so the data starts at the first record.
         if overlap(head[0][1], names) == len(names):
             raise GenexpError(f"{path}, {unit} {head[0][0]}: this is a header already. Unset `columns`.")
     else:
-        position = _header_position(head, wanted)
-        names = _names(head[position], f"{path}, {unit}", wanted)
-        if position and wanted:
-            log.warning("%s: the header is on %s %d; what is above it is not data.", path, unit, head[position][0])
-    for line, cells in itertools.chain(head[position + 1 :], filled):
+        header_position = _header_position(head, wanted)
+        names = _names(head[header_position], f"{path}, {unit}", wanted)
+        if header_position and wanted:
+            log.warning(
+                "%s: the header is on %s %d; what is above it is not data.", path, unit, head[header_position][0]
+            )
+    for line, cells in itertools.chain(head[header_position + 1 :], filled):
         origin = f"{path}, {unit} {line}"
         if unit == "row":
             cells = cells + [""] * (len(names) - len(cells))  # a sheet stores no trailing empty cells
@@ -44,7 +48,7 @@ def table_rows(
             named = "`columns`" if options.columns else "the header"
             advice = " Quote cells that hold the delimiter, or set `delimiter`." if unit == "line" else ""
             raise GenexpError(f"{origin}: {len(cells)} cells, but {named} has {len(names)}.{advice}")
-        if position >= 0 and cells == head[position][1] and len(names) > 1:
+        if header_position >= 0 and cells == head[header_position][1] and len(names) > 1:
             raise GenexpError(f"{origin}: the header appears again. Remove it, or keep each table in its own file.")
         if sum(map(len, cells)) > limits.MAX_ROW_CHARACTERS:
             raise GenexpError(f"{origin}: {limits.ROW_TOO_LARGE}")
@@ -52,7 +56,7 @@ def table_rows(
 
 
 def likeliest_header(rows: Sequence[list[str]], wanted: Collection[str]) -> int:
-    """The first row that names the most wanted columns; failing that, the first as wide as the table."""
+    """Return the position of the first row that names the most wanted columns, or else the first of full width."""
     overlaps = [overlap(cells, wanted) for cells in rows]
     if max(overlaps):
         return overlaps.index(max(overlaps))
@@ -61,6 +65,7 @@ def likeliest_header(rows: Sequence[list[str]], wanted: Collection[str]) -> int:
 
 
 def overlap(cells: Sequence[str], wanted: Collection[str]) -> int:
+    """Return how many of the wanted columns these cells name."""
     return len(set(map(column_key, cells)) & set(map(column_key, wanted)))
 
 
@@ -70,19 +75,27 @@ def width(cells: Sequence[str]) -> int:
 
 
 def _header_position(head: Sequence[Record], wanted: Collection[str]) -> int:
-    """A data cell may happen to hold a column's name, so the rows above a header must look like a title."""
+    """Return the header's position among the first records.
+
+    A data cell may happen to hold a column's name, so a single match counts only if the rows above look like a title.
+    """
     rows = [cells for _, cells in head]
     position = likeliest_header(rows, wanted)
     if not position or overlap(rows[position], wanted) > 1:
         return position
     line_above, above = head[position - 1]
-    set_apart = head[position][0] > line_above + 1 + sum(cell.count("\n") for cell in above)
+    after_blank_line = head[position][0] > line_above + 1 + sum(cell.count("\n") for cell in above)
     narrower = all(width(cells) < width(rows[position]) for cells in rows[:position])
-    is_title = narrower or (set_apart and position == 1) or (set_apart and width(rows[0]) < width(rows[position]))
+    is_title = (
+        narrower
+        or (after_blank_line and position == 1)
+        or (after_blank_line and width(rows[0]) < width(rows[position]))
+    )
     return position if is_title else likeliest_header(rows, ())
 
 
 def _names(header: Record, where: str, wanted: Collection[str]) -> list[str]:
+    """Return the header's column names. It is an error if a wanted one appears twice."""
     line, cells = header
     names = [name.strip() for name in cells[: width(cells)]]
     for name, count in Counter(names).items():
