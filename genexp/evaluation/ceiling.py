@@ -48,13 +48,13 @@ class Ceiling(NamedTuple):
 
 
 def find_ceiling(name: str, evaluator: GenerationEvaluator, rows: Sequence[Row], codec: Codec | None) -> Ceiling:
-    journey = _Journey(evaluator.generate, codec)
+    model = _PerfectModel(evaluator.generate, codec)
     if not (isinstance(evaluator, RightOrWrong) and _has_ceiling(evaluator)):
-        return Ceiling(None, _references_cut_off(rows, journey).warnings(f"eval.{name}"))
+        return Ceiling(None, _references_cut_off(rows, model).warnings(f"eval.{name}"))
 
     lost, floor = Findings(), Findings()
     for row in rows:
-        if loss := _why_row_is_lost(evaluator, row, journey):
+        if loss := _why_row_is_lost(evaluator, row, model):
             lost.add(*loss)
         wants_no_answer = row.prepared.spec.unanswerable and not any(row.prepared.references)
         if not wants_no_answer and evaluator.is_right(row.prepared, Answer(""), reference=None):
@@ -70,8 +70,8 @@ def _has_ceiling(evaluator: GenerationEvaluator) -> bool:
     return "is_right" in vars(defines_score) and "ceiling" not in evaluator.metrics
 
 
-class _Journey:
-    """The way of a reference from the data to the answer that is scored."""
+class _PerfectModel:
+    """It writes a reference just as training would teach it, and is stopped and parsed as a real model is."""
 
     def __init__(self, options: Generate, codec: Codec | None) -> None:
         self.options, self.codec = options, codec
@@ -97,11 +97,11 @@ class _Journey:
         return {_STOP: self.answer(row, reference, without_stops), _LENGTH: self.answer(row, reference, unlimited)}
 
 
-def _why_row_is_lost(evaluator: RightOrWrong, row: Row, journey: _Journey) -> tuple[str, str] | None:
+def _why_row_is_lost(evaluator: RightOrWrong, row: Row, model: _PerfectModel) -> tuple[str, str] | None:
     """Return None if any of the row's references scores. Otherwise the step that lost the first, and an example."""
     losses = []
     for reference in row.source.references:
-        loss = _why_reference_is_lost(evaluator, row, reference, journey)
+        loss = _why_reference_is_lost(evaluator, row, reference, model)
         if loss is None:
             return None
         losses.append(loss)
@@ -109,13 +109,13 @@ def _why_row_is_lost(evaluator: RightOrWrong, row: Row, journey: _Journey) -> tu
 
 
 def _why_reference_is_lost(
-    evaluator: RightOrWrong, row: Row, reference: str, journey: _Journey
+    evaluator: RightOrWrong, row: Row, reference: str, model: _PerfectModel
 ) -> tuple[str, str] | None:
     def is_right(answer: Answer) -> bool:
         return evaluator.is_right(row.prepared, answer, reference)
 
     try:
-        answer = journey.answer(row, reference)
+        answer = model.answer(row, reference)
     except GenexpError as error:
         return _TEMPLATE, str(error).rstrip(".")
     if is_right(answer):
@@ -125,37 +125,37 @@ def _why_reference_is_lost(
     example = _what_became_of(row, reference, answer)
     if not is_right(_ideal_answer(row, reference)):
         return _SCORING, example
-    for limit, freer_answer in journey.answers_with_fewer_limits(row, reference).items():
+    for limit, freer_answer in model.answers_with_fewer_limits(row, reference).items():
         if is_right(freer_answer):
             return limit, example
-    if journey.codec is None:
+    if model.codec is None:
         return _PARSING, example
-    taught = taught_for(journey.codec, row.source, reference)
+    taught = taught_for(model.codec, row.source, reference)
     if reference.strip() not in taught.text:
         return _TEMPLATE, example
-    if reference.strip() not in journey.codec.tokenizer.decode(taught.tokens):
+    if reference.strip() not in model.codec.tokenizer.decode(taught.tokens):
         return _TOKENIZER, example
     return _PARSING, example
 
 
-def _references_cut_off(rows: Sequence[Row], journey: _Journey) -> Findings:
+def _references_cut_off(rows: Sequence[Row], model: _PerfectModel) -> Findings:
     findings = Findings()
     for row in rows:
         for reference in row.source.references:
-            if loss := _why_reference_is_cut(row, reference, journey):
+            if loss := _why_reference_is_cut(row, reference, model):
                 findings.add(*loss)
                 break
     return findings
 
 
-def _why_reference_is_cut(row: Row, reference: str, journey: _Journey) -> tuple[str, str] | None:
+def _why_reference_is_cut(row: Row, reference: str, model: _PerfectModel) -> tuple[str, str] | None:
     try:
-        answer = journey.answer(row, reference)
+        answer = model.answer(row, reference)
     except GenexpError:  # this evaluator may be right to ask for an answer that the template can't render
         return None
     if answer.text.strip() == reference.strip():
         return None
-    for limit, freer_answer in journey.answers_with_fewer_limits(row, reference).items():
+    for limit, freer_answer in model.answers_with_fewer_limits(row, reference).items():
         if freer_answer.text.strip() != answer.text.strip():
             return limit, _what_became_of(row, reference, answer)
     return None

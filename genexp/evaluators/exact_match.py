@@ -39,7 +39,7 @@ class ExactMatch(RightOrWrong, AdaptsToSamples, GenerationEvaluator):
             regex.compile(self.extract or "")
         except regex.error as error:
             raise SettingError("extract", f"not a regular expression: {error}") from None
-        if "math" in self._steps and not importlib.util.find_spec("math_verify"):
+        if self._compares_as_math and not importlib.util.find_spec("math_verify"):
             raise SettingError("normalize", "`math` needs math-verify. Install genexp with its `math` extra.")
         samples = self.generate.num_return_sequences
         if self.pass_at and not (self.generate.do_sample and all(1 <= k <= samples for k in self.pass_at)):
@@ -53,54 +53,67 @@ class ExactMatch(RightOrWrong, AdaptsToSamples, GenerationEvaluator):
 
     @property
     def metrics(self) -> Mapping[str, Metric]:
-        names = ("exact_match", "token_f1", *(f"pass@{k}" for k in self._ks), *["majority"] * self._has_majority)
+        names = ["exact_match", "token_f1", *(f"pass@{k}" for k in self._pass_at_ks)]
+        if self._has_majority:
+            names.append("majority")
         return {name: Metric(mean_of=name) for name in names} | {"truncated": Metric(None, mean_of="truncated")}
 
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
-        reads_calls = codec is None or codec.continues_prompt
-        return [with_reference_calls(each, codec) if each.tools and reads_calls else each for each in examples]
+        """In a row with tools, calls that the reference writes as text are read as calls."""
+        if codec is not None and not codec.continues_prompt:  # an encoder-decoder's answers aren't searched for calls
+            return examples
+        return [with_reference_calls(example, codec) if example.tools else example for example in examples]
 
     def saved_prediction(self, example: Example) -> Generation:
         saved = super().saved_prediction(example)
         return with_calls(saved) if example.tools or expected_calls(example) else saved
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
-        expected = self._expected(example)
-        found = [
-            self._extracted(each.text, example) if _may_be_right(each, example) else None for each in prediction.answers
+        """With several samples, `exact_match` and `token_f1` are their means."""
+        references = [self._comparable(text) for text in self._bare_references(example)]
+        extracted = [
+            self._extract(answer.text, example) if _may_be_right(answer, example) else None
+            for answer in prediction.answers
         ]
-        given = [self._normalized(each) for each in found if each is not None]
-        samples = len(found)
+        candidates = [self._comparable(text) for text in extracted if text is not None]
+        samples = len(extracted)
 
-        def is_right(answer: Expression) -> bool:
-            return any(self._same(answer, each) for each in expected)
+        def matches(candidate: Expression) -> bool:
+            return any(self._same(candidate, reference) for reference in references)
 
-        correct = sum(map(is_right, given))
-        voters = [each for each in given if each.text or example.spec.unanswerable]
-        shown = given[0].text if found[0] is not None and "math" in self._steps else found[0]
-        return {
-            **({"answer": shown} if self.extract or "math" in self._steps else {}),
-            "exact_match": correct / samples,
-            "token_f1": sum(max(answers.token_f1(one.text, each.text) for each in expected) for one in given) / samples,
-            **{f"pass@{k}": answers.pass_at_k(samples, correct, k) for k in self._ks},
-            **(
-                {"majority": int(bool(voters) and is_right(answers.most_common(voters, self._same)))}
-                if self._has_majority
-                else {}
-            ),
-            "truncated": prediction.truncated,
-        }
+        def best_f1(candidate: Expression) -> float:
+            return max(answers.token_f1(candidate.text, reference.text) for reference in references)
+
+        fields: dict[str, Any] = {}
+        if self._compares_as_math and extracted[0] is not None:
+            fields["answer"] = candidates[0].text
+        elif self.extract or self._compares_as_math:
+            fields["answer"] = extracted[0]
+        correct = sum(map(matches, candidates))
+        fields["exact_match"] = correct / samples
+        fields["token_f1"] = sum(map(best_f1, candidates)) / samples
+        for k in self._pass_at_ks:
+            fields[f"pass@{k}"] = answers.pass_at_k(samples, correct, k)
+        if self._has_majority:
+            votes = [candidate for candidate in candidates if candidate.text or example.spec.unanswerable]
+            fields["majority"] = int(bool(votes) and matches(answers.most_common(votes, self._same)))
+        return fields | {"truncated": prediction.truncated}
 
     def is_right(self, example: Example, answer: Answer, reference: str | None) -> bool:
         if not _may_be_right(answer, example):
             return False
         # A reference that `extract` doesn't match is a bare answer, so what was made from it is one too.
-        is_bare = reference is not None and self._extracted(reference, example) is None
-        text = answer.text if is_bare else self._extracted(answer.text, example)
+        is_bare = reference is not None and self._extract(reference, example) is None
+        text = answer.text if is_bare else self._extract(answer.text, example)
         if text is None:
             return False
-        given = self._normalized(text)
-        return any(self._same(given, expected) for expected in self._expected(example))
+        # Parsing maths is slow. Equal texts don't need it, and an empty text equals no other.
+        references, normalized = self._bare_references(example), answers.normalize(text, self._steps)
+        if any(answers.normalize(reference, self._steps) == normalized for reference in references):
+            return True
+        if not (normalized and self._compares_as_math):
+            return False
+        return any(self._same(self._comparable(text), self._comparable(reference)) for reference in references)
 
     def for_samples(self, samples: Samples) -> "ExactMatch":
         return compat.without_vote(self) if self._has_majority and "majority" not in samples[0] else self
@@ -114,16 +127,21 @@ class ExactMatch(RightOrWrong, AdaptsToSamples, GenerationEvaluator):
         return (self.normalize,) if isinstance(self.normalize, str) else self.normalize
 
     @property
-    def _ks(self) -> Sequence[int]:
+    def _compares_as_math(self) -> bool:
+        return "math" in self._steps
+
+    @property
+    def _pass_at_ks(self) -> Sequence[int]:
         if not self.generate.do_sample:
             return ()
         return self.pass_at or sorted({1, self.generate.num_return_sequences})
 
-    def _expected(self, example: Example) -> list[Expression]:
+    def _bare_references(self, example: Example) -> list[str]:
         """A reference may be a worked solution to extract from, or already the bare answer."""
-        return [self._normalized(self._extracted(text, example) or text) for text in example.references]
+        return [self._extract(text, example) or text for text in example.references]
 
-    def _extracted(self, text: str, example: Example) -> str | None:
+    def _extract(self, text: str, example: Example) -> str | None:
+        """Return the part of the text that `extract` picks, or None if it matches nothing."""
         if not self.extract or (example.spec.unanswerable and not text.strip()):
             return text
         try:
@@ -134,14 +152,15 @@ class ExactMatch(RightOrWrong, AdaptsToSamples, GenerationEvaluator):
                 "It backtracks: avoid a repeat within a repeat, as in (a+)+."
             ) from None
 
-    def _normalized(self, text: str) -> Expression:
+    def _comparable(self, text: str) -> Expression:
+        """Return the normalised text, which under `math` is also parsed."""
         text = answers.normalize(text, self._steps)
-        return read_expression(text) if "math" in self._steps else Expression([], text)
+        return read_expression(text) if self._compares_as_math else Expression([], text)
 
     def _same(self, answer: Expression, reference: Expression) -> bool:
-        return answer.equals(reference) if "math" in self._steps else answer.text == reference.text
+        return answer.equals(reference) if self._compares_as_math else answer.text == reference.text
 
 
 def _may_be_right(answer: Answer, example: Example) -> bool:
-    """A reference that only calls a tool has no text, which any empty answer would match."""
+    """Whether it is complete and makes the expected tool calls. Otherwise an empty text could match a bare call."""
     return not (answer.unfinished or answer.malformed) and same_calls(answer.tool_calls, expected_calls(example))
