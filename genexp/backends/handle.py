@@ -12,20 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from genexp.backends import architectures, packed_decoding, processors, trials
+from genexp.backends import packed, processors
 from genexp.backends.batching import Budget, batches, on_device
-from genexp.backends.decode_step import Choosing
-from genexp.backends.likelihood import Group, packed_likelihoods, plain_likelihoods
-from genexp.backends.packed_model import packed
-from genexp.backends.padding import Batching, PaddingTrial, Task
+from genexp.backends.likelihood import Group, plain_likelihoods
+from genexp.backends.padding import Batching, PaddingProbe, Task
 from genexp.backends.plain_decoding import ALLOW_PADDING, generate_batch
-from genexp.backends.sampling import Draw, Sampler
+from genexp.backends.sampling import DecodingStrategy, Draw, Sampler
 from genexp.backends.stopping import StopConditions
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import heartbeat
 from genexp.core.errors import GenexpError, describe
 from genexp.core.requests import Encoded, Generate, Generation, Likelihood
 from genexp.core.wrappers import base_of
+from genexp.models import architectures
 from genexp.models.memory import is_out_of_memory
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ class ModelHandle:
     """Which code path each call took, and why."""
     weights_stay: bool = True
     """False if each layer's weights are gathered anew for every pass."""
-    _padding_trials: dict[Task, PaddingTrial] = field(default_factory=dict, init=False)
+    _padding_probes: dict[Task, PaddingProbe] = field(default_factory=dict, init=False)
     """These last for one evaluator's pass, since training can wake a layer that started at zero."""
 
     def generate(self, prompts: Sequence[Encoded], options: Generate) -> list[Generation]:
@@ -70,22 +69,27 @@ class ModelHandle:
         samples = options.num_return_sequences
         draws = [Draw(prompt, sample) for prompt in prompts for sample in range(samples)]
         generation_config = getattr(base_of(self.module), "generation_config", None)
-        ending = StopConditions(self.codec, options, generation_config, prompts[0].chat)
+        stopping = StopConditions(self.codec, options, generation_config, prompts[0].chat)
         settings = processors.logits_settings(self.module, options)
-        choosing = Choosing(Sampler(options, self.seed), settings, sorted(ending.ids))
+        strategy = DecodingStrategy(Sampler(options, self.seed), settings, sorted(stopping.ids))
         obstacle = (
-            "beam search" if options.num_beams > 1 else ", ".join(sorted(settings.keys() - processors.ROW_BY_ROW))
+            "beam search" if options.num_beams > 1 else ", ".join(sorted(settings.keys() - processors.PACKED_SETTINGS))
         )
         obstacle = obstacle or self._why_not_packed(prompts)
         self.paths.append(f"model.generate ({obstacle})" if obstacle else "packed decoding")
 
         def fast(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
-            with packed(base_of(self.module), self.device) as model:
-                tuning = packed_decoding.tuning_for(model, self.weights_stay)
-                decoder = packed_decoding.PackedDecoder(
-                    model, self.budget, choosing, ending, options.max_new_tokens, tuning
-                )
-                yield from decoder.run(draws, todo)
+            return packed.generate(
+                base_of(self.module),
+                self.device,
+                self.budget,
+                draws,
+                todo,
+                strategy=strategy,
+                stopping=stopping,
+                max_new_tokens=options.max_new_tokens,
+                weights_stay=self.weights_stay,
+            )
 
         def plain(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
             # Of an encoder-decoder's settings, only the encoder's own read the prompt.
@@ -96,11 +100,11 @@ class ModelHandle:
             for batch in self._plan("generate", unanswered, tokens, may_pad, options.max_new_tokens):
                 chosen = [draws[todo[each]] for each in batch]
                 inputs = self._on_device(self.codec.prompt_inputs([draw.prompt for draw in chosen]))
-                rows = generate_batch(self.module, self.codec, inputs, chosen, options, choosing, ending)
+                rows = generate_batch(self.module, self.codec, inputs, chosen, options, strategy, stopping)
                 yield from zip((todo[each] for each in batch), rows, strict=True)
 
         written = self._run(plain if obstacle else fast, len(draws), 1 / samples)
-        outputs = [ending.answer(tokens, draw.prompt) for tokens, draw in zip(written, draws, strict=True)]
+        outputs = [stopping.answer(tokens, draw.prompt) for tokens, draw in zip(written, draws, strict=True)]
         per_prompt = (outputs[start : start + samples] for start in range(0, len(outputs), samples))
         return [
             Generation.of([answer for answer, _ in each], sum(truncated for _, truncated in each) / samples)
@@ -114,8 +118,7 @@ class ModelHandle:
         self.paths.append(f"model.forward ({obstacle})" if obstacle else "packed scoring")
 
         def fast(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:
-            with packed(base_of(self.module), self.device) as model:
-                yield from packed_likelihoods(model, self.budget, groups, todo)
+            return packed.loglikelihoods(base_of(self.module), self.device, self.budget, groups, todo)
 
         def forward(batch: Sequence[Encoded]) -> tuple[torch.Tensor, torch.Tensor]:
             inputs, labels = self.codec.scoring_inputs(batch)
@@ -157,15 +160,15 @@ class ModelHandle:
     @functools.cached_property
     def _runs_packed(self) -> bool:
         with torch.autocast(self.device.type, enabled=False):
-            return trials.runs_packed(base_of(self.module), self.device)
+            return packed.matches_own_forward(base_of(self.module), self.device)
 
     def _batching(self, task: Task, request: Encoded, width: int) -> Batching:
         """Return which rows may share a batch of up to `width` tokens, and name any limit in the log."""
         if self.budget.rows == 1 and not self._is_stock:  # a user's own code sees no made-up rows without need
             return Batching.ONE_ROW
-        if task not in self._padding_trials:
-            self._padding_trials[task] = PaddingTrial(self.module, self.codec, self.device, task, request)
-        batching = self._padding_trials[task].batching(width)
+        if task not in self._padding_probes:
+            self._padding_probes[task] = PaddingProbe(self.module, self.codec, self.device, task, request)
+        batching = self._padding_probes[task].batching(width)
         if batching is not Batching.PADDED and batching.value not in self.paths:
             self.paths.append(batching.value)
         return batching
@@ -176,7 +179,7 @@ class ModelHandle:
 
     def _refuse_if_unusable(self, error: Exception) -> None:
         """A stock model that failed on made-up rows too is at fault itself. A user's own code keeps its traceback."""
-        fails_alone = any(trial.fails_alone for trial in self._padding_trials.values())
+        fails_alone = any(probe.fails_alone for probe in self._padding_probes.values())
         if fails_alone and self._is_stock and not isinstance(error, GenexpError):
             raise GenexpError(
                 f"this {self.codec.config.model_type} model can't be evaluated: transformers fails to run it on a "

@@ -8,10 +8,6 @@ import numpy as np
 import torch
 
 from genexp.backends.batching import Budget
-from genexp.backends.packed_model import PackedModel
-from genexp.backends.pages import PagedCache, Piece, pages_for
-from genexp.backends.prefill import Prefill
-from genexp.core.prefixes import in_prefix_order, shared_lengths
 from genexp.core.requests import IGNORED_LABEL, Encoded, Likelihood
 
 Group = Sequence[Encoded]
@@ -23,54 +19,11 @@ Head = Callable[[torch.Tensor, int], Iterable[torch.Tensor]]
 """From positions and a width to their logits, in tiles of that many vocabulary entries. Each tile is a new tensor."""
 
 
-_PAGE_SIZE = 16
-# The share of all tokens that must be common for a cache to pay.
-_WORTH_A_CACHE = 0.04
-
-
-class _Targets(NamedTuple):
+class Targets(NamedTuple):
     """Which hidden states predict which tokens, for one sequence."""
 
     places: np.ndarray
     tokens: np.ndarray
-
-
-def packed_likelihoods(model: PackedModel, budget: Budget, groups: Sequence[Group], todo: Sequence[int]) -> Scored:
-    """Whatever sequences have in common at their start is computed once, across groups too."""
-    found = _Found(groups, todo)
-    order = in_prefix_order([each.ids[:-1] for each in found.sequences])
-    inputs = [found.sequences[at].ids[:-1] for at in order]
-    shares, cache = shared_lengths(inputs), None
-    if sum(shares) > _WORTH_A_CACHE * sum(map(len, inputs)):
-        longest = pages_for(max(map(len, inputs)), _PAGE_SIZE)
-        needed = sum(pages_for(len(ids) - shared, _PAGE_SIZE) + 1 for ids, shared in zip(inputs, shares, strict=True))
-        cache = PagedCache(min(needed, 3 * pages_for(budget.tokens, _PAGE_SIZE)) + 2 * longest, _PAGE_SIZE)
-    done = 0
-    while done < len(order):
-        pieces: list[Piece] = []
-        targets: list[_Targets] = []
-        rows, size = np.full(shares[done], -1), 0  # where this pass has each token of the latest sequence
-        for at in range(done, len(order)):
-            sequence, shared = found.sequences[order[at]], shares[at] if cache else 0
-            predicting = np.flatnonzero(np.asarray(sequence.labels)[1:] != IGNORED_LABEL)
-            # An earlier pass has left its keys and values, but not the hidden states that predict a token.
-            shared = int(next((each for each in predicting[predicting < shared] if rows[each] < 0), shared))
-            new = len(inputs[at]) - shared
-            if pieces and new and (size + new > budget.tokens or len(pieces) >= budget.rows * found.widest):
-                break
-            if not (piece := cache.add(inputs[at], shared) if cache else Piece(inputs[at])):
-                break
-            rows, size = np.concatenate([rows[:shared], np.arange(size, size + new)]), size + new
-            pieces.append(piece)
-            targets.append(_Targets(rows[predicting], sequence.ids[predicting + 1]))
-        hidden = model.hidden(Prefill(pieces, model.device, cache))
-        scores = _score(partial(model.logit_tiles, hidden), targets, budget)
-        if cache:
-            for piece in pieces:
-                cache.release(piece.pages)
-            cache.settle()
-        yield from found.add(order[done : done + len(pieces)], scores)
-        done += len(pieces)
 
 
 def plain_likelihoods(
@@ -81,38 +34,38 @@ def plain_likelihoods(
     todo: Sequence[int],
 ) -> Scored:
     """`forward` gives a batch's logits and labels, and `plan` splits sequences into batches."""
-    found = _Found(groups, todo)
-    for batch in plan(found.sequences):
-        logits, labels = forward([found.sequences[each] for each in batch])
+    collector = GroupCollector(groups, todo)
+    for batch in plan(collector.sequences):
+        logits, labels = forward([collector.sequences[each] for each in batch])
         width, skipped = logits.shape[1], logits.shape[1] - labels.shape[1]  # image features may come first
         targets = []
         for row, line in enumerate(labels.numpy()):
             places = np.flatnonzero(line != IGNORED_LABEL)
-            targets.append(_Targets(places + row * width + skipped, line[places]))
-        scores = _score(partial(_tiles_of, logits.flatten(0, 1)), targets, budget)
+            targets.append(Targets(places + row * width + skipped, line[places]))
+        scores = score_targets(partial(_tiles_of, logits.flatten(0, 1)), targets, budget)
         del logits
-        yield from found.add(batch, scores)
+        yield from collector.add(batch, scores)
 
 
-class _Found:
+class GroupCollector:
     """Collects the likelihoods of single sequences into their groups."""
 
     def __init__(self, groups: Sequence[Group], todo: Sequence[int]) -> None:
         self._groups = groups
         self._owners = [(position, member) for position in todo for member in range(len(groups[position]))]
-        self._found: dict[int, dict[int, Likelihood]] = {position: {} for position in todo}
+        self._scores: dict[int, dict[int, Likelihood]] = {position: {} for position in todo}
         self.sequences = [groups[position][member] for position, member in self._owners]
-        self.widest = max(len(groups[position]) for position in todo)
+        self.largest_group = max(len(groups[position]) for position in todo)
 
     def add(self, sequences: Sequence[int], scores: Sequence[Likelihood]) -> Scored:
         for each, likelihood in zip(sequences, scores, strict=True):
             position, member = self._owners[each]
-            self._found[position][member] = likelihood
-            if len(self._found[position]) == len(self._groups[position]):
-                yield position, [value for _, value in sorted(self._found.pop(position).items())]
+            self._scores[position][member] = likelihood
+            if len(self._scores[position]) == len(self._groups[position]):
+                yield position, [value for _, value in sorted(self._scores.pop(position).items())]
 
 
-def _score(head: Head, targets: Sequence[_Targets], budget: Budget) -> list[Likelihood]:
+def score_targets(head: Head, targets: Sequence[Targets], budget: Budget) -> list[Likelihood]:
     """Apply the head to the scored positions only, a tile at a time, and once to a position that sequences share."""
     needed, slot = np.unique(np.concatenate([each.places for each in targets]), return_inverse=True)
     tokens = np.concatenate([each.tokens for each in targets])

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 
-from genexp.backends import architectures, trials
+from genexp.backends import probing
 from genexp.backends.batching import on_device
 from genexp.codecs.codec import Codec
 from genexp.core.errors import GenexpError, describe
 from genexp.core.requests import IGNORED_LABEL, Encoded
 from genexp.core.wrappers import base_of
+from genexp.models import architectures
 from genexp.models.memory import is_out_of_memory
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class _Output(NamedTuple):
     """The token that generation chose first."""
 
 
-class PaddingTrial:
+class PaddingProbe:
     """Runs rows alone and together, through the codec as real rows go, and compares their logits."""
 
     def __init__(
@@ -67,7 +68,7 @@ class PaddingTrial:
         """Return which rows may share a batch that is up to `width` tokens wide."""
         if self._task == "generate" and self._needs_an_image and self._codec.continues_prompt:
             return Batching.EQUAL_LENGTHS  # BLIP and GIT count positions from the start of the batch
-        if self._codec.config.model_type in architectures.CHANGED_BY_A_TRIAL:
+        if self._codec.config.model_type in architectures.CHANGED_BY_A_PROBE:
             return Batching.EQUAL_LENGTHS
         if self._task != "classify" and architectures.pads_safely(self._model):
             return Batching.PADDED
@@ -77,7 +78,7 @@ class PaddingTrial:
             self._verdicts[narrow] = self._try_short_rows(narrow)
         if self._verdicts[narrow] is Batching.PADDED and architectures.selects_keys(self._codec.config, width):
             return Batching.EQUAL_LENGTHS
-        # A model may work differently beyond some length, so wide batches have their own trial. Rounding up to a power
+        # A model may work differently beyond some length, so wide batches have their own probe. Rounding up to a power
         # of two keeps these few, and a batch's verdict independent of which batches came before it.
         wide = self._within_context(1 << (width - 1).bit_length())
         if wide <= narrow or self._verdicts[narrow] is not Batching.PADDED:
@@ -112,7 +113,7 @@ class PaddingTrial:
         for in_batch, (by_itself,) in zip(batched[1:], alone, strict=True):
             # Where two logits tie, rounding may choose another token. Only the first step is comparable then.
             steps = None if in_batch.first_token == by_itself.first_token else 1
-            if not trials.within_rounding(
+            if not probing.within_rounding(
                 in_batch.logits[:steps], by_itself.logits[:steps], base_of(self._model).dtype
             ):
                 return False
@@ -130,7 +131,7 @@ class PaddingTrial:
             return []
 
     def _made_up_row(self, length: int, seed: int) -> Encoded:
-        ids = trials.random_tokens(length, seed)
+        ids = probing.random_tokens(length, seed)
         if self._codec.vocabulary_size:
             ids %= self._codec.vocabulary_size
         if not self._codec.continues_prompt and self._codec.eos_id is not None:

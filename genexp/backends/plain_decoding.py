@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
-from genexp.backends.decode_step import Choosing
 from genexp.backends.processors import for_one_row
-from genexp.backends.sampling import Draw, Sampler
+from genexp.backends.sampling import DecodingStrategy, Draw, Sampler
 from genexp.backends.stopping import StopConditions
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import heartbeat
@@ -54,14 +53,14 @@ class _SeededSampling(LogitsProcessor):
 class _EachStep(StoppingCriteria):
     """Reports progress, and stops at stop strings. transformers' own also match text that begins in the prompt."""
 
-    def __init__(self, ending: StopConditions, codec: Codec, inputs: Inputs, draws: Sequence[Draw]) -> None:
-        self._ending, self._codec, self._inputs, self._draws = ending, codec, inputs, draws
+    def __init__(self, stopping: StopConditions, codec: Codec, inputs: Inputs, draws: Sequence[Draw]) -> None:
+        self._stopping, self._codec, self._inputs, self._draws = stopping, codec, inputs, draws
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: Any) -> torch.Tensor:
         heartbeat.beat()
         rows = self._codec.new_tokens(input_ids, self._inputs).tolist()
         beams = len(rows) // len(self._draws)
-        stops = [self._ending.has_stop_string(row, self._draws[at // beams].prompt) for at, row in enumerate(rows)]
+        stops = [self._stopping.has_stop_string(row, self._draws[at // beams].prompt) for at, row in enumerate(rows)]
         return torch.tensor(stops, device=input_ids.device)
 
 
@@ -71,20 +70,20 @@ def generate_batch(
     inputs: Inputs,
     draws: Sequence[Draw],
     options: Generate,
-    choosing: Choosing,
-    ending: StopConditions,
+    strategy: DecodingStrategy,
+    stopping: StopConditions,
 ) -> list[list[int]]:
     settings = {name: getattr(options, name) for name in _PASSED_ON if getattr(options, name) is not None}
     processors = LogitsProcessorList()
-    reading = {name: value for name, value in choosing.settings.items() if name in _READ_THE_PROMPT}
+    reading = {name: value for name, value in strategy.settings.items() if name in _READ_THE_PROMPT}
     if reading and codec.continues_prompt and not inputs["attention_mask"].all():
         settings |= _READ_THE_PROMPT
         processors.append(_WithoutPadding(for_one_row(reading, 0, 0, (), model.device), inputs["attention_mask"]))
     if options.do_sample:
-        processors.append(_SeededSampling(choosing.sampler, draws))
+        processors.append(_SeededSampling(strategy.sampler, draws))
     output = model.generate(
         **inputs,
-        **codec.generate_options(ending.ids),
+        **codec.generate_options(stopping.ids),
         **draws[0].prompt.start or {},
         **settings,
         max_new_tokens=options.max_new_tokens,
@@ -92,7 +91,7 @@ def generate_batch(
         do_sample=False,
         num_return_sequences=1,
         logits_processor=processors,
-        stopping_criteria=StoppingCriteriaList([_EachStep(ending, codec, inputs, draws)]),
+        stopping_criteria=StoppingCriteriaList([_EachStep(stopping, codec, inputs, draws)]),
         use_cache=True,
         prompt_lookup_num_tokens=None,  # it changes no answer, and takes one row at a time
         synced_gpus=False,

@@ -24,8 +24,8 @@ _OVERRIDDEN = frozenset(
 )
 _NEUTRAL = {"repetition_penalty": 1.0, "encoder_repetition_penalty": 1.0, "guidance_scale": 1.0}
 _OPTIONS = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
-IN_ONE_OPERATION = frozenset({"repetition_penalty", "min_new_tokens"})
-ROW_BY_ROW = IN_ONE_OPERATION | frozenset(
+BATCHED_SETTINGS = frozenset({"repetition_penalty", "min_new_tokens"})
+PACKED_SETTINGS = BATCHED_SETTINGS | frozenset(
     "sequence_bias no_repeat_ngram_size bad_words_ids min_length forced_bos_token_id forced_eos_token_id "
     "remove_invalid_values exponential_decay_length_penalty suppress_tokens begin_suppress_tokens "
     "renormalize_logits".split()

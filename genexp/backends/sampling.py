@@ -1,12 +1,14 @@
 """Drawing the next token. A sample depends on the seed, its row and its place, and on no batch or rank."""
 
 import hashlib
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from genexp.backends import processors
 from genexp.core.requests import Encoded, Generate
 
 _BLOCK = 256
@@ -49,6 +51,17 @@ class Sampler:
         block = (blocks.logsumexp(dim=-1) + noise[:, _BLOCK:]).argmax(dim=-1)
         within = blocks.gather(1, block[:, None, None].expand(-1, 1, _BLOCK))[:, 0]
         return block * _BLOCK + (within + noise[:, :_BLOCK]).argmax(dim=-1)
+
+
+class DecodingStrategy(NamedTuple):
+    sampler: Sampler
+    settings: Mapping[str, Any]
+    end_ids: Sequence[int]
+
+    @property
+    def runs_on_host(self) -> bool:
+        """Whether transformers' own processors have to see each row."""
+        return not self.settings.keys() <= processors.BATCHED_SETTINGS
 
 
 def _gumbel(keys: torch.Tensor, written: torch.Tensor, count: int) -> torch.Tensor:

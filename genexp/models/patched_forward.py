@@ -1,15 +1,32 @@
-"""Telling a `forward` that someone has set on a model from accelerate's, which only adds autocast.
+"""The one place that replaces a module's `forward`, or asks whether someone else has.
 
-accelerate sets its wrapper on the instance, and keeps what was there before as `_original_forward`. A patch may lie
-under that wrapper or over it.
+For mixed precision, accelerate sets a wrapper on the instance that only adds autocast, and keeps the previous
+method as `_original_forward`. A user's patch may lie under that wrapper or over it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from accelerate.utils.operations import ConvertOutputsToFp32
 from torch import nn
+
+from genexp.core.wrappers import replaced
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Within this context, calling the module runs `forward`. The module's hooks still run around it."""
+    return replaced(module, forward=forward)
+
+
+def has_instance_forward(module: nn.Module) -> bool:
+    """Whether anyone, accelerate included, has set a `forward` on this very module."""
+    return "forward" in vars(module)
+
+
+def has_autocast_wrapper(module: nn.Module) -> bool:
+    """Whether accelerate has wrapped the module's `forward` in autocast."""
+    return "_original_forward" in vars(module)
 
 
 def patched_forward(model: nn.Module) -> Callable[..., Any] | None:
@@ -22,15 +39,16 @@ def patched_forward(model: nn.Module) -> Callable[..., Any] | None:
 
 @contextmanager
 def without_autocast_wrapper(model: nn.Module) -> Iterator[None]:
-    """Meanwhile the model has a `forward` of its own only if it is patched."""
+    """Within this context accelerate's wrapper is off the model. A user's patch stays in effect."""
     attributes = vars(model)
-    if "_original_forward" not in attributes:
+    if not has_autocast_wrapper(model):
         yield
         return
     patch = patched_forward(model)
-    set_aside: dict[str, Any] = {
-        name: attributes.pop(name) for name in ("forward", "_original_forward") if name in attributes
-    }
+    set_aside: dict[str, Any] = {}
+    for name in ("forward", "_original_forward"):
+        if name in attributes:
+            set_aside[name] = attributes.pop(name)
     if patch:
         attributes["forward"] = patch
     try:

@@ -13,10 +13,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from genexp.core.wrappers import replaced
 from genexp.models.gathering import compute_device, reshard
 from genexp.models.memory import free_bytes
-from genexp.models.patched_forward import without_autocast_wrapper
+from genexp.models.patched_forward import (
+    replace_forward,
+    without_autocast_wrapper,
+)
 
 
 class WorkingWeights:
@@ -65,7 +67,7 @@ class WorkingWeights:
                 swap(layer.base_layer, "weight", nn.Parameter(_merged(layer), requires_grad=False))
             else:
                 weight.data.copy_(_merged(layer))
-            undo.enter_context(replaced(layer, forward=layer.base_layer.forward))
+            undo.enter_context(replace_forward(layer, layer.base_layer.forward))
 
 
 def _is_plain_lora(module: Any) -> bool:

@@ -28,9 +28,9 @@ from genexp.models.gathering import is_sharded
 from genexp.training import saving
 from genexp.training.arguments import global_batch
 from genexp.training.dataset import Collator, TrainingData
+from genexp.training.fast_step import FastStep, is_patched, why_no_fast_step
 from genexp.training.order import EpochOrder
 from genexp.training.run_callback import NothingLeft, RunCallback, RunContext
-from genexp.training.shortcuts import Shortcut, is_patched, why_no_shortcut
 from genexp.training.user_parts import UserParts
 
 log = logging.getLogger(__name__)
@@ -54,9 +54,9 @@ class RunTrainer(transformers.Trainer):
             args.ddp_find_unused_parameters = True  # a batch with no image skips the vision tower
         self._use_cache = getattr(model.config, "use_cache", True)
         settings = context.blueprint.settings
-        obstacle = why_no_shortcut(model, args) if settings.fast_training else "model.fast_training is off"
+        obstacle = why_no_fast_step(model, args) if settings.fast_training else "model.fast_training is off"
         obstacle = "the user's own code may need it" if user.trainer or user.loss or settings._target_ else obstacle
-        self._shortcut = None if obstacle else Shortcut(model, args, own_attention=bool(settings.attention))
+        self._fast_step = None if obstacle else FastStep(model, args, own_attention=bool(settings.attention))
         log.info("Training runs %s.", f"the model's own forward pass ({obstacle})" if obstacle else "with shortcuts")
         # Trainer insists on an evaluation dataset, and evaluators bring their own.
         given = {"model": model, "args": args, "data_collator": Collator(self._codec), "train_dataset": rows}
@@ -105,10 +105,10 @@ class RunTrainer(transformers.Trainer):
         return loader
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if self._shortcut and is_patched(self.model):  # a callback may do that at any time
+        if self._fast_step and is_patched(self.model):  # a callback may do that at any time
             log.info("Training runs the model's own forward pass from now on (it was patched).")
-            self._shortcut = None
-        with self._shortcut.step() if self._shortcut else nullcontext():
+            self._fast_step = None
+        with self._fast_step.step() if self._fast_step else nullcontext():
             return super().training_step(*args, **kwargs)
 
     def compute_loss(
@@ -130,8 +130,8 @@ class RunTrainer(transformers.Trainer):
         # A model that reads only an image has no mask, and its tokens are its labels.
         tokens = inputs["attention_mask"].sum() if "attention_mask" in inputs else labelled
         self._context.recorder.count(rows=len(labels), tokens=int(tokens))
-        if self._shortcut:
-            loss = self._shortcut.summed_loss(model, inputs, self.accelerator.autocast()) / labelled
+        if self._fast_step:
+            loss = self._fast_step.summed_loss(model, inputs, self.accelerator.autocast()) / labelled
         elif own := self._user.loss:
             if "num_items_in_batch" in inspect.signature(getattr(own, "forward", own)).parameters:
                 own = functools.partial(own, num_items_in_batch=labelled)  # it divides a sum by that

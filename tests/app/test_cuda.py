@@ -1,12 +1,16 @@
 """The paths that only a GPU takes. These use every GPU up to two. `make gpu-check DEVICE=cpu` rehearses them."""
 
 import os
+from collections import Counter
 
 import pytest
 import torch
 
+from genexp.backends.packed import decoder
+from genexp.backends.packed.paged_attention import KERNEL_PAGE_SIZE, Kernel
 from genexp.runs.folder import RunFolder
 from tests.support.commands import command
+from tests.support.graphs import Recorder
 from tests.support.jobs import EVALUATORS, QUICK_SMOKE, SHARDED, run
 from tests.support.models import (
     ARCHITECTURES,
@@ -33,14 +37,57 @@ def test_generation_equals_plain_transformers(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
-def test_half_precision_decoding_keeps_its_graphs_and_kernel(name, caplog):
-    """Each checks itself against the eager step, and warns if it falls back."""
+def test_half_precision_decoding_keeps_its_graphs_and_kernel(name, caplog, monkeypatch):
+    """Both must really run. Each checks itself against the portable code, and warns if it falls back."""
+    if DEVICE == "cpu":  # The rehearsal has stand-ins for the two things that only CUDA has.
+        stand_ins = decoder.Tuning(KERNEL_PAGE_SIZE, steps_per_sync=8, capture=Recorder(), kernel=PortableKernel())
+        monkeypatch.setattr(decoder, "tuning_for", lambda *_: stand_ins)
+    calls = count_replays_and_kernel_calls(monkeypatch)
     model = causal_model(name, head_dim=64).to(DEVICE, torch.bfloat16)
     options = generation_of(texts(range(5, 45)), max_new_tokens=40, do_sample=True, repetition_penalty=1.1)
     first, second = (evaluated(model, options, reproducible=True) for _ in range(2))
     assert "packed decoding" in first.path
     assert predictions(first) == predictions(second)
     assert not [record.message for record in caplog.records if record.name.startswith("genexp.backends")]
+    # A new graph is replayed once to check it, so only further replays show that decoding uses it.
+    assert calls["replays"] > 2 * calls["captures"] > 0
+    assert calls["kernel calls in a graph"] >= calls["captures"] * model.config.num_hidden_layers
+
+
+class PortableKernel(Kernel):
+    def __call__(self, query, spec, step):
+        return step._attend_portably(query, len(step.cache.layers[spec.layer][0]), spec)
+
+
+def count_replays_and_kernel_calls(monkeypatch):
+    """Return a counter of what the decoder does with the graphs and the kernel that it picks for itself."""
+    calls, real_tuning_for = Counter(), decoder.tuning_for
+
+    def counted(name, function):
+        def call(*arguments):
+            calls[name] += 1
+            return function(*arguments)
+
+        return call
+
+    def tuning_for(*arguments):
+        tuning = real_tuning_for(*arguments)
+        assert tuning.capture, "the decoder chose to use no graphs"
+        assert tuning.kernel, "the decoder chose not to use the paged kernel"
+
+        def capture(work):
+            calls["captures"] += 1
+            before = calls["kernel calls"]
+            replay = tuning.capture(work)
+            calls["kernel calls in a graph"] += calls["kernel calls"] - before
+            return counted("replays", replay)
+
+        return tuning._replace(capture=capture)
+
+    for kernel in (Kernel, PortableKernel):
+        monkeypatch.setattr(kernel, "__call__", counted("kernel calls", kernel.__call__))
+    monkeypatch.setattr(decoder, "tuning_for", tuning_for)
+    return calls
 
 
 @pytest.fixture(scope="module")

@@ -5,12 +5,13 @@ import pytest
 import torch
 import transformers
 
-from genexp.backends import architectures, batching
+from genexp.backends import batching
 from genexp.backends.local import LocalBackend
 from genexp.codecs.kinds import codec_for
 from genexp.evaluation.registry import build_evaluators
 from genexp.evaluation.session import Session
 from genexp.evaluation.task_setup import make_tasks
+from genexp.models import architectures
 from genexp.models.tiny import tiny_tokenizer
 from tests.support.graphs import Operators
 from tests.support.models import (
@@ -38,7 +39,7 @@ def _small_tiles(monkeypatch):
     monkeypatch.setattr(batching.Budget, "logits_tile", (16, 100))
 
 
-def test_every_architecture_with_a_shortcut_is_tested():
+def test_every_architecture_with_a_fast_path_is_tested():
     assert architectures.LEFT_PADDED_ARCHITECTURES.issubset(ARCHITECTURES)
 
 

@@ -14,14 +14,16 @@ from scipy import stats
 from torch.nn.attention import varlen
 from torch.utils._pytree import tree_map_only
 
-from genexp.backends import attention, batching, packed_decoding
-from genexp.backends.attention import LayerRule
-from genexp.backends.packed_decoding import Tuning
-from genexp.backends.paged_attention import Decode, Kernel, Tables
-from genexp.backends.pages import PagedCache
+from genexp.backends import batching
+from genexp.backends.packed import decoder
+from genexp.backends.packed.decoder import Tuning
+from genexp.backends.packed.kv_cache import PagedKVCache
+from genexp.backends.packed.paged_attention import Decode, Kernel, PageTables
 from genexp.backends.sampling import Sampler
 from genexp.core.requests import Generate
 from genexp.evaluation.prefix_partitions import PrefixPartitioner
+from genexp.models import attention
+from genexp.models.attention import AttentionSpec
 from genexp.models.memory import is_out_of_memory
 from genexp.models.tiny import tiny_tokenizer
 from tests.support.graphs import Operators, Recorder
@@ -50,7 +52,7 @@ def counting_tokens(model):
 
 
 def tuned(monkeypatch, **tuning):
-    monkeypatch.setattr(packed_decoding, "tuning_for", lambda *_: Tuning(**tuning))
+    monkeypatch.setattr(decoder, "tuning_for", lambda *_: Tuning(**tuning))
 
 
 @settings(max_examples=12)
@@ -121,13 +123,13 @@ def test_half_precision_attention_is_as_exact_as_sdpa(common):
     generator = torch.Generator().manual_seed(0)
     query, keys, values = (torch.randn(size, 4, 64, generator=generator).bfloat16() for size in (1, 64, 64))
     query, keys = query * 3, keys * 3 + 40  # Qwen's keys have a large bias
-    cache, pages = PagedCache(4, 16), torch.arange(1, 5)[None]
+    cache, pages = PagedKVCache(4, 16), torch.arange(1, 5)[None]
     cache.write(0, torch.arange(16, 80), keys, values)
-    tables = Tables(
+    tables = PageTables(
         pages, pages[:, common:], torch.tensor([16 * common]), pages[0, :common], 16 * torch.arange(common)[None]
     )
     step = Decode(torch.zeros(1), torch.tensor([63]), tables, cache, None)
-    found = step.attend(query, keys[-1:], values[-1:], LayerRule(0, 0.125))
+    found = step.attend(query, keys[-1:], values[-1:], AttentionSpec(0, 0.125))
 
     def sdpa(dtype):
         inputs = (each.to(dtype).transpose(0, 1)[None] for each in (query, keys, values))
@@ -151,7 +153,7 @@ def test_the_step_can_be_replayed_as_a_graph(name, options, monkeypatch, caplog)
         generation_of(PROMPTS, max_new_tokens=20, stop="e", **options) | {"batch_size": 4},
     )
     eager, recorder = predictions(evaluated(model, config)), Recorder()
-    tuned(monkeypatch, steps_per_look=4, capture=recorder)
+    tuned(monkeypatch, steps_per_sync=4, capture=recorder)
     assert predictions(evaluated(model, config)) == eager
     assert "CUDA graphs" not in caplog.text
     assert 1 <= recorder.captures <= 10
@@ -165,7 +167,7 @@ def test_a_bad_graph_is_dropped_with_a_warning(fault, monkeypatch, caplog):
             raise RuntimeError("operation not permitted when stream is capturing")
         return lambda: 2 * work()
 
-    tuned(monkeypatch, steps_per_look=4, capture=capture)
+    tuned(monkeypatch, steps_per_sync=4, capture=capture)
     assert predictions(evaluated(MODEL, generation_of(PROMPTS, max_new_tokens=6))) == plain_generations(
         MODEL, PROMPTS, max_new_tokens=6
     )

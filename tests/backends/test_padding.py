@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
-from genexp.backends import trials
+from genexp.backends import probing
 from genexp.backends.batching import Budget
 from genexp.backends.local import LocalBackend
-from genexp.backends.pages import PagedCache
+from genexp.backends.packed.kv_cache import PagedKVCache
 from genexp.codecs.kinds import codec_for
 from genexp.core.requests import Encoded
 from genexp.models.tiny import tiny_tokenizer
@@ -53,8 +53,8 @@ def test_a_slight_leak_is_found(monkeypatch):
 def test_in_bfloat16_rounding_is_told_from_a_leak():
     logits = 3 * torch.randn(16, 257, generator=torch.Generator().manual_seed(0)) - 100
     rounded, shifted = logits.bfloat16(), (logits + 1.3).bfloat16()
-    assert trials.within_rounding(shifted, rounded, torch.bfloat16)
-    assert not trials.within_rounding(rounded.roll(1, dims=0), rounded, torch.bfloat16)
+    assert probing.within_rounding(shifted, rounded, torch.bfloat16)
+    assert not probing.within_rounding(rounded.roll(1, dims=0), rounded, torch.bfloat16)
 
     evaluator = generation_of(texts([4, 9, 20]), max_new_tokens=2)
     assert "equal length" in evaluated(shrinking.shrunk_model("bart").bfloat16(), evaluator).path
@@ -139,8 +139,8 @@ def test_the_cache_stays_within_its_budget_whatever_the_layers_sizes(architectur
     if architecture not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {architecture}")
     model, caches = shrinking.shrunk_model(architecture), set()
-    write = PagedCache.write
-    monkeypatch.setattr(PagedCache, "write", lambda cache, *arguments: caches.add(cache) or write(cache, *arguments))
+    write = PagedKVCache.write
+    monkeypatch.setattr(PagedKVCache, "write", lambda cache, *arguments: caches.add(cache) or write(cache, *arguments))
     monkeypatch.setattr(Budget, "cache_bytes", 400_000)
     evaluated(model, generation_of(texts([30] * 40), max_new_tokens=2))
     largest = max(sum(keys.nbytes + values.nbytes for keys, values in cache.layers.values()) for cache in caches)

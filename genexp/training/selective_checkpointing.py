@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from genexp.core.wrappers import replaced
+from genexp.models.patched_forward import has_instance_forward, replace_forward
 
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager
-def recomputing(decoder: torch.nn.Module) -> Iterator[None]:
+def checkpointing_cheap_operations(decoder: torch.nn.Module) -> Iterator[None]:
     """For a tested architecture with no random draws."""
     with ExitStack() as stack:
         for module in decoder.modules():
-            if "forward" not in vars(module) and (forward := _lean_forward(module)):
-                stack.enter_context(replaced(module, forward=forward))
+            if not has_instance_forward(module) and (forward := _lean_forward(module)):
+                stack.enter_context(replace_forward(module, forward))
         yield
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from genexp.backends.attention import LayerRule, attend_rows
-from genexp.backends.pages import PagedCache, Piece, pages_for
+from genexp.backends.packed.kv_cache import PagedKVCache, Piece, pages_for
 from genexp.codecs.codec import pad
+from genexp.models.attention import AttentionSpec, attend_rows
 
 # Pieces attend together, padded, while none is shorter than this part of the longest.
 _ALIKE = 0.7
@@ -18,7 +18,7 @@ _MOST_KEYS = {"cpu": 4096, "cuda": 131_072}
 class Prefill:
     """Each layer stores all its keys before it attends, so a piece may continue another one of the same pass."""
 
-    def __init__(self, pieces: Sequence[Piece], device: torch.device, cache: PagedCache | None = None) -> None:
+    def __init__(self, pieces: Sequence[Piece], device: torch.device, cache: PagedKVCache | None = None) -> None:
         def joined(arrays: list[np.ndarray]) -> torch.Tensor:
             return torch.from_numpy(np.concatenate(arrays, axis=-1)).to(device, torch.long)
 
@@ -34,7 +34,7 @@ class Prefill:
             for members in _alike(pieces, _MOST_KEYS.get(device.type, _MOST_KEYS["cpu"]))
         ]
 
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: LayerRule) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: AttentionSpec) -> torch.Tensor:
         if self._cache:
             self._cache.write(rule.layer, self._slots, key, value)
             self._cache.copy(rule.layer, self.copies)
@@ -48,7 +48,7 @@ class _Group:
     """Padding repeats a row's last token. Being later than every real token, it is never attended to."""
 
     def __init__(
-        self, pieces: list[Piece], starts: np.ndarray, positions: torch.Tensor, cache: PagedCache | None
+        self, pieces: list[Piece], starts: np.ndarray, positions: torch.Tensor, cache: PagedKVCache | None
     ) -> None:
         lengths = np.array([len(each.ids) for each in pieces])[:, None]
         offsets, device = np.arange(lengths.max()), positions.device
@@ -62,7 +62,7 @@ class _Group:
             self._positions = positions[self._grid]
         self._masks: dict[object, torch.Tensor] = {}
 
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: LayerRule) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: AttentionSpec) -> torch.Tensor:
         if self._cache:
             read = self._cache.read(rule.layer, self._cache.index(key.shape[1], self._table))
             keys, values = (each.transpose(0, 1) for each in read)

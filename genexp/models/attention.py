@@ -9,7 +9,7 @@ import torch.nn.functional as F
 _MOST_SCORES = 1 << 28
 
 
-class LayerRule(NamedTuple):
+class AttentionSpec(NamedTuple):
     """What one layer asks of attention."""
 
     layer: int
@@ -50,13 +50,13 @@ class Step(Protocol):
     ids: torch.Tensor
     positions: torch.Tensor
 
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: LayerRule) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: AttentionSpec) -> torch.Tensor:
         """Takes and returns tensors of shape (tokens, heads, head size)."""
         ...
 
 
 def attend_rows(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: LayerRule, seen: torch.Tensor | None = None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: AttentionSpec, seen: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Shapes are (rows, heads, length, size), and (rows, queries, keys) for `seen`. With none, rows start at 0."""
     (rows, heads, length, _), key_heads = query.shape, key.shape[1]

@@ -1,4 +1,4 @@
-"""The training shortcuts give the model's own loss and gradients."""
+"""The fast training step gives the model's own loss and gradients."""
 
 from contextlib import nullcontext
 
@@ -9,12 +9,12 @@ import transformers
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.flop_counter import FlopCounterMode
 
-from genexp.backends.architectures import PACKED_ARCHITECTURES
 from genexp.codecs.kinds import codec_for
 from genexp.data.spec import DataSpec
+from genexp.models.architectures import PACKED_ARCHITECTURES
 from genexp.models.tiny import tiny_tokenizer
-from genexp.training import parallel, shortcuts
-from genexp.training.recomputing import recomputing
+from genexp.training import fast_step, parallel
+from genexp.training.selective_checkpointing import checkpointing_cheap_operations
 from genexp.training.sequences import training_sequences
 from tests.support.models import causal_model, texts
 
@@ -27,13 +27,13 @@ PAIRS = {
 
 @pytest.mark.parametrize("name", sorted(PACKED_ARCHITECTURES))
 def test_loss_and_gradients_equal_the_models_own(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(shortcuts._CHUNK, "cpu", 10 * 257)
+    monkeypatch.setitem(fast_step._CHUNK, "cpu", 10 * 257)
     model, args = causal_model(name).train(), transformers.TrainingArguments(tmp_path, use_cpu=True)
     codec = codec_for(model, tiny_tokenizer())
     inputs = codec.training_inputs(list(training_sequences(DataSpec(**PAIRS), codec)))
-    assert shortcuts.why_no_shortcut(model, args) is None
-    shortcut = shortcuts.Shortcut(model, args, own_attention=False)
-    assert shortcut.keeps_padding == (name == "gpt2"), "only GPT-2 has dropout"
+    assert fast_step.why_no_fast_step(model, args) is None
+    step = fast_step.FastStep(model, args, own_attention=False)
+    assert step.keeps_padding == (name == "gpt2"), "only GPT-2 has dropout"
 
     def gradients(loss):
         found = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
@@ -42,8 +42,8 @@ def test_loss_and_gradients_equal_the_models_own(name, tmp_path, monkeypatch):
     torch.manual_seed(0)
     expected = model(**inputs, use_cache=False).loss
     torch.manual_seed(0)
-    with shortcut.step():
-        loss = shortcut.summed_loss(model, inputs, nullcontext()) / (inputs["labels"] >= 0).sum()
+    with step.step():
+        loss = step.summed_loss(model, inputs, nullcontext()) / (inputs["labels"] >= 0).sum()
         found = gradients(loss)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert (found - gradients(expected)).norm() < 1e-4 * found.norm()
@@ -72,7 +72,7 @@ def test_recomputing_keeps_less_and_repeats_no_product(variant, share):
         return gradients, counter.get_total_flops(), sum(kept.values())
 
     expected, products, kept_bytes = step()
-    with recomputing(model):
+    with checkpointing_cheap_operations(model):
         found, lean_products, lean_bytes = step()
     assert all(map(torch.equal, found, expected))
     assert lean_products == products

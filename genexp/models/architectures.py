@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from genexp.core.wrappers import base_of
+from genexp.models.patched_forward import has_autocast_wrapper, has_instance_forward
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -41,9 +42,9 @@ PACKED_ARCHITECTURES = frozenset(
 )
 # These don't run packed, but they give the same results with and without padding.
 LEFT_PADDED_ARCHITECTURES = PACKED_ARCHITECTURES | {"bloom", "falcon", "gpt_neo", "gptj", "mpt", "opt", "qwen3_5_text"}
-# A short row changes these for good, so they get no trial at run time: BigBird drops its sparse attention, and
+# A short row changes these for good, so they get no probe at run time: BigBird drops its sparse attention, and
 # Reformer fixes its number of buckets.
-CHANGED_BY_A_TRIAL = frozenset({"big_bird", "bigbird_pegasus", "reformer"})
+CHANGED_BY_A_PROBE = frozenset({"big_bird", "bigbird_pegasus", "reformer"})
 
 _READ_BY = {
     "logit_scale": {"cohere"},
@@ -61,7 +62,7 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
     """None where the packed path computes just what the model's own forward pass does."""
     base = base_of(model)
     config = base.config.get_text_config()
-    known_not_to_pack = (LEFT_PADDED_ARCHITECTURES - PACKED_ARCHITECTURES) | CHANGED_BY_A_TRIAL
+    known_not_to_pack = (LEFT_PADDED_ARCHITECTURES - PACKED_ARCHITECTURES) | CHANGED_BY_A_PROBE
     if config.model_type in known_not_to_pack or getattr(base.config, "is_encoder_decoder", False):
         return f"{config.model_type} has no packed path"
     if customisation := why_not_stock(model):
@@ -103,7 +104,7 @@ def why_not_tiled(model: PreTrainedModel) -> str | None:
     if head is None:
         return "the model predicts no tokens"
     plain = type(head).forward is torch.nn.Linear.forward and not (head._forward_hooks or head._forward_pre_hooks)
-    return None if plain and "forward" not in vars(head) else "the output head is adapted or customised"
+    return None if plain and not has_instance_forward(head) else "the output head is adapted or customised"
 
 
 def pads_safely(model: PreTrainedModel) -> bool:
@@ -125,20 +126,20 @@ def depends_on_batch_length(config: PreTrainedConfig) -> bool:
 def selects_keys(config: PreTrainedConfig, width: int) -> bool:
     """Whether attention keeps only its top k keys in a batch this wide.
 
-    Which of two tied keys it keeps depends on the width. Such ties are too rare for a trial to be sure to meet one.
+    Which of two tied keys it keeps depends on the width. Such ties are too rare for a probe to be sure to meet one.
     """
     limits = (getattr(config.get_text_config(), name, None) for name in _TOP_K_NAMES)
     return any(limit and limit < width for limit in limits)
 
 
-class LogitsRule(NamedTuple):
+class LogitsTransform(NamedTuple):
     """What an architecture does to its logits after the output head."""
 
     scale: float = 1
     softcap: float | None = None
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> LogitsRule:
+    def of(cls, config: PreTrainedConfig) -> LogitsTransform:
         def read(name: str) -> float | None:
             # A config may carry keys that its architecture ignores. An unknown one is checked at run time.
             applies = config.model_type in _READ_BY[name] or config.model_type not in PACKED_ARCHITECTURES
@@ -169,5 +170,5 @@ def _is_stock(model: PreTrainedModel) -> bool:
     """A transformers class, or FSDP's subclass of one, whose forward pass nobody replaced."""
     own = next(cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch.distributed"))
     # accelerate wraps `forward` on the instance, only to autocast it.
-    patched = "forward" in vars(model) and "_original_forward" not in vars(model)
+    patched = has_instance_forward(model) and not has_autocast_wrapper(model)
     return own.__module__.startswith("transformers.models.") and not patched

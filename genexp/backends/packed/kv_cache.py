@@ -17,7 +17,7 @@ class Piece(NamedTuple):
     """Slots to copy from and to: the shared tokens that don't fill a page."""
 
 
-class PagedCache:
+class PagedKVCache:
     """Page 0 is never given out. It takes the writes of padding rows, and fills short tables."""
 
     def __init__(self, pages: int, page_size: int) -> None:
@@ -48,7 +48,7 @@ class PagedCache:
         self._users[pages] += 2
         return Piece(ids[shared:], shared, pages, copies)
 
-    def settle(self) -> None:
+    def finish_prefill(self) -> None:
         """After a pass, when nothing more will be copied from any but the latest sequence."""
         self._origins = self.slots(self._latest)[: len(self._origins)]
         while self._superseded:

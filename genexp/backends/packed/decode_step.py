@@ -1,6 +1,6 @@
 """The decoding step: a few fixed shapes over fixed buffers, with nothing read back from the device inside it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from genexp.backends import processors
-from genexp.backends.graphs import Graphs
-from genexp.backends.packed_model import PackedModel
-from genexp.backends.paged_attention import Decode, Kernel, Tables
-from genexp.backends.pages import PagedCache, pages_for
-from genexp.backends.sampling import Draw, Sampler
+from genexp.backends.packed.cuda_graphs import GraphCache
+from genexp.backends.packed.kv_cache import PagedKVCache, pages_for
+from genexp.backends.packed.paged_attention import Decode, Kernel, PageTables
+from genexp.backends.sampling import DecodingStrategy, Draw
 from genexp.core import heartbeat
+from genexp.models.packed_forward import PackedModel
 
 _NEVER = 1 << 40
 # A page is read once for all rows if at least one row in this many has it.
@@ -35,17 +35,6 @@ class Row:
         return len(self.draw.prompt.ids) + len(self.tokens)
 
 
-class Choosing(NamedTuple):
-    sampler: Sampler
-    settings: Mapping[str, Any]
-    end_ids: Sequence[int]
-
-    @property
-    def on_the_host(self) -> bool:
-        """Whether transformers' own processors have to see each row."""
-        return not self.settings.keys() <= processors.IN_ONE_OPERATION
-
-
 class Shape(NamedTuple):
     rows: int
     own_pages: int
@@ -56,9 +45,9 @@ class DecodeStep:
     def __init__(
         self,
         model: PackedModel,
-        cache: PagedCache,
-        choosing: Choosing,
-        graphs: Graphs,
+        cache: PagedKVCache,
+        strategy: DecodingStrategy,
+        graphs: GraphCache,
         kernel: Kernel | None,
         *,
         rows: int,
@@ -66,7 +55,7 @@ class DecodeStep:
         coarse: bool,
     ) -> None:
         """`rows` and `length` are the most there will be. `coarse` shapes waste more work, and need fewer graphs."""
-        self._model, self._cache, self._choosing, self._graphs, self._kernel = model, cache, choosing, graphs, kernel
+        self._model, self._cache, self._strategy, self._graphs, self._kernel = model, cache, strategy, graphs, kernel
         self._digits = 1 if coarse else 4
         self._most = Shape(rows, width := pages_for(length, cache.page_size), min(cache.pages, _COMMON * width))
 
@@ -76,9 +65,9 @@ class DecodeStep:
         self._numbers = zeros(6, rows)
         self._ids, self._positions, self._written, self._live, self._keys, own_start = self._numbers
         common = self._most.common_pages
-        self._tables = Tables(zeros(rows, width), zeros(rows, width), own_start, zeros(common), zeros(rows, common))
-        self._history = zeros(rows, length + 1 if choosing.settings else 0)
-        self._end_ids = torch.tensor(choosing.end_ids, dtype=torch.long, device=model.device)
+        self._tables = PageTables(zeros(rows, width), zeros(rows, width), own_start, zeros(common), zeros(rows, common))
+        self._history = zeros(rows, length + 1 if strategy.settings else 0)
+        self._end_ids = torch.tensor(strategy.end_ids, dtype=torch.long, device=model.device)
         self._rows: list[Row] = []
         self._own_starts, self._common = np.zeros(0, np.int64), 0
 
@@ -126,23 +115,23 @@ class DecodeStep:
         rows, own, common = shape
         ids, positions, written, live, keys, own_start = self._numbers[:, :rows]
         held = self._tables
-        tables = Tables(
+        tables = PageTables(
             held.pages[:rows], held.own[:rows, :own], own_start, held.common[:common], held.common_start[:rows, :common]
         )
         hidden = self._model.hidden(Decode(ids, positions, tables, self._cache, self._kernel))
         logits = self._model.logits(hidden)
-        if self._choosing.settings:
+        if self._strategy.settings:
             logits = self._processed(logits.float(), self._history[:rows], written)
-        ids.copy_(self._choosing.sampler.choose(logits, keys, written))
+        ids.copy_(self._strategy.sampler.choose(logits, keys, written))
         positions += live
         written += live
-        if self._choosing.settings:
+        if self._strategy.settings:
             self._history[:rows].scatter_(1, positions[:, None], ids[:, None])
         return hidden
 
     def _processed(self, logits: torch.Tensor, history: torch.Tensor, written: torch.Tensor) -> torch.Tensor:
-        settings = self._choosing.settings
-        if self._choosing.on_the_host:
+        settings = self._strategy.settings
+        if self._strategy.runs_on_host:
             for at, row in enumerate(self._rows):
                 logits[at] = row.processors(history[at, None, : row.length], logits[at, None])[0]
             return logits

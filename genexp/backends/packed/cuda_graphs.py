@@ -44,7 +44,7 @@ def cuda_capture() -> Capture:
     return capture
 
 
-class Graphs:
+class GraphCache:
     """A graph for each shape. One that fails, or differs from the eager step, turns them all off."""
 
     def __init__(self, capture: Capture | None) -> None:

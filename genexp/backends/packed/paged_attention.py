@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from genexp.backends.attention import LayerRule, attend_rows
-from genexp.backends.pages import PagedCache
+from genexp.backends.packed.kv_cache import PagedKVCache
 from genexp.core.errors import describe
+from genexp.models.attention import AttentionSpec, attend_rows
 from genexp.models.memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ KERNEL_PAGE_SIZE = 256
 _KERNEL_TOLERANCE = 0.03
 
 
-class Tables(NamedTuple):
+class PageTables(NamedTuple):
     """Where each row's keys lie. Pages that many rows share are listed once, so that they are read once."""
 
     pages: torch.Tensor
@@ -38,7 +38,7 @@ class Kernel:
         self.usable = True
         self.checked: set[int] = set()
 
-    def __call__(self, query: torch.Tensor, rule: LayerRule, step: "Decode") -> torch.Tensor:
+    def __call__(self, query: torch.Tensor, rule: AttentionSpec, step: "Decode") -> torch.Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
         pages, size = step.tables.pages, step.cache.page_size
@@ -61,7 +61,7 @@ class Kernel:
         )
         return output if isinstance(output, torch.Tensor) else output[0]
 
-    def check(self, query: torch.Tensor, rule: LayerRule, step: "Decode", expected: torch.Tensor) -> None:
+    def check(self, query: torch.Tensor, rule: AttentionSpec, step: "Decode", expected: torch.Tensor) -> None:
         self.checked.add(rule.layer)
         try:
             error = (self(query, rule, step).float() - expected.float()).norm() / expected.float().norm()
@@ -79,7 +79,7 @@ class Decode:
     """One pass. It reads nothing back from the device."""
 
     def __init__(
-        self, ids: torch.Tensor, positions: torch.Tensor, tables: Tables, cache: PagedCache, kernel: Kernel | None
+        self, ids: torch.Tensor, positions: torch.Tensor, tables: PageTables, cache: PagedKVCache, kernel: Kernel | None
     ) -> None:
         self.ids, self.positions, self.tables, self.cache, self._kernel = ids, positions, tables, cache, kernel
         size = cache.page_size
@@ -87,18 +87,18 @@ class Decode:
         self._masks: dict[object, torch.Tensor] = {}
         self._indexes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: LayerRule) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: AttentionSpec) -> torch.Tensor:
         self.cache.write(rule.layer, self._slots, key, value)
         kernel = self._kernel
         if not (kernel and kernel.usable) or rule.softcap or rule.chunk or rule.sinks is not None:
-            return self._portably(query, key.shape[1], rule)
+            return self._attend_portably(query, key.shape[1], rule)
         if rule.layer in kernel.checked:
             return kernel(query, rule, self)
-        expected = self._portably(query, key.shape[1], rule)
+        expected = self._attend_portably(query, key.shape[1], rule)
         kernel.check(query, rule, self, expected)
         return expected
 
-    def _portably(self, query: torch.Tensor, heads: int, rule: LayerRule) -> torch.Tensor:
+    def _attend_portably(self, query: torch.Tensor, heads: int, rule: AttentionSpec) -> torch.Tensor:
         cache, tables, rows, seen = self.cache, self.tables, len(query), self._seen(rule)
         if heads not in self._indexes:
             self._indexes[heads] = cache.index(heads, tables.own), cache.index(heads, tables.common[None])
@@ -116,7 +116,7 @@ class Decode:
         output = of_own @ values.float() + (of_common.flatten(1, 2) @ common_values).unflatten(1, (rows, -1))
         return output.transpose(0, 1).flatten(1, 2).to(query.dtype)
 
-    def _seen(self, rule: LayerRule) -> torch.Tensor:
+    def _seen(self, rule: AttentionSpec) -> torch.Tensor:
         if rule.reach not in self._masks:
             tables, size, device = self.tables, self.cache.page_size, self.ids.device
             common = (tables.common_start[:, :, None] + torch.arange(size, device=device)).flatten(1)

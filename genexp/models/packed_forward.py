@@ -16,10 +16,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 
-from genexp.backends.architectures import LogitsRule, text_decoder
-from genexp.backends.attention import LayerRule, Step
 from genexp.core import heartbeat
 from genexp.core.wrappers import replaced
+from genexp.models.architectures import LogitsTransform, text_decoder
+from genexp.models.attention import AttentionSpec, Step
+from genexp.models.patched_forward import has_instance_forward, replace_forward
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -34,7 +35,7 @@ class _Measuring:
         self.ids = self.positions = torch.zeros(1, dtype=torch.long, device=device)
         self.bytes = 0
 
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: LayerRule) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: AttentionSpec) -> torch.Tensor:
         self.bytes += key.nbytes + value.nbytes
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
@@ -44,7 +45,7 @@ class PackedModel:
         self._decoder, self._head, self.device = text_decoder(model), model.get_output_embeddings(), device
         self.config = self._decoder.config
         self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
-        self._finish = LogitsRule.of(self.config)
+        self._finish = LogitsTransform.of(self.config)
 
     def measure_cache(self) -> int:
         """Return the bytes of keys and values that one token takes in all layers.
@@ -74,7 +75,7 @@ class PackedModel:
 
 
 @contextmanager
-def packed(model: PreTrainedModel, device: torch.device) -> Iterator[PackedModel]:
+def packed_attention(model: PreTrainedModel, device: torch.device) -> Iterator[PackedModel]:
     decoder = text_decoder(model)
     implementation = decoder.config._attn_implementation
     with ExitStack() as stack:
@@ -85,8 +86,8 @@ def packed(model: PreTrainedModel, device: torch.device) -> Iterator[PackedModel
             stack.enter_context(sdpa_kernel(kernels))
         for module in decoder.modules():
             # GPT-2 spells this GELU out in eight passes over memory; torch has the same function as one.
-            if type(module) is NewGELUActivation and "forward" not in vars(module):
-                stack.enter_context(replaced(module, forward=torch.nn.GELU(approximate="tanh").forward))
+            if type(module) is NewGELUActivation and not has_instance_forward(module):
+                stack.enter_context(replace_forward(module, torch.nn.GELU(approximate="tanh").forward))
             # Llama 4 takes a token's place in the row for its position, so `_attention` does this for it.
             if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
                 stack.enter_context(replaced(module, attn_temperature_tuning=False, tunes_temperature=True))
@@ -119,7 +120,7 @@ def _attention(
     if not kinds or kinds[module.layer_idx] != "chunked_attention":
         chunk = None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    rule = LayerRule(module.layer_idx, scale, sliding_window, chunk, softcap, s_aux)
+    rule = AttentionSpec(module.layer_idx, scale, sliding_window, chunk, softcap, s_aux)
     return packed_step.attend(query, key, value, rule)[None].contiguous(), None
 
 

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
-from genexp.backends import architectures
-from genexp.backends.architectures import LogitsRule, text_decoder
-from genexp.backends.attention import LayerRule, attend_rows
-from genexp.backends.packed_model import PackedModel, packed
 from genexp.codecs.codec import Inputs
 from genexp.core.requests import IGNORED_LABEL
-from genexp.core.wrappers import base_of, replaced
-from genexp.models.patched_forward import patched_forward
+from genexp.core.wrappers import base_of
+from genexp.models import architectures
+from genexp.models.architectures import LogitsTransform, text_decoder
+from genexp.models.attention import AttentionSpec, attend_rows
+from genexp.models.packed_forward import PackedModel, packed_attention
+from genexp.models.patched_forward import has_autocast_wrapper, patched_forward, replace_forward
 from genexp.runs.trainer_fields import as_installed
-from genexp.training.recomputing import recomputing
+from genexp.training.selective_checkpointing import checkpointing_cheap_operations
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, TrainingArguments
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 
-def why_no_shortcut(model: PreTrainedModel, args: TrainingArguments) -> str | None:
+def why_no_fast_step(model: PreTrainedModel, args: TrainingArguments) -> str | None:
     if args.label_smoothing_factor or args.torch_compile or args.use_liger_kernel:
         return "Trainer's settings change the forward pass or the loss"
     if getattr(base_of(model).config, "output_router_logits", False):
@@ -41,7 +41,7 @@ def is_patched(model: PreTrainedModel) -> bool:
     return bool(patched_forward(model) or patched_forward(base_of(model)))
 
 
-class Shortcut:
+class FastStep:
     def __init__(self, model: PreTrainedModel, args: TrainingArguments, own_attention: bool) -> None:
         self._model, self._device = base_of(model), args.device
         rates = [each.p for each in model.modules() if isinstance(each, torch.nn.Dropout)]
@@ -59,9 +59,9 @@ class Shortcut:
         """Around the backward pass too, which may run the layers again."""
         with ExitStack() as stack:
             if not self.keeps_padding:
-                stack.enter_context(packed(self._model, self._device))
+                stack.enter_context(packed_attention(self._model, self._device))
                 if not self._checkpoints_layers:
-                    stack.enter_context(recomputing(text_decoder(self._model)))
+                    stack.enter_context(checkpointing_cheap_operations(text_decoder(self._model)))
             yield
 
     def summed_loss(
@@ -71,7 +71,7 @@ class Shortcut:
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         targets = F.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
         # accelerate's autocast wraps the very method that is replaced here.
-        context = autocast if "_original_forward" in vars(self._model) else nullcontext()
+        context = autocast if has_autocast_wrapper(self._model) else nullcontext()
 
         def forward(**_: object) -> torch.Tensor:
             with context:
@@ -82,10 +82,10 @@ class Shortcut:
                     hidden = PackedModel(self._model, self._device).hidden(_EndToEnd(ids, mask.bool()))
                     wanted = targets[mask.bool()]
                 head, labelled = self._model.get_output_embeddings(), wanted != IGNORED_LABEL
-                rule = LogitsRule.of(self._model.config)
+                rule = LogitsTransform.of(self._model.config)
                 return _HeadLoss.apply(hidden[labelled], head.weight, head.bias, wanted[labelled], rule)
 
-        with replaced(self._model, forward=forward):
+        with replace_forward(self._model, forward):
             return wrapped(input_ids=ids)
 
 
@@ -94,7 +94,7 @@ class _EndToEnd:
         self.ids, self.positions = ids[mask], (mask.cumsum(dim=1) - 1)[mask]
         self._lengths = mask.sum(dim=1).tolist()
 
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: LayerRule) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: AttentionSpec) -> torch.Tensor:
         rows = zip(
             *(each.transpose(0, 1)[None].split(self._lengths, dim=2) for each in (query, key, value)), strict=True
         )
@@ -111,7 +111,7 @@ class _HeadLoss(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
-        rule: LogitsRule,
+        rule: LogitsTransform,
     ) -> torch.Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
