@@ -1,1 +1,1 @@
-"""What answers an evaluator's requests: the protocol, and the local model with its fast and plain paths."""
+"""Back ends answer an evaluator's requests: the model in this process, or a class of the user's own."""

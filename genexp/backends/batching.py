@@ -1,4 +1,4 @@
-"""How much goes into one batch, and backing off when that was too much."""
+"""Sizing batches, and shrinking them after running out of memory."""
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -11,12 +11,12 @@ from genexp.models.memory import free_bytes
 
 log = logging.getLogger(__name__)
 
-_MOST_HALVINGS = 14
-_MOST_CACHE_ON_A_CPU = 384 << 20
+_MAX_HALVINGS = 14
+_MAX_CPU_CACHE_BYTES = 384 << 20
 
 
 class Budget:
-    """Caps that don't depend on the number of examples, which is what keeps memory flat."""
+    """Limits on one batch. They don't depend on the number of examples, so neither does memory use."""
 
     def __init__(self, batch_size: int | Literal["auto"], device: torch.device, fixed: bool = False) -> None:
         """If `fixed`, nothing depends on how much memory happens to be free."""
@@ -37,19 +37,22 @@ class Budget:
 
     @property
     def logits_tile(self) -> tuple[int, int]:
-        """The positions and vocabulary entries whose logits exist at one time. On a CPU, that stays in its cache."""
-        return self.tokens // (4 if self._on_gpu else 1) or 1, 16384 if self._on_gpu else 1024
+        """How many (positions, vocabulary entries) have logits at one time. On a CPU, such a tile fits in its cache."""
+        if self._on_gpu:
+            return max(1, self.tokens // 4), 16384
+        return self.tokens, 1024
 
     @property
     def cache_bytes(self) -> int:
+        """The most memory that the KV cache may take."""
         if self._fixed:
-            return torch.cuda.mem_get_info(self._device)[1] // 8 if self._on_gpu else _MOST_CACHE_ON_A_CPU
+            return torch.cuda.mem_get_info(self._device)[1] // 8 if self._on_gpu else _MAX_CPU_CACHE_BYTES
         share = free_bytes(self._device) // 3
-        return self._scaled(share if self._on_gpu else min(share, _MOST_CACHE_ON_A_CPU))
+        return self._scaled(share if self._on_gpu else min(share, _MAX_CPU_CACHE_BYTES))
 
     def back_off(self) -> bool:
-        """Halve every cap, for the rest of the run. False if that can't help."""
-        if self._fixed or self._batch_size != "auto" or self._halvings == _MOST_HALVINGS:
+        """Halve every limit for the rest of the run. Return False if the limits are fixed or can't shrink further."""
+        if self._fixed or self._batch_size != "auto" or self._halvings == _MAX_HALVINGS:
             return False
         self._halvings += 1
         log.warning("Out of memory while evaluating. Going on with at most %d rows a batch.", self.rows)
@@ -66,7 +69,10 @@ def batches(
     max_tokens: int,
     group: Callable[[int], Hashable] = lambda _: None,
 ) -> Iterator[list[int]]:
-    """Batches of like length, longest first so that running out of memory happens early. Groups never mix."""
+    """Yield batches of `positions` of similar length. Those with different values of `group` never share a batch.
+
+    The longest come first, so that running out of memory happens early.
+    """
     groups: dict[Hashable, list[int]] = {}
     for position in sorted(positions, key=length, reverse=True):
         groups.setdefault(group(position), []).append(position)

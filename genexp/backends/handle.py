@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 # What an image counts as when sizing a batch.
 _IMAGE_TOKENS = 512
 # Without a row of logits per token, a batch can hold this many times more tokens.
-_ROOM_WITHOUT_LOGITS = 8
+_TOKEN_FACTOR_WITHOUT_LOGITS = 8
 
 
 @functools.cache
@@ -58,7 +58,7 @@ class ModelHandle:
     weights_stay: bool = True
     """False if each layer's weights are gathered anew for every pass."""
     _padding_probes: dict[Task, PaddingProbe] = field(default_factory=dict, init=False)
-    """These last for one evaluator's pass, since training can wake a layer that started at zero."""
+    """Probes are redone at every evaluation, since a layer that starts at zero can leak padding once it is trained."""
 
     def generate(self, prompts: Sequence[Encoded], options: Generate) -> list[Generation]:
         if not prompts:
@@ -72,13 +72,12 @@ class ModelHandle:
         stopping = StopConditions(self.codec, options, generation_config, prompts[0].chat)
         settings = processors.logits_settings(self.module, options)
         strategy = DecodingStrategy(Sampler(options, self.seed), settings, sorted(stopping.ids))
-        obstacle = (
-            "beam search" if options.num_beams > 1 else ", ".join(sorted(settings.keys() - processors.PACKED_SETTINGS))
-        )
+        unsupported_settings = ", ".join(sorted(settings.keys() - processors.PACKED_SETTINGS))
+        obstacle = "beam search" if options.num_beams > 1 else unsupported_settings
         obstacle = obstacle or self._why_not_packed(prompts)
         self.paths.append(f"model.generate ({obstacle})" if obstacle else "packed decoding")
 
-        def fast(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
+        def run_packed(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
             return packed.generate(
                 base_of(self.module),
                 self.device,
@@ -91,33 +90,35 @@ class ModelHandle:
                 weights_stay=self.weights_stay,
             )
 
-        def plain(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
+        def run_plain(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
             # Of an encoder-decoder's settings, only the encoder's own read the prompt.
-            reading = [name for name in settings if self.codec.continues_prompt or name.startswith("encoder_")]
-            may_pad = ALLOW_PADDING.issuperset(reading)
-            tokens = _ROOM_WITHOUT_LOGITS * self.budget.tokens // options.num_beams
+            input_reading_settings = [
+                name for name in settings if self.codec.continues_prompt or name.startswith("encoder_")
+            ]
+            may_pad = ALLOW_PADDING.issuperset(input_reading_settings)
+            tokens = _TOKEN_FACTOR_WITHOUT_LOGITS * self.budget.tokens // options.num_beams
             unanswered = [draws[position].prompt for position in todo]
             for batch in self._plan("generate", unanswered, tokens, may_pad, options.max_new_tokens):
-                chosen = [draws[todo[each]] for each in batch]
-                inputs = self._on_device(self.codec.prompt_inputs([draw.prompt for draw in chosen]))
-                rows = generate_batch(self.module, self.codec, inputs, chosen, options, strategy, stopping)
-                yield from zip((todo[each] for each in batch), rows, strict=True)
+                rows_in_batch = [draws[todo[index]] for index in batch]
+                inputs = self._on_device(self.codec.prompt_inputs([draw.prompt for draw in rows_in_batch]))
+                rows = generate_batch(self.module, self.codec, inputs, rows_in_batch, options, strategy, stopping)
+                yield from zip((todo[index] for index in batch), rows, strict=True)
 
-        written = self._run(plain if obstacle else fast, len(draws), 1 / samples)
-        outputs = [stopping.answer(tokens, draw.prompt) for tokens, draw in zip(written, draws, strict=True)]
-        per_prompt = (outputs[start : start + samples] for start in range(0, len(outputs), samples))
-        return [
-            Generation.of([answer for answer, _ in each], sum(truncated for _, truncated in each) / samples)
-            for each in per_prompt
-        ]
+        new_tokens = self._run(run_plain if obstacle else run_packed, len(draws), 1 / samples)
+        outputs = [stopping.answer(tokens, draw.prompt) for tokens, draw in zip(new_tokens, draws, strict=True)]
+        generations = []
+        for start in range(0, len(outputs), samples):
+            answers, truncated = zip(*outputs[start : start + samples], strict=True)
+            generations.append(Generation.of(list(answers), sum(truncated) / samples))
+        return generations
 
     def loglikelihood(self, groups: Sequence[Group]) -> list[list[Likelihood]]:
-        """The likelihood of each sequence's labelled tokens. A group's common start is computed once."""
-        obstacle = self._why_not_packed([each for group in groups for each in group])
+        """Return the likelihood of each sequence's labelled tokens. A group's common prefix is computed once."""
+        obstacle = self._why_not_packed([sequence for group in groups for sequence in group])
         obstacle = obstacle or architectures.why_not_tiled(self.module) or ""
         self.paths.append(f"model.forward ({obstacle})" if obstacle else "packed scoring")
 
-        def fast(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:
+        def run_packed(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:
             return packed.loglikelihoods(base_of(self.module), self.device, self.budget, groups, todo)
 
         def forward(batch: Sequence[Encoded]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -127,30 +128,38 @@ class ModelHandle:
         def plan(sequences: Sequence[Encoded]) -> Iterator[list[int]]:
             return self._plan("score", sequences, self.budget.tokens)
 
-        def plain(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:
+        def run_plain(todo: list[int]) -> Iterator[tuple[int, list[Likelihood]]]:
             return plain_likelihoods(forward, plan, self.budget, groups, todo)
 
-        return self._run(plain if obstacle else fast, len(groups))
+        return self._run(run_plain if obstacle else run_packed, len(groups))
 
     def classify(self, texts: Sequence[Encoded]) -> list[list[Any]]:
-        """Each text's likeliest class, a multi-label model's classes above one half, or a regression head's score."""
+        """Return a list for each text: its likeliest class, all classes above 50% if multi-label, or a regression
+        score.
+        """
         self.paths.append("model.forward")
+
+        def run_plain(todo: list[int]) -> Iterator[tuple[int, list[Any]]]:
+            for batch in self._plan("classify", [texts[index] for index in todo], 2 * self.budget.tokens):
+                rows_in_batch = [texts[todo[index]] for index in batch]
+                logits = self.module(**self._on_device(self.codec.prompt_inputs(rows_in_batch))).logits.cpu()
+                for index, text, row_logits in zip(batch, rows_in_batch, logits, strict=True):
+                    yield todo[index], self._prediction(row_logits, text)
+
+        return self._run(run_plain, len(texts))
+
+    def _prediction(self, logits: torch.Tensor, text: Encoded) -> list[Any]:
         codec: Any = self.codec
-
-        def plain(todo: list[int]) -> Iterator[tuple[int, list[Any]]]:
-            for batch in self._plan("classify", [texts[each] for each in todo], 2 * self.budget.tokens):
-                chosen = [texts[todo[each]] for each in batch]
-                logits = self.module(**self._on_device(codec.prompt_inputs(chosen))).logits.cpu()
-                for each, text, row in zip(batch, chosen, logits, strict=True):
-                    if row.isnan().any():
-                        raise GenexpError(f"{text.origin}: the model's output is NaN")
-                    classes = (row > 0).nonzero()[:, 0].tolist() if codec.multi_label else [int(row.argmax())]
-                    yield todo[each], row.tolist() if codec.regression else [codec.classes[at] for at in classes]
-
-        return self._run(plain, len(texts))
+        if logits.isnan().any():
+            raise GenexpError(f"{text.origin}: the model's output is NaN")
+        if codec.regression:
+            return logits.tolist()
+        class_ids = (logits > 0).nonzero()[:, 0].tolist() if codec.multi_label else [int(logits.argmax())]
+        return [codec.classes[class_id] for class_id in class_ids]
 
     def _why_not_packed(self, sequences: Sequence[Encoded]) -> str:
-        if any(each.image for each in sequences):
+        """Return why these sequences can't take the packed path, or an empty string if they can."""
+        if any(sequence.image for sequence in sequences):
             return "images"
         obstacle = architectures.why_not_packed(self.module)
         if obstacle == architectures.UNPROVEN:
@@ -164,7 +173,7 @@ class ModelHandle:
 
     def _batching(self, task: Task, request: Encoded, width: int) -> Batching:
         """Return which rows may share a batch of up to `width` tokens, and name any limit in the log."""
-        if self.budget.rows == 1 and not self._is_stock:  # a user's own code sees no made-up rows without need
+        if self.budget.rows == 1 and not self._is_stock:  # Spare a user's own code the probe's made-up rows.
             return Batching.ONE_ROW
         if task not in self._padding_probes:
             self._padding_probes[task] = PaddingProbe(self.module, self.codec, self.device, task, request)
@@ -178,7 +187,10 @@ class ModelHandle:
         return not architectures.why_not_stock(self.module)
 
     def _refuse_if_unusable(self, error: Exception) -> None:
-        """A stock model that failed on made-up rows too is at fault itself. A user's own code keeps its traceback."""
+        """Replace `error` by a clear message if an uncustomised model failed on the probe's rows too.
+
+        A customised model's error is left alone, since its author needs the traceback.
+        """
         fails_alone = any(probe.fails_alone for probe in self._padding_probes.values())
         if fails_alone and self._is_stock and not isinstance(error, GenexpError):
             raise GenexpError(
@@ -191,7 +203,7 @@ class ModelHandle:
         results: dict[int, Any] = {}
         while todo := [position for position in range(count) if position not in results]:
             try:
-                # The weights have the type to compute in, and autocast would treat each route otherwise.
+                # The weights already have the right type, and autocast would make the paths round differently.
                 with torch.autocast(self.device.type, enabled=False), closing(work(todo)) as finished:
                     for position, result in finished:
                         results[position] = result
@@ -215,14 +227,17 @@ class ModelHandle:
     def _plan(
         self, task: Task, sequences: Sequence[Encoded], tokens: int, may_pad: bool = True, growth: int = 0
     ) -> Iterator[list[int]]:
-        """Split `sequences` into batches of about `tokens` tokens, each of which may grow by `growth` new ones."""
+        """Split `sequences` into batches of about `tokens` tokens, and yield their indices.
+
+        Every sequence is counted with the `growth` tokens that generation may add to it.
+        """
         if not sequences:
             return iter(())
 
         def length(position: int) -> int:
-            each = sequences[position]
-            target = 0 if self.codec.continues_prompt or each.labels is None else len(each.labels)
-            return len(each.ids) + target + growth + _IMAGE_TOKENS * len(each.images)
+            sequence = sequences[position]
+            target = 0 if self.codec.continues_prompt or sequence.labels is None else len(sequence.labels)
+            return len(sequence.ids) + target + growth + _IMAGE_TOKENS * len(sequence.images)
 
         # A row that takes over half of a batch's tokens has no other row beside it.
         width = min(max(map(length, range(len(sequences)))), tokens // 2) if self.budget.rows > 1 else 1

@@ -27,12 +27,15 @@ class LocalBackend:
     """What to compute in. By default autocast's type where that is on, and otherwise the weights' own."""
     reproducible: bool = False
     budgets: dict[str, Budget] = field(default_factory=dict)
-    """By evaluator, so that one that ran out of memory stays careful."""
+    """A budget per evaluator, so that one that ran out of memory keeps its smaller batches."""
 
     @contextmanager
     def serve(
         self, name: str, batch_size: int | Literal["auto"], advance: Callable[[float], None]
     ) -> Iterator[ModelHandle]:
+        """Yield a handle to the model in eval mode, with its weights gathered, cast and merged. Undo that
+        afterwards.
+        """
         model = unwrap(self.model)
         device = compute_device(model)
         budget = self.budgets.setdefault(name, Budget(batch_size, device, self.reproducible))
@@ -41,7 +44,7 @@ class LocalBackend:
         with (
             _in_eval_mode(model),
             torch.no_grad(),
-            # For an evaluator that calls the module itself. Trainer does the same around its own evaluation.
+            # This is for an evaluator that calls the module itself. Trainer's own evaluation does the same.
             torch.autocast(device.type, self.precision) if self.precision else nullcontext(),
             hold_weights(model, self.weights, working.dtype) as held,
             working.in_place(layers_gathered_in_turn(model) if held == "sharded" else []),

@@ -1,4 +1,4 @@
-"""Which rows may share a batch on the plain paths. The model shows it, on a few made-up rows.
+"""Finding out which rows may share a batch when a model runs its own forward pass, by probing it on made-up rows.
 
 An attention mask doesn't make padding harmless. Some models take a token's place in the batch for its position,
 some let padding into a convolution or a recurrent state, and some attend differently once there is a mask at all.
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 Task = Literal["generate", "score", "classify"]
 
-_FIRST_WIDTH = 64
+_NARROW_WIDTH = 64
 _NEW_TOKENS = 2
 _POSITIONS_COMPARED = 16
 
@@ -45,13 +45,13 @@ class _Output(NamedTuple):
     """What the model made of one row."""
 
     logits: torch.Tensor
-    """One line for each position or step."""
+    """The logits of the compared positions or steps, as (positions, vocabulary)."""
     first_token: int | None = None
     """The token that generation chose first."""
 
 
 class PaddingProbe:
-    """Runs rows alone and together, through the codec as real rows go, and compares their logits."""
+    """Runs rows alone and in a batch, through the codec as real rows go, and compares their logits."""
 
     def __init__(
         self, model: PreTrainedModel, codec: Codec, device: torch.device, task: Task, request: Encoded
@@ -73,7 +73,7 @@ class PaddingProbe:
         if self._task != "classify" and architectures.pads_safely(self._model):
             return Batching.PADDED
 
-        narrow = self._within_context(_FIRST_WIDTH)
+        narrow = self._within_context(_NARROW_WIDTH)
         if narrow not in self._verdicts:
             self._verdicts[narrow] = self._try_short_rows(narrow)
         if self._verdicts[narrow] is Batching.PADDED and architectures.selects_keys(self._codec.config, width):
@@ -85,7 +85,7 @@ class PaddingProbe:
             return self._verdicts[narrow]
         if wide not in self._verdicts:
             rows = [self._made_up_row(length, seed=length) for length in (wide * 5 // 8 + 1, wide - 1)]
-            pads = self._agrees_in_a_batch(rows, [self._run([row]) for row in rows], wide)
+            pads = self._batch_matches_single_rows(rows, [self._run([row]) for row in rows], wide)
             self._verdicts[wide] = Batching.PADDED if pads else Batching.EQUAL_LENGTHS
         return self._verdicts[wide]
 
@@ -93,28 +93,29 @@ class PaddingProbe:
         return min(width, self._codec.positions - _NEW_TOKENS) if self._codec.positions else width
 
     def _try_short_rows(self, width: int) -> Batching:
+        """Return the most efficient batching that changes no logits for rows of up to `width` tokens."""
         rows = [self._made_up_row(length, seed=length) for length in (width // 8 + 2, width * 5 // 8 + 1, width - 1)]
         alone = [self._run([row]) for row in rows]
         self.fails_alone = not all(alone)
         may_pad = not architectures.depends_on_batch_length(self._codec.config)
-        if may_pad and self._agrees_in_a_batch(rows, alone, width):
+        if may_pad and self._batch_matches_single_rows(rows, alone, width):
             return Batching.PADDED
-        if self._agrees_in_a_batch(rows[1:2], alone[1:2], len(rows[1].ids)):
+        if self._batch_matches_single_rows(rows[1:2], alone[1:2], len(rows[1].ids)):
             return Batching.EQUAL_LENGTHS
         return Batching.ONE_ROW
 
-    def _agrees_in_a_batch(self, rows: Sequence[Encoded], alone: Sequence[list[_Output]], width: int) -> bool:
+    def _batch_matches_single_rows(self, rows: Sequence[Encoded], alone: Sequence[list[_Output]], width: int) -> bool:
         """Whether `rows` give the logits that each gave alone, beside another row of `width` tokens."""
         if not all(alone):
             return False
         batched = self._run([self._made_up_row(width, seed=0), *rows])
         if not batched:
             return False
-        for in_batch, (by_itself,) in zip(batched[1:], alone, strict=True):
+        for in_batch, (unbatched,) in zip(batched[1:], alone, strict=True):
             # Where two logits tie, rounding may choose another token. Only the first step is comparable then.
-            steps = None if in_batch.first_token == by_itself.first_token else 1
+            steps = None if in_batch.first_token == unbatched.first_token else 1
             if not probing.within_rounding(
-                in_batch.logits[:steps], by_itself.logits[:steps], base_of(self._model).dtype
+                in_batch.logits[:steps], unbatched.logits[:steps], base_of(self._model).dtype
             ):
                 return False
         return True
@@ -163,7 +164,7 @@ class PaddingProbe:
     def _generate(self, rows: Sequence[Encoded]) -> list[_Output]:
         output = self._model.generate(
             **on_device(self._codec.prompt_inputs(rows), self._model, self._device),
-            **rows[0].start or {},
+            **(rows[0].start or {}),
             pad_token_id=self._codec.pad_id,
             min_new_tokens=_NEW_TOKENS,
             max_new_tokens=_NEW_TOKENS,
@@ -177,4 +178,5 @@ class PaddingProbe:
             return_dict_in_generate=True,
         )
         logits = torch.stack(output.logits, dim=1)
-        return list(map(_Output, logits, output.sequences[:, -logits.shape[1]].tolist()))
+        first_tokens = output.sequences[:, -logits.shape[1]].tolist()
+        return [_Output(row_logits, token) for row_logits, token in zip(logits, first_tokens, strict=True)]

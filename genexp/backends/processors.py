@@ -1,4 +1,4 @@
-"""The settings that alter logits before a token is chosen, applied to each row as if it were alone."""
+"""Logits processors: the generation settings that alter logits. Every row is processed as if it were alone."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-import transformers as tf
+import transformers
 
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import Generate
@@ -24,7 +24,9 @@ _OVERRIDDEN = frozenset(
 )
 _NEUTRAL = {"repetition_penalty": 1.0, "encoder_repetition_penalty": 1.0, "guidance_scale": 1.0}
 _OPTIONS = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
+# The packed decoder applies these to the whole batch at once, on the device.
 BATCHED_SETTINGS = frozenset({"repetition_penalty", "min_new_tokens"})
+# It applies the rest of these row by row. Any setting that is not here needs `model.generate`.
 PACKED_SETTINGS = BATCHED_SETTINGS | frozenset(
     "sequence_bias no_repeat_ngram_size bad_words_ids min_length forced_bos_token_id forced_eos_token_id "
     "remove_invalid_values exponential_decay_length_penalty suppress_tokens begin_suppress_tokens "
@@ -33,11 +35,11 @@ PACKED_SETTINGS = BATCHED_SETTINGS | frozenset(
 
 
 def logits_settings(model: PreTrainedModel, options: Generate) -> dict[str, Any]:
-    """Ours and the model's."""
+    """Return the settings that alter logits, from the model's generation config and, overriding it, `options`."""
     configured = getattr(base_of(model), "generation_config", None)
     settings = configured.to_diff_dict() if configured is not None else {}
     settings |= {name: getattr(options, name) for name in _OPTIONS if getattr(options, name) is not None}
-    if settings.get("min_new_tokens") is not None:  # also 0 takes its place
+    if settings.get("min_new_tokens") is not None:  # As in transformers, even 0 overrides `min_length`.
         settings.pop("min_length", None)
     settings = {name: value for name, value in settings.items() if _alters_logits(name, value)}
     try:
@@ -48,30 +50,40 @@ def logits_settings(model: PreTrainedModel, options: Generate) -> dict[str, Any]
 
 
 def for_one_row(
-    settings: Mapping[str, Any], prompt: int, new_tokens: int, end_ids: Collection[int], device: torch.device
-) -> tf.LogitsProcessorList:
-    """transformers' own processors, in the order of `generate`, for a prompt of that length."""
-    ends = torch.tensor(sorted(end_ids), device=device, dtype=torch.long)
-    begin = prompt + (prompt == 1 and "forced_bos_token_id" in settings)
+    settings: Mapping[str, Any], prompt_length: int, new_tokens: int, end_ids: Collection[int], device: torch.device
+) -> transformers.LogitsProcessorList:
+    """Return transformers' logits processors for one unpadded row, in the order in which `generate` applies them."""
+    end_tokens = torch.tensor(sorted(end_ids), device=device, dtype=torch.long)
+    begin = prompt_length
+    if prompt_length == 1 and "forced_bos_token_id" in settings:
+        begin += 1
     makers: dict[str, Any] = {
-        "sequence_bias": tf.SequenceBiasLogitsProcessor,
-        "repetition_penalty": lambda penalty: tf.RepetitionPenaltyLogitsProcessor(float(penalty)),
-        "no_repeat_ngram_size": tf.NoRepeatNGramLogitsProcessor,
-        "bad_words_ids": lambda words: tf.NoBadWordsLogitsProcessor(words, ends),
-        "min_length": lambda least: tf.MinLengthLogitsProcessor(least, ends),
-        "min_new_tokens": lambda least: tf.MinNewTokensLengthLogitsProcessor(prompt, least, ends),
-        "forced_bos_token_id": tf.ForcedBOSTokenLogitsProcessor,
-        "forced_eos_token_id": lambda token: tf.ForcedEOSTokenLogitsProcessor(prompt + new_tokens, token, device),
-        "remove_invalid_values": lambda _: tf.InfNanRemoveLogitsProcessor(),
-        "exponential_decay_length_penalty": lambda decay: tf.ExponentialDecayLengthPenalty(decay, ends, prompt),
-        "suppress_tokens": lambda tokens: tf.SuppressTokensLogitsProcessor(tokens, device),
-        "begin_suppress_tokens": lambda tokens: tf.SuppressTokensAtBeginLogitsProcessor(tokens, begin, device),
+        "sequence_bias": transformers.SequenceBiasLogitsProcessor,
+        "repetition_penalty": lambda penalty: transformers.RepetitionPenaltyLogitsProcessor(float(penalty)),
+        "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
+        "bad_words_ids": lambda words: transformers.NoBadWordsLogitsProcessor(words, end_tokens),
+        "min_length": lambda minimum: transformers.MinLengthLogitsProcessor(minimum, end_tokens),
+        "min_new_tokens": lambda minimum: transformers.MinNewTokensLengthLogitsProcessor(
+            prompt_length, minimum, end_tokens
+        ),
+        "forced_bos_token_id": transformers.ForcedBOSTokenLogitsProcessor,
+        "forced_eos_token_id": lambda token: transformers.ForcedEOSTokenLogitsProcessor(
+            prompt_length + new_tokens, token, device
+        ),
+        "remove_invalid_values": lambda _: transformers.InfNanRemoveLogitsProcessor(),
+        "exponential_decay_length_penalty": lambda decay: transformers.ExponentialDecayLengthPenalty(
+            decay, end_tokens, prompt_length
+        ),
+        "suppress_tokens": lambda tokens: transformers.SuppressTokensLogitsProcessor(tokens, device),
+        "begin_suppress_tokens": lambda tokens: transformers.SuppressTokensAtBeginLogitsProcessor(
+            tokens, begin, device
+        ),
     }
-    return tf.LogitsProcessorList(make(settings[name]) for name, make in makers.items() if name in settings)
+    return transformers.LogitsProcessorList(make(settings[name]) for name, make in makers.items() if name in settings)
 
 
 def penalise_repeats(logits: torch.Tensor, history: torch.Tensor, penalty: float) -> torch.Tensor:
-    """A row of `history` is padded with one of its own tokens."""
+    """Apply the repetition penalty to a batch, in place. A row of `history` must be padded with a token that it has."""
     seen = logits.gather(1, history)
     return logits.scatter_(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
 

@@ -1,4 +1,4 @@
-"""Drawing the next token. A sample depends on the seed, its row and its place, and on no batch or rank."""
+"""Choosing the next token. A sample depends on the seed, the example and the step, never on the batch or rank."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -11,9 +11,11 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 from genexp.backends import processors
 from genexp.core.requests import Encoded, Generate
 
-_BLOCK = 256
+_BLOCK_SIZE = 256
+_MANTISSA_BITS = 23  # of float32
 # splitmix64's constants, as signed numbers.
-_STRIDE, _MIXERS = -0x61C8864680B583EB, ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15))
+_STRIDE = -0x61C8864680B583EB
+_MIXERS = ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15))
 
 
 class Draw(NamedTuple):
@@ -35,38 +37,48 @@ class Sampler:
             self._warpers.append(TopPLogitsWarper(options.top_p))
 
     def key(self, draw: Draw) -> int:
+        """Return the number from which all of this draw's random numbers are derived."""
         return int.from_bytes(hashlib.sha256(f"{self._seed} {draw.prompt.index} {draw.sample}".encode()).digest()[:7])
 
-    def choose(self, logits: torch.Tensor, keys: torch.Tensor, written: torch.Tensor) -> torch.Tensor:
-        """Each row's next token, from its draw's key and the number of tokens that it has written.
+    def choose(self, logits: torch.Tensor, keys: torch.Tensor, generated: torch.Tensor) -> torch.Tensor:
+        """Return each row's next token, given its draw's key and how many tokens it has generated so far.
 
-        The largest score plus Gumbel noise is a sample, and rounding seldom changes it. Drawing a block of the
-        vocabulary first, and then a token in it, needs little noise.
+        Sampling takes the argmax of the scores plus Gumbel noise, which rounding seldom changes. It picks a block
+        of the vocabulary first and then a token within it, so that far less noise is needed than one number per
+        token.
         """
         if not self.enabled:
             return logits.argmax(dim=-1)
         scores = self._warpers(None, logits.float())
-        blocks = F.pad(scores, (0, -scores.shape[1] % _BLOCK), value=-torch.inf).unflatten(1, (-1, _BLOCK))
-        noise = _gumbel(keys, written, _BLOCK + blocks.shape[1])
-        block = (blocks.logsumexp(dim=-1) + noise[:, _BLOCK:]).argmax(dim=-1)
-        within = blocks.gather(1, block[:, None, None].expand(-1, 1, _BLOCK))[:, 0]
-        return block * _BLOCK + (within + noise[:, :_BLOCK]).argmax(dim=-1)
+        blocks = F.pad(scores, (0, -scores.shape[1] % _BLOCK_SIZE), value=-torch.inf).unflatten(1, (-1, _BLOCK_SIZE))
+        noise = _gumbel(keys, generated, _BLOCK_SIZE + blocks.shape[1])
+        block = (blocks.logsumexp(dim=-1) + noise[:, _BLOCK_SIZE:]).argmax(dim=-1)
+        scores_in_block = blocks.gather(1, block[:, None, None].expand(-1, 1, _BLOCK_SIZE))[:, 0]
+        return block * _BLOCK_SIZE + (scores_in_block + noise[:, :_BLOCK_SIZE]).argmax(dim=-1)
 
 
 class DecodingStrategy(NamedTuple):
+    """How tokens are chosen: the logits processors' settings, and then the sampler."""
+
     sampler: Sampler
     settings: Mapping[str, Any]
     end_ids: Sequence[int]
 
     @property
     def runs_on_host(self) -> bool:
-        """Whether transformers' own processors have to see each row."""
+        """Whether some setting needs transformers' own logits processors, which run in Python, row by row."""
         return not self.settings.keys() <= processors.BATCHED_SETTINGS
 
 
-def _gumbel(keys: torch.Tensor, written: torch.Tensor, count: int) -> torch.Tensor:
-    bits = keys[:, None] + (written[:, None] * count + torch.arange(count, device=keys.device)) * _STRIDE
+def _gumbel(keys: torch.Tensor, generated: torch.Tensor, count: int) -> torch.Tensor:
+    """Return `count` Gumbel samples per row, made by hashing the row's key and step with splitmix64."""
+    bits = keys[:, None] + (generated[:, None] * count + torch.arange(count, device=keys.device)) * _STRIDE
     for shift, factor in _MIXERS:
-        bits = (bits ^ ((bits >> shift) & ((1 << 64 - shift) - 1))) * factor
-    uniform = (((bits >> 41) & (1 << 23) - 1) + 0.5) / (1 << 23)
+        bits = (bits ^ _unsigned_shift(bits, shift)) * factor
+    uniform = (_unsigned_shift(bits, 64 - _MANTISSA_BITS) + 0.5) / (1 << _MANTISSA_BITS)
     return -(-uniform.float().log()).log()
+
+
+def _unsigned_shift(bits: torch.Tensor, shift: int) -> torch.Tensor:
+    """Shift 64-bit integers right, filling with zeros. torch's own shift copies the sign bit."""
+    return (bits >> shift) & ((1 << (64 - shift)) - 1)

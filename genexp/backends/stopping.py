@@ -1,4 +1,4 @@
-"""Knowing when a text has ended, and what of it is the answer."""
+"""Deciding when a generation has ended, and cutting its tokens down to the answer."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from genexp.core.requests import Answer, Encoded, Generate
 if TYPE_CHECKING:
     from transformers import GenerationConfig
 
-# In tokens, even where each is one byte.
-_LONGEST_MARK = 48
+# A marker that opens reasoning, such as <think>, fits in this many tokens even if a token is a single byte.
+_MAX_MARKER_TOKENS = 48
 
 
 class StopConditions:
@@ -29,34 +29,38 @@ class StopConditions:
             endings = codec.chat.endings
             ids += map(codec.tokenizer.get_added_vocab().get, (*endings.written, *endings.of_next_turn))
         self._chat = chat and codec.continues_prompt
-        self.ids = {each for each in ids if each is not None}
-        # A token holds at least one byte. Two more keep a leading space or a split character intact.
-        self._tail = max((len(stop.encode()) for stop in options.stop_strings), default=0) + 2
+        self.ids = {token_id for token_id in ids if token_id is not None}
+        # So many last tokens span any stop string, as a token holds at least one byte.
+        # Two more keep a leading space or a split character intact.
+        self._tail_tokens = max((len(stop.encode()) for stop in options.stop_strings), default=0) + 2
 
     def has_stop_string(self, tokens: Sequence[int], prompt: Encoded) -> bool:
-        """Only the answer counts, not the reasoning before it."""
-        if not self._options.stop_strings or not self._holds_stop(self._codec.decode(tokens[-self._tail :])):
+        """Whether the newest tokens complete a stop string in the answer. One in the reasoning doesn't count."""
+        if not self._options.stop_strings or not self._contains_stop_string(
+            self._codec.decode(tokens[-self._tail_tokens :])
+        ):
             return False
-        # With tools, a call may follow the line break that would stop the text. That is cut at the end instead.
-        return prompt.tools is None and self._holds_stop(self._read(tokens, prompt, is_whole=False).text)
+        # With tools, a call may follow the line break that would stop the text. So `answer` cuts that text instead.
+        return prompt.tools is None and self._contains_stop_string(self._read(tokens, prompt, is_whole=False).text)
 
     def is_over(self, tokens: Sequence[int], prompt: Encoded) -> bool:
         ended = tokens[-1] in self.ids or len(tokens) >= self._options.max_new_tokens
         return ended or self.has_stop_string(tokens, prompt)
 
     def answer(self, tokens: Sequence[int], prompt: Encoded) -> tuple[Answer, bool]:
-        """What was written up to its end, and whether it ran into the length limit instead."""
+        """Return the answer up to its end token or stop string, and whether the length limit cut it off instead."""
         end = next((position for position, token in enumerate(tokens) if token in self.ids), len(tokens))
         whole = self._read(tokens[:end], prompt, is_whole=end < self._options.max_new_tokens)
         text = self._options.cut_at_stop(whole.text)
         return whole._replace(text=text), end >= self._options.max_new_tokens and text == whole.text
 
     def _read(self, tokens: Sequence[int], prompt: Encoded, is_whole: bool) -> Answer:
+        """Decode the tokens. A chat model's are split into reasoning, text and tool calls."""
         if not self._chat:
             return Answer(self._codec.decode(tokens))
         decode = self._codec.tokenizer.decode
-        in_reasoning = self._codec.chat.reasoning.is_open(decode(prompt.ids[-_LONGEST_MARK:].tolist()))
+        in_reasoning = self._codec.chat.reasoning.is_open(decode(prompt.ids[-_MAX_MARKER_TOKENS:].tolist()))
         return self._codec.answers.read(decode(list(tokens)), in_reasoning, prompt.tools, is_whole)
 
-    def _holds_stop(self, text: str) -> bool:
+    def _contains_stop_string(self, text: str) -> bool:
         return any(stop in text for stop in self._options.stop_strings)

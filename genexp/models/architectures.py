@@ -1,4 +1,7 @@
-"""Which shortcuts are known to be right for a model. Every architecture named here is tested against transformers."""
+"""Which models can run packed, which can be padded, and how their logits are finished.
+
+Every architecture in the packed and left-padded lists is tested against plain transformers.
+"""
 
 from __future__ import annotations
 
@@ -42,24 +45,24 @@ PACKED_ARCHITECTURES = frozenset(
 )
 # These don't run packed, but they give the same results with and without padding.
 LEFT_PADDED_ARCHITECTURES = PACKED_ARCHITECTURES | {"bloom", "falcon", "gpt_neo", "gptj", "mpt", "opt", "qwen3_5_text"}
-# A short row changes these for good, so they get no probe at run time: BigBird drops its sparse attention, and
+# A short row changes these models for good, so they are never probed: BigBird drops its sparse attention, and
 # Reformer fixes its number of buckets.
 CHANGED_BY_A_PROBE = frozenset({"big_bird", "bigbird_pegasus", "reformer"})
 
-_READ_BY = {
+_ARCHITECTURES_THAT_READ = {
     "logit_scale": {"cohere"},
     "logits_scaling": {"granite"},
     "final_logit_softcapping": {"gemma2", "gemma3_text"},
 }
 _TOP_K_NAMES = ("index_topk", "indexer_budget", "keep_window_size")
-_SHARDING = ("torch.distributed.fsdp", "genexp.models.fsdp")
+_SHARDING_MODULES = ("torch.distributed.fsdp", "genexp.models.fsdp")
 
 UNPROVEN = "it has not been tested packed"
-"""The obstacle that a check at run time can lift."""
+"""The one answer of `why_not_packed` that a probe at run time can overrule."""
 
 
 def why_not_packed(model: PreTrainedModel) -> str | None:
-    """None where the packed path computes just what the model's own forward pass does."""
+    """Return why the packed forward pass may differ from the model's own, or None if it is known to be the same."""
     base = base_of(model)
     config = base.config.get_text_config()
     known_not_to_pack = (LEFT_PADDED_ARCHITECTURES - PACKED_ARCHITECTURES) | CHANGED_BY_A_PROBE
@@ -82,10 +85,10 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
 
 
 def why_not_stock(model: PreTrainedModel) -> str | None:
-    """None for a model whose forward pass is transformers' own, with or without LoRA."""
+    """Return how the model was customised, or None if it runs transformers' own forward pass, LoRA allowed."""
     base = base_of(model)
     hooks = (*base._forward_hooks.values(), *base._forward_pre_hooks.values())
-    if not _is_stock(base) or not all(getattr(hook, "__module__", "").startswith(_SHARDING) for hook in hooks):
+    if not _is_stock(base) or not all(getattr(hook, "__module__", "").startswith(_SHARDING_MODULES) for hook in hooks):
         return "the model is customised"
     if base is not model and any(adapter.peft_type != "LORA" for adapter in model.peft_config.values()):
         return "the adapter is not LoRA"
@@ -93,13 +96,13 @@ def why_not_stock(model: PreTrainedModel) -> str | None:
 
 
 def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
-    """From tokens to the hidden states that the output head reads, also within a vision-language model."""
+    """Return the module that turns tokens into the output head's input, also within a vision-language model."""
     inner = getattr(model.base_model, "language_model", model.base_model)
     return inner.model if hasattr(inner, "lm_head") else inner
 
 
 def why_not_tiled(model: PreTrainedModel) -> str | None:
-    """None where the output head is its weight and bias alone, and so can be applied a part at a time."""
+    """Return why the logits can't be computed a tile at a time, or None if the output head is a plain linear layer."""
     head = base_of(model).get_output_embeddings()
     if head is None:
         return "the model predicts no tokens"
@@ -142,33 +145,43 @@ class LogitsTransform(NamedTuple):
     def of(cls, config: PreTrainedConfig) -> LogitsTransform:
         def read(name: str) -> float | None:
             # A config may carry keys that its architecture ignores. An unknown one is checked at run time.
-            applies = config.model_type in _READ_BY[name] or config.model_type not in PACKED_ARCHITECTURES
+            applies = (
+                config.model_type in _ARCHITECTURES_THAT_READ[name] or config.model_type not in PACKED_ARCHITECTURES
+            )
             return getattr(config, name, None) if applies else None
 
         scale = read("logit_scale") or 1 / (read("logits_scaling") or 1)
         return cls(scale, read("final_logit_softcapping"))
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        """Scale and soft-cap the logits in place."""
         if self.scale != 1:
             logits = logits.mul_(self.scale)
-        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+        if self.softcap:
+            logits = logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits
 
 
 def _is_purely_causal(config: PreTrainedConfig) -> bool:
-    sees_more = any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention"))
-    return not sees_more and getattr(config, "is_causal", True)
+    is_bidirectional = any(
+        getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention")
+    )
+    return not is_bidirectional and getattr(config, "is_causal", True)
 
 
 def _has_copied_attention(model: PreTrainedModel, config: PreTrainedConfig) -> bool:
-    """peft copies a module with its config, and the config is what switches a layer's attention."""
-    owners = (each for each in model.modules() if hasattr(each, "layer_idx") or hasattr(each, "main_input_name"))
-    configs = (getattr(each, "config", None) for each in owners)
-    return len({id(each) for each in configs if type(each) is type(config)}) > 1
+    """Whether some layer has a config of its own, as peft's copies do. Switching to packed attention would miss it."""
+    distinct_configs = set()
+    for module in model.modules():
+        is_layer_or_model = hasattr(module, "layer_idx") or hasattr(module, "main_input_name")
+        if is_layer_or_model and type(getattr(module, "config", None)) is type(config):
+            distinct_configs.add(id(module.config))
+    return len(distinct_configs) > 1
 
 
 def _is_stock(model: PreTrainedModel) -> bool:
-    """A transformers class, or FSDP's subclass of one, whose forward pass nobody replaced."""
-    own = next(cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch.distributed"))
+    """Whether the model is of a transformers class, or FSDP's subclass of one, and nobody replaced its `forward`."""
+    model_class = next(cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch.distributed"))
     # accelerate wraps `forward` on the instance, only to autocast it.
     patched = has_instance_forward(model) and not has_autocast_wrapper(model)
-    return own.__module__.startswith("transformers.models.") and not patched
+    return model_class.__module__.startswith("transformers.models.") and not patched

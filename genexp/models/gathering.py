@@ -1,7 +1,7 @@
-"""Holding an FSDP model's weights for evaluation: gathered once, or sharded with the ranks in step.
+"""Making an FSDP model's weights available for evaluation: all-gathered once, or one layer at a time.
 
-FSDP's own forward hooks are switched off meanwhile. They keep a record of forward passes to plan the next backward
-pass, and ranks that evaluate different amounts would plan different collectives.
+FSDP's own forward hooks are switched off meanwhile. They keep a record of forward passes to plan the next
+backward pass, and ranks that evaluate different amounts would plan different collectives.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def compute_device(model: nn.Module) -> torch.device:
-    """Where the model computes. With CPU offload, that is not where its shards rest."""
+    """Return the device on which the model computes. With CPU offload, its shards are stored elsewhere."""
     parameter = next(model.parameters())
     if isinstance(parameter, DTensor) and parameter.device_mesh.device_type == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
@@ -37,23 +37,28 @@ def compute_device(model: nn.Module) -> torch.device:
 
 
 def reshard(model: nn.Module) -> None:
-    for unit in _units(model):
+    """Free all gathered weights, so that this rank holds only its shards."""
+    for unit in _fsdp_units(model):
         unit.reshard()
 
 
 @contextmanager
 def hold_weights(model: nn.Module, mode: EvalWeights, dtype: torch.dtype | None = None) -> Iterator[Held]:
-    """Make the model callable, each rank at its own pace. All ranks must enter and leave this together."""
+    """Make the model callable by each rank at its own pace, and yield how its weights are held.
+
+    All ranks must enter and leave this together. `dtype` is the type that the weights will be cast to, which
+    `auto` needs to know whether they fit.
+    """
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise GenexpError("FSDP1 is not supported. Use FSDP2 (`fsdp_config={'version': 2}`).")
-    units = _units(model)
+    units = _fsdp_units(model)
     if not units:
         yield "whole"
         return
     reshard(model)
-    held = _choose(model, dtype) if mode == "auto" else mode
+    held = _choose_mode(model, dtype) if mode == "auto" else mode
     blocks = layers_gathered_in_turn(model) if held == "sharded" else []
-    streamed = {unit for block in blocks for unit in _units(block)}
+    streamed = {unit for block in blocks for unit in _fsdp_units(block)}
     with ExitStack() as cleanup:
         cleanup.callback(reshard, model)
         for unit in units:
@@ -61,26 +66,30 @@ def hold_weights(model: nn.Module, mode: EvalWeights, dtype: torch.dtype | None 
             if unit not in streamed:
                 unit.unshard()
         if blocks:
-            cleanup.enter_context(_in_step(blocks))
+            cleanup.enter_context(_gathering_in_lockstep(blocks))
         yield held
 
 
-def _units(model: nn.Module) -> list[Any]:
+def _fsdp_units(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
-def _choose(model: nn.Module, dtype: torch.dtype | None) -> Literal["gathered", "sharded"]:
+def _choose_mode(model: nn.Module, dtype: torch.dtype | None) -> Literal["gathered", "sharded"]:
+    """Return "gathered" if the whole model fits on every rank, and "sharded" otherwise."""
     needed = sum(parameter.numel() * (dtype or parameter.dtype).itemsize for parameter in model.parameters())
     fits = needed <= _SHARE_OF_FREE_MEMORY * free_bytes(compute_device(model))
     return "gathered" if ranks.minimum(fits) else "sharded"
 
 
 def layers_gathered_in_turn(module: nn.Module) -> list[nn.Module]:
-    """The repeated layers that are FSDP units. Everything else, such as the output head, stays gathered."""
+    """Return the repeated layers that are FSDP units. Everything else, such as the output head, stays gathered."""
     blocks: list[nn.Module] = []
     for child in module.children():
         is_block = isinstance(module, nn.ModuleList) and isinstance(child, FSDPModule)
-        blocks += [child] if is_block else layers_gathered_in_turn(child)
+        if is_block:
+            blocks.append(child)
+        else:
+            blocks += layers_gathered_in_turn(child)
     return list(dict.fromkeys(blocks))
 
 
@@ -105,7 +114,7 @@ def _fsdp_hooks_off(unit: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _in_step(blocks: list[nn.Module]) -> Iterator[None]:
+def _gathering_in_lockstep(blocks: list[nn.Module]) -> Iterator[None]:
     """Gather one block at a time, whenever any rank needs it.
 
     Each rank names the block it wants, and all gather the earliest one named. A rank that wants a later block, or
@@ -114,24 +123,27 @@ def _in_step(blocks: list[nn.Module]) -> Iterator[None]:
     positions = {block: position for position, block in enumerate(blocks)}
     finished = len(blocks)
 
-    def serve_until(wanted: int) -> None:
-        while (position := ranks.minimum(wanted)) != finished:
-            _gather(blocks[position])
+    def all_gather_until(wanted: int) -> None:
+        while True:
+            position = ranks.minimum(wanted)
+            if position == finished:
+                return
+            _all_gather(blocks[position])
             if position == wanted:
                 return
             reshard(blocks[position])
 
     with ExitStack() as hooks:
         for block in blocks:
-            hooks.enter_context(block.register_forward_pre_hook(lambda block, _: serve_until(positions[block])))
+            hooks.enter_context(block.register_forward_pre_hook(lambda block, _: all_gather_until(positions[block])))
             hooks.enter_context(block.register_forward_hook(lambda block, *_: reshard(block), always_call=True))
         yield
-    serve_until(finished)
+    all_gather_until(finished)
 
 
-def _gather(block: nn.Module) -> None:
+def _all_gather(block: nn.Module) -> None:
     try:
-        for unit in _units(block):
+        for unit in _fsdp_units(block):
             unit.unshard()
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):

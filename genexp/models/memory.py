@@ -1,4 +1,4 @@
-"""How much memory a rank may still use."""
+"""Measuring a rank's free memory, recognising out-of-memory errors, and giving memory back to the system."""
 
 import ctypes
 import mmap
@@ -18,6 +18,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def free_bytes(device: torch.device) -> int:
+    """Return how much this rank may still allocate. The ranks of a node share its CPU memory equally."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -30,13 +31,17 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what was freed between blocks in use, so a rank would grow from one evaluation to the next."""
+    """Make glibc give freed memory back to the system. Otherwise a rank grows from one evaluation to the next."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def drop_pages(tensor: torch.Tensor) -> None:
-    """Give up a tensor's memory now. One that maps a file would otherwise keep it until the whole file is closed."""
+    """Give up the memory of a tensor that is no longer needed.
+
+    A tensor that maps a file would otherwise keep its memory until the whole file is closed.
+    """
+    # Only pages that lie wholly inside the tensor may go, so the start is rounded up and the length down.
     start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0 and tensor.is_contiguous():
@@ -44,6 +49,7 @@ def drop_pages(tensor: torch.Tensor) -> None:
 
 
 def _free_in_container() -> float:
+    """Return the bytes left under the cgroup's memory limit, or infinity if there is no limit."""
     try:
         limit = int((_CGROUP / "memory.max").read_text())
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())

@@ -1,4 +1,7 @@
-"""A cheaper way to the same loss: no padding, and the output head on labelled positions only, a chunk at a time."""
+"""The training step of `model.fast_training`, which gives the model's own loss in less time and memory.
+
+It packs the batch without padding, and applies the output head only to labelled positions, a chunk at a time.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +27,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, TrainingArguments
 
 # How many logits exist at one time.
-_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
+_LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 
 def why_no_fast_step(model: PreTrainedModel, args: TrainingArguments) -> str | None:
+    """Return why training must run the model's own forward pass, or None if `FastStep` gives the same loss."""
     if args.label_smoothing_factor or args.torch_compile or args.use_liger_kernel:
         return "Trainer's settings change the forward pass or the loss"
     if getattr(base_of(model).config, "output_router_logits", False):
@@ -41,22 +45,30 @@ def is_patched(model: PreTrainedModel) -> bool:
     return bool(patched_forward(model) or patched_forward(base_of(model)))
 
 
+def _has_dropout(model: PreTrainedModel) -> bool:
+    """Whether training applies dropout or router jitter, by a module or by a rate in the config."""
+    if any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules()):
+        return True
+    for name, rate in base_of(model).config.to_dict().items():
+        if name.endswith(("dropout", "jitter_noise")) and "classifier" not in name and rate:
+            return True
+    return False
+
+
 class FastStep:
-    def __init__(self, model: PreTrainedModel, args: TrainingArguments, own_attention: bool) -> None:
+    def __init__(self, model: PreTrainedModel, args: TrainingArguments, attention_is_chosen: bool) -> None:
+        """`attention_is_chosen` says that the user named an attention implementation, which packing would bypass."""
         self._model, self._device = base_of(model), args.device
-        rates = [each.p for each in model.modules() if isinstance(each, torch.nn.Dropout)]
-        rates += [
-            value
-            for name, value in self._model.config.to_dict().items()
-            if name.endswith(("dropout", "jitter_noise")) and "classifier" not in name
-        ]
-        # Random draws follow the tensors' shapes, so a run that has any keeps its padding, and with it its losses.
-        self.keeps_padding = any(rates) or bool(args.neftune_noise_alpha) or own_attention
+        # Random numbers depend on the tensors' shapes, so dropping the padding would change such a run's losses.
+        is_random = _has_dropout(model) or bool(args.neftune_noise_alpha)
+        self.keeps_padding = is_random or attention_is_chosen
         self._checkpoints_layers = getattr(args, as_installed("activation_checkpointing"))
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Around the backward pass too, which may run the layers again."""
+        """Enclose the forward and the backward pass in this context, since checkpointed layers run again in the
+        latter.
+        """
         with ExitStack() as stack:
             if not self.keeps_padding:
                 stack.enter_context(packed_attention(self._model, self._device))
@@ -67,7 +79,11 @@ class FastStep:
     def summed_loss(
         self, wrapped: PreTrainedModel, inputs: Inputs, autocast: AbstractContextManager[Any]
     ) -> torch.Tensor:
-        """The model is still called as a whole, so that the hooks of FSDP and DDP run."""
+        """Return the cross-entropy summed over the batch's labels.
+
+        The loss is computed by a temporary `forward`, and `wrapped` is called as usual so that FSDP's and DDP's
+        hooks run.
+        """
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         targets = F.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
         # accelerate's autocast wraps the very method that is replaced here.
@@ -77,32 +93,41 @@ class FastStep:
             with context:
                 if self.keeps_padding:
                     hidden = text_decoder(self._model)(ids, attention_mask=mask, use_cache=False).last_hidden_state
-                    wanted = targets
+                    hidden_targets = targets
                 else:
-                    hidden = PackedModel(self._model, self._device).hidden(_EndToEnd(ids, mask.bool()))
-                    wanted = targets[mask.bool()]
-                head, labelled = self._model.get_output_embeddings(), wanted != IGNORED_LABEL
-                rule = LogitsTransform.of(self._model.config)
-                return _HeadLoss.apply(hidden[labelled], head.weight, head.bias, wanted[labelled], rule)
+                    hidden = PackedModel(self._model, self._device).hidden(_PackedBatch(ids, mask.bool()))
+                    hidden_targets = targets[mask.bool()]
+                head = self._model.get_output_embeddings()
+                labelled = hidden_targets != IGNORED_LABEL
+                transform = LogitsTransform.of(self._model.config)
+                return _ChunkedCrossEntropy.apply(
+                    hidden[labelled], head.weight, head.bias, hidden_targets[labelled], transform
+                )
 
         with replace_forward(self._model, forward):
             return wrapped(input_ids=ids)
 
 
-class _EndToEnd:
+class _PackedBatch:
+    """An attention `Step` for a training batch: its rows end to end, without their padding."""
+
     def __init__(self, ids: torch.Tensor, mask: torch.Tensor) -> None:
-        self.ids, self.positions = ids[mask], (mask.cumsum(dim=1) - 1)[mask]
+        self.ids = ids[mask]
+        self.positions = (mask.cumsum(dim=1) - 1)[mask]
         self._lengths = mask.sum(dim=1).tolist()
 
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: AttentionSpec) -> torch.Tensor:
-        rows = zip(
-            *(each.transpose(0, 1)[None].split(self._lengths, dim=2) for each in (query, key, value)), strict=True
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
+        queries, keys, values = (
+            states.transpose(0, 1)[None].split(self._lengths, dim=2) for states in (query, key, value)
         )
-        return torch.cat([attend_rows(q, k, v, rule)[0].transpose(0, 1) for q, k, v in rows])
+        outputs = []
+        for row_query, row_key, row_value in zip(queries, keys, values, strict=True):
+            outputs.append(attend_rows(row_query, row_key, row_value, spec)[0].transpose(0, 1))
+        return torch.cat(outputs)
 
 
-class _HeadLoss(torch.autograd.Function):
-    """The summed cross-entropy. Its gradients are taken in the same pass, so no chunk's logits are kept."""
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """The output head and the summed cross-entropy in one. Gradients are computed at once, so no logits are kept."""
 
     @staticmethod
     def forward(
@@ -111,37 +136,51 @@ class _HeadLoss(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
-        rule: LogitsTransform,
+        transform: LogitsTransform,
     ) -> torch.Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        given = (hidden, weight, bias)
-        of_hidden, of_weight, of_bias = gradients = [
-            torch.zeros_like(each, dtype=torch.float32) if each is not None and wanted else None
-            for each, wanted in zip(given, ctx.needs_input_grad, strict=False)
-        ]
-        total, rows = torch.zeros((), device=hidden.device), max(1, _CHUNK.get(device, _CHUNK["cpu"]) // len(weight))
-        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32) if needs_hidden else None
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if needs_weight else None
+        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if needs_bias and bias is not None else None
+        loss = torch.zeros((), device=hidden.device)
+        chunk_rows = max(1, _LOGITS_PER_CHUNK.get(device, _LOGITS_PER_CHUNK["cpu"]) // len(weight))
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+
         with torch.autocast(device, enabled=False):
-            for part in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
-                logits, wanted = rule(F.linear(hidden[part], weight, bias)).float(), targets[part, None]
-                slope = 1 - (logits / rule.softcap).square_() if rule.softcap else None
-                shares = torch.log_softmax(logits, dim=-1, out=logits)
-                total -= shares.gather(1, wanted).sum()
-                change = shares.exp_().scatter_add_(1, wanted, shares.new_full(wanted.shape, -1))
-                change = (change if slope is None else change.mul_(slope)).to(dtype)
-                if of_hidden is not None:
-                    of_hidden[part] = change @ weight
-                if of_weight is not None and dtype == torch.float32:
-                    of_weight.addmm_(change.T, hidden[part])
-                elif of_weight is not None:
-                    of_weight += change.T @ hidden[part]
-                if of_bias is not None:
-                    of_bias += change.sum(dim=0)
-        ctx.gradients, ctx.scale = gradients, rule.scale
-        return total
+            for start in range(0, len(hidden), chunk_rows):
+                chunk = slice(start, start + chunk_rows)
+                chunk_targets = targets[chunk, None]
+                logits = transform(F.linear(hidden[chunk], weight, bias)).float()
+                softcap_slope = 1 - (logits / transform.softcap).square_() if transform.softcap else None
+                log_probs = torch.log_softmax(logits, dim=-1, out=logits)
+                loss -= log_probs.gather(1, chunk_targets).sum()
+
+                # The gradient of cross-entropy by the logits is the probabilities, less 1 at the target.
+                minus_one = log_probs.new_full(chunk_targets.shape, -1)
+                grad_logits = log_probs.exp_().scatter_add_(1, chunk_targets, minus_one)
+                if softcap_slope is not None:
+                    grad_logits.mul_(softcap_slope)
+                grad_logits = grad_logits.to(dtype)
+                if grad_hidden is not None:
+                    grad_hidden[chunk] = grad_logits @ weight
+                if grad_weight is not None and dtype == torch.float32:
+                    grad_weight.addmm_(grad_logits.T, hidden[chunk])
+                elif grad_weight is not None:
+                    grad_weight += grad_logits.T @ hidden[chunk]
+                if grad_bias is not None:
+                    grad_bias += grad_logits.sum(dim=0)
+        ctx.gradients = (grad_hidden, grad_weight, grad_bias)
+        ctx.scale = transform.scale
+        return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if each is None else each.mul_(upstream * ctx.scale) for each in gradients), None, None
+    def backward(ctx: Any, grad_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients = ctx.gradients
+        ctx.gradients = None
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(grad_loss * ctx.scale)
+        return *gradients, None, None  # `targets` and `transform` have no gradient.

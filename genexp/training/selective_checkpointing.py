@@ -1,4 +1,4 @@
-"""Less memory for a training step: what is cheap to compute again is not kept for the backward pass.
+"""Selective activation checkpointing: norms and MLP activations are recomputed in the backward pass, not kept.
 
 Unlike checkpointing whole layers, this repeats no matrix product, and the gradients are the same bit for bit.
 """
@@ -13,31 +13,40 @@ from torch.utils.checkpoint import checkpoint
 
 from genexp.models.patched_forward import has_instance_forward, replace_forward
 
-_GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
-_again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+_GATED_MLP_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+_checkpoint = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager
 def checkpointing_cheap_operations(decoder: torch.nn.Module) -> Iterator[None]:
-    """For a tested architecture with no random draws."""
+    """Checkpoint the decoder's norms and gated MLPs within this context.
+
+    The architecture must be a tested one, with no dropout or other randomness: the random state is not restored.
+    """
     with ExitStack() as stack:
         for module in decoder.modules():
-            if not has_instance_forward(module) and (forward := _lean_forward(module)):
+            if has_instance_forward(module):
+                continue
+            forward = _checkpointed_forward(module)
+            if forward:
                 stack.enter_context(replace_forward(module, forward))
         yield
 
 
-def _lean_forward(module: Any) -> Callable[..., torch.Tensor] | None:
+def _checkpointed_forward(module: Any) -> Callable[..., torch.Tensor] | None:
+    """Return a checkpointed `forward` for a trained RMSNorm or a gated MLP, and None for any other module."""
     if not type(module).__module__.startswith("transformers.models."):
         return None
-    if type(module).__name__.endswith("RMSNorm") and any(each.requires_grad for each in module.parameters()):
-        return functools.partial(_again, module.forward)
-    # An adapter's last saved tensor comes after the base product, which would then run twice.
-    if dict(module.named_children()).keys() == _GATED_PARTS and type(module.down_proj) is torch.nn.Linear:
-        return functools.partial(_gated, module)
+    if type(module).__name__.endswith("RMSNorm") and any(parameter.requires_grad for parameter in module.parameters()):
+        return functools.partial(_checkpoint, module.forward)
+    # A `down_proj` with an adapter is left alone: recomputing what the adapter saves would repeat the base product.
+    if dict(module.named_children()).keys() == _GATED_MLP_PARTS and type(module.down_proj) is torch.nn.Linear:
+        return functools.partial(_gated_mlp_forward, module)
     return None
 
 
-def _gated(mlp: Any, hidden: torch.Tensor) -> torch.Tensor:
+def _gated_mlp_forward(mlp: Any, hidden: torch.Tensor) -> torch.Tensor:
     # torch stops recomputing once it has the product's inputs, so the product itself runs only once.
-    return _again(lambda gate, up: mlp.down_proj(mlp.act_fn(gate) * up), mlp.gate_proj(hidden), mlp.up_proj(hidden))
+    return _checkpoint(
+        lambda gate, up: mlp.down_proj(mlp.act_fn(gate) * up), mlp.gate_proj(hidden), mlp.up_proj(hidden)
+    )

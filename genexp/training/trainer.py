@@ -46,37 +46,36 @@ class RunTrainer(transformers.Trainer):
         resumed: Checkpoint | None,
         user: UserParts,
     ) -> None:
-        self._user, rows = user, data.rows
+        self._user = user
         self._context, self._resumed, self._codec = context, resumed, context.blueprint.codec
         if is_sharded(model):
-            model._is_accelerate_prepared = True  # or accelerate would wrap the sharded model in DDP
+            model._is_accelerate_prepared = True  # Otherwise accelerate would wrap the sharded model in DDP
         if isinstance(self._codec, PlaceholderCodec) and args.ddp_find_unused_parameters is None:
             args.ddp_find_unused_parameters = True  # a batch with no image skips the vision tower
         self._use_cache = getattr(model.config, "use_cache", True)
-        settings = context.blueprint.settings
-        obstacle = why_no_fast_step(model, args) if settings.fast_training else "model.fast_training is off"
-        obstacle = "the user's own code may need it" if user.trainer or user.loss or settings._target_ else obstacle
-        self._fast_step = None if obstacle else FastStep(model, args, own_attention=bool(settings.attention))
-        log.info("Training runs %s.", f"the model's own forward pass ({obstacle})" if obstacle else "with shortcuts")
-        # Trainer insists on an evaluation dataset, and evaluators bring their own.
-        given = {"model": model, "args": args, "data_collator": Collator(self._codec), "train_dataset": rows}
+        self._fast_step = _choose_fast_step(model, args, context, user)
         self._users_processor = context.blueprint.processor if user.trainer else None
-        given |= {"processing_class": self._users_processor} if _takes(super().__init__, "processing_class") else {}
-        super().__init__(**given, eval_dataset=(), **user.arguments)
-        # `train` starts by rewriting the model's special tokens to match it, so it is away until the batches are made.
+        arguments = {"model": model, "args": args, "data_collator": Collator(self._codec), "train_dataset": data.rows}
+        if _takes(super().__init__, "processing_class"):
+            arguments["processing_class"] = self._users_processor
+        # Trainer insists on an evaluation dataset, but evaluators bring their own data.
+        super().__init__(**arguments, eval_dataset=(), **user.arguments)
+        # `train` starts by rewriting the model's special tokens to match the processing class. To prevent that,
+        # the processing class is unset until `get_train_dataloader`.
         self.processing_class = None
         self.callback_handler.processing_class = context.blueprint.processor
-        self.model_accepts_loss_kwargs = True  # then it counts the global batch's labels, for `compute_loss`
-        shuffled = args.train_sampling_strategy == "random"
-        seed = (args.seed if args.data_seed is None else args.data_seed) if shuffled else None
+        self.model_accepts_loss_kwargs = True  # This makes Trainer count the global batch's labels for `compute_loss`.
+        seed = None
+        if args.train_sampling_strategy == "random":
+            seed = args.seed if args.data_seed is None else args.data_seed
         self._order = EpochOrder(data.parts, global_batch(args), seed, args.dataloader_drop_last)
         if not len(self._order):
-            raise SettingError("trainer.dataloader_drop_last", f"drops all {len(rows)} rows, which fill no batch")
-        for callback in (PrinterCallback, ProgressCallback):
-            self.remove_callback(callback)
+            raise SettingError("trainer.dataloader_drop_last", f"drops all {len(data.rows)} rows, which fill no batch")
+        for callback_class in (PrinterCallback, ProgressCallback):
+            self.remove_callback(callback_class)
         self.run_callback = RunCallback(self, context, resumed)
-        for own in (*user.callbacks, self._order, self.run_callback):
-            self.add_callback(own)
+        for callback in (*user.callbacks, self._order, self.run_callback):
+            self.add_callback(callback)
 
     def run(self) -> None:
         with self._context.recorder.training(), heartbeat.timed():
@@ -90,10 +89,7 @@ class RunTrainer(transformers.Trainer):
         args = self.args
         self.processing_class = self._users_processor
         if args.train_sampling_strategy in ("random", "sequential") and not self._user.orders_the_rows:
-            names = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
-            options = {
-                name: vars(args)[key] for name in (*names, "in_order") if (key := f"dataloader_{name}") in vars(args)
-            }
+            options = _dataloader_options(args)
             size = args.per_device_train_batch_size
             loader = self.accelerator.prepare(
                 DataLoader(self.train_dataset, size, sampler=self._order, collate_fn=self.data_collator, **options)
@@ -105,7 +101,7 @@ class RunTrainer(transformers.Trainer):
         return loader
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if self._fast_step and is_patched(self.model):  # a callback may do that at any time
+        if self._fast_step and is_patched(self.model):  # A callback may patch it at any time.
             log.info("Training runs the model's own forward pass from now on (it was patched).")
             self._fast_step = None
         with self._fast_step.step() if self._fast_step else nullcontext():
@@ -118,12 +114,13 @@ class RunTrainer(transformers.Trainer):
         return_outputs: bool = False,
         num_items_in_batch: int | None = None,
     ) -> Any:
-        """The model's mean loss, weighted by this batch's share of the global batch's labels.
+        """Return the batch's mean loss, weighted by this batch's share of the global batch's labels.
 
-        Not every model takes that count, and a plain mean of their means would depend on the number of ranks.
+        Not every model accepts `num_items_in_batch`, and an unweighted mean of the batches' means would depend on
+        the number of ranks.
         """
         heartbeat.beat()
-        if return_outputs:  # only the user's own Trainer asks for them, and then does as it likes
+        if return_outputs:  # Only a user's own Trainer asks for the outputs, and it handles the loss itself.
             return super().compute_loss(model, inputs, return_outputs=True)
         labels = inputs["labels"]
         labelled = (labels != IGNORED_LABEL).sum()
@@ -132,10 +129,13 @@ class RunTrainer(transformers.Trainer):
         self._context.recorder.count(rows=len(labels), tokens=int(tokens))
         if self._fast_step:
             loss = self._fast_step.summed_loss(model, inputs, self.accelerator.autocast()) / labelled
-        elif own := self._user.loss:
-            if "num_items_in_batch" in inspect.signature(getattr(own, "forward", own)).parameters:
-                own = functools.partial(own, num_items_in_batch=labelled)  # it divides a sum by that
-            loss = own(model(**inputs), labels)
+        elif self._user.loss:
+            users_loss = self._user.loss
+            if "num_items_in_batch" in inspect.signature(getattr(users_loss, "forward", users_loss)).parameters:
+                users_loss = functools.partial(
+                    users_loss, num_items_in_batch=labelled
+                )  # It divides its sum by this count.
+            loss = users_loss(model(**inputs), labels)
         elif self.label_smoother is None or self._user.overrides("compute_loss"):
             loss = self._inherited_loss(model, inputs, labelled)
         else:  # Trainer decides by the class's name whether to shift the labels, and FSDP renames the class
@@ -150,7 +150,11 @@ class RunTrainer(transformers.Trainer):
         return loss
 
     def _inherited_loss(self, model: PreTrainedModel, inputs: Inputs, labelled: torch.Tensor) -> torch.Tensor:
-        """The batch's mean. A subclass may divide a sum by the count, but Trainer itself must not scale by it."""
+        """Return the batch's mean loss from the parent class's `compute_loss`.
+
+        A user's subclass is given the batch's label count to divide by. Trainer itself is kept from scaling by
+        it.
+        """
         compute = super().compute_loss
         count = {"num_items_in_batch": labelled} if _takes(compute, "num_items_in_batch") else {}
         with replaced(self, model_accepts_loss_kwargs=False):
@@ -180,16 +184,52 @@ class RunTrainer(transformers.Trainer):
 
 
 def trainer_class(user: UserParts) -> type[RunTrainer]:
-    """genexp's methods come first, and reach the user's through `super`."""
+    """Return `RunTrainer`, combined with the user's Trainer class if any. genexp's methods call that class's through
+    `super`.
+    """
     if user.trainer in (None, transformers.Trainer):
         return RunTrainer
     bases: tuple[Any, ...] = (RunTrainer, user.trainer)
     return type(bases[1].__name__, bases, {})
 
 
+def _choose_fast_step(
+    model: PreTrainedModel, args: TrainingArguments, context: RunContext, user: UserParts
+) -> FastStep | None:
+    """Return the fast training step, or None if this run needs the model's own forward pass. Log which it is."""
+    settings = context.blueprint.settings
+    obstacle: str | None
+    if user.trainer or user.loss or settings._target_:
+        obstacle = "the user's own code may need it"
+    elif not settings.fast_training:
+        obstacle = "model.fast_training is off"
+    else:
+        obstacle = why_no_fast_step(model, args)
+    if obstacle:
+        log.info("Training runs the model's own forward pass (%s).", obstacle)
+        return None
+    log.info("Training runs with shortcuts.")
+    return FastStep(model, args, attention_is_chosen=bool(settings.attention))
+
+
+def _dataloader_options(args: TrainingArguments) -> dict[str, Any]:
+    """Return the DataLoader arguments for which the installed transformers has a `dataloader_*` setting."""
+    names = (
+        "num_workers",
+        "pin_memory",
+        "persistent_workers",
+        "prefetch_factor",
+        "multiprocessing_context",
+        "in_order",
+    )
+    settings = vars(args)
+    return {name: settings[f"dataloader_{name}"] for name in names if f"dataloader_{name}" in settings}
+
+
 def _takes(method: Callable[..., Any], name: str) -> bool:
+    """Whether `method` accepts the keyword argument `name`."""
     parameters = inspect.signature(method).parameters
-    return name in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    return name in parameters or any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def _start_loader_worker(seed: Callable[[int], None], number: int) -> None:

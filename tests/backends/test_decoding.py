@@ -278,7 +278,7 @@ def test_what_counts_as_out_of_memory(message, expected):
 
 @pytest.mark.parametrize("name", ["mistral", "gpt_oss"])
 def test_masked_attention_in_parts_changes_no_answer(name, monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_SCORES", 500)
+    monkeypatch.setattr(attention, "_MAX_SCORES", 500)
     model = causal_model(name)
     found = predictions(evaluated(model, generation_of(PROMPTS, max_new_tokens=4)))
     assert found == plain_generations(model, PROMPTS, max_new_tokens=4)

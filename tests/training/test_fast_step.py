@@ -27,12 +27,12 @@ PAIRS = {
 
 @pytest.mark.parametrize("name", sorted(PACKED_ARCHITECTURES))
 def test_loss_and_gradients_equal_the_models_own(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(fast_step._CHUNK, "cpu", 10 * 257)
+    monkeypatch.setitem(fast_step._LOGITS_PER_CHUNK, "cpu", 10 * 257)
     model, args = causal_model(name).train(), transformers.TrainingArguments(tmp_path, use_cpu=True)
     codec = codec_for(model, tiny_tokenizer())
     inputs = codec.training_inputs(list(training_sequences(DataSpec(**PAIRS), codec)))
     assert fast_step.why_no_fast_step(model, args) is None
-    step = fast_step.FastStep(model, args, own_attention=False)
+    step = fast_step.FastStep(model, args, attention_is_chosen=False)
     assert step.keeps_padding == (name == "gpt2"), "only GPT-2 has dropout"
 
     def gradients(loss):

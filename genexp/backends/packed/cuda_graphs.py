@@ -12,15 +12,17 @@ log = logging.getLogger(__name__)
 
 Work = Callable[[], torch.Tensor]
 Capture = Callable[[Work], Work]
-"""Records the work. What it returns does that work again, on the very same memory."""
+"""Records the work, and returns a function that replays it on the very same memory."""
 _TOLERANCE = 0.03
 
 
 def cuda_capture() -> Capture:
-    pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they can share their scratch memory
+    """Return a function that records work as a CUDA graph."""
+    pool = torch.cuda.graph_pool_handle()  # The graphs never run at once, so they can share their scratch memory.
 
     def capture(work: Work) -> Work:
-        # A capture that fails midway can leave the random generator unusable, so the usual cause is found first.
+        # A capture that fails midway can leave the random generator unusable, so a rehearsal first looks for
+        # the usual cause, which is an operation that waits for the device.
         mode = torch.cuda.get_sync_debug_mode()
         try:
             torch.cuda.set_sync_debug_mode("error")
@@ -33,7 +35,7 @@ def cuda_capture() -> Capture:
             with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
                 output = work()
         finally:
-            torch.cuda.set_stream(stream)  # a failed capture leaves its own
+            torch.cuda.set_stream(stream)  # A failed capture leaves its own stream as the current one.
 
         def replay() -> torch.Tensor:
             graph.replay()
@@ -45,14 +47,14 @@ def cuda_capture() -> Capture:
 
 
 class GraphCache:
-    """A graph for each shape. One that fails, or differs from the eager step, turns them all off."""
+    """Keeps a graph for each shape. If any graph fails or differs from the eager step, all are turned off."""
 
     def __init__(self, capture: Capture | None) -> None:
         self._capture = capture
         self._replays: dict[Hashable, Work] = {}
 
     def run(self, shape: Hashable, work: Work, state: Sequence[torch.Tensor]) -> None:
-        """`work` advances the tensors of `state`, and returns its hidden states."""
+        """Do `work`, by a graph if possible. It must update the tensors of `state` and return its hidden states."""
         if shape in self._replays:
             self._replays[shape]()
         elif self._capture is None:
@@ -61,14 +63,15 @@ class GraphCache:
             self._run_and_record(self._capture, shape, work, state)
 
     def close(self) -> None:
-        """A graph holds the addresses of weights, which may be freed or moved after this."""
+        """Drop all graphs. They hold the addresses of weights, which may be freed or moved after this."""
         self._capture = None
         self._replays.clear()
 
     def _run_and_record(self, capture: Capture, shape: Hashable, work: Work, state: Sequence[torch.Tensor]) -> None:
-        before = [each.clone() for each in state]
+        """Run the step eagerly, then record it and check one replay. `state` ends up advanced by one step."""
+        before = [tensor.clone() for tensor in state]
         expected = work().float()
-        after = [each.clone() for each in state]
+        after = [tensor.clone() for tensor in state]
         try:
             _restore(state, before)
             replay = capture(work)

@@ -1,4 +1,4 @@
-"""Continuous batching. What prompts share is computed and stored once, and a finished row's place is refilled."""
+"""Generation with continuous batching: when a row finishes, a waiting prompt takes its place in the batch."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from genexp.models.packed_forward import PackedModel, packed_attention
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+_STEPS_PER_SYNC_ON_CUDA = 8
+
 
 def generate(
     model: PreTrainedModel,
@@ -47,11 +49,11 @@ def generate(
 
 
 class Tuning(NamedTuple):
-    """All that differs between devices."""
+    """The decoder's settings that depend on the device. The defaults suit a CPU."""
 
     page_size: int = 16
     steps_per_sync: int = 1
-    """The host looks for finished rows this often."""
+    """The host waits for the device, and looks for finished rows, once in this many steps."""
     capture: Capture | None = None
     kernel: Kernel | None = None
 
@@ -61,21 +63,29 @@ def tuning_for(model: PackedModel, weights_stay: bool) -> Tuning:
         return Tuning()
     from torch.nn.attention import varlen
 
-    has_kernel = model.dtype != torch.float32 and {"block_table", "num_splits"} <= {
-        *(varlen.varlen_attn.__kwdefaults__ or ())
-    }
     capture = cuda_capture() if weights_stay else None
-    return Tuning(KERNEL_PAGE_SIZE, 8, capture, Kernel()) if has_kernel else Tuning(16, 8, capture)
+    tuning = Tuning(steps_per_sync=_STEPS_PER_SYNC_ON_CUDA, capture=capture)
+    # The paged kernel needs half precision and a recent torch.
+    kernel_options = set(varlen.varlen_attn.__kwdefaults__ or ())
+    if model.dtype != torch.float32 and {"block_table", "num_splits"} <= kernel_options:
+        return tuning._replace(page_size=KERNEL_PAGE_SIZE, kernel=Kernel())
+    return tuning
 
 
 class _Waiting(NamedTuple):
+    """A draw that has no place in the batch yet."""
+
     position: int
     draw: Draw
     shared: int
+    """How many tokens the prompt shares with the one before it in the queue."""
 
 
 class PackedDecoder:
-    """A prompt's last token is left to the decoding step, so that every token is chosen there."""
+    """Alternates prefills and decoding steps.
+
+    A prefill leaves out the prompt's last token, so that every new token is chosen in a decoding step.
+    """
 
     def __init__(
         self,
@@ -83,20 +93,19 @@ class PackedDecoder:
         budget: Budget,
         strategy: DecodingStrategy,
         stopping: StopConditions,
-        new_tokens: int,
+        max_new_tokens: int,
         tuning: Tuning,
     ) -> None:
         self._model, self._budget, self._strategy = model, budget, strategy
-        self._stopping, self._new_tokens = stopping, new_tokens
+        self._stopping, self._max_new_tokens = stopping, max_new_tokens
         self._tuning = tuning._replace(steps_per_sync=1, capture=None) if strategy.runs_on_host else tuning
 
     def run(self, draws: Sequence[Draw], todo: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
         """Yield each draw's position and new tokens as it finishes."""
-        order = [todo[at] for at in in_prefix_order([draws[each].prompt.ids for each in todo])]
-        shares = shared_lengths([draws[each].prompt.ids[:-1] for each in order])
-        waiting = deque(_Waiting(each, draws[each], shared) for each, shared in zip(order, shares, strict=True))
-        rows, tuning = min(self._budget.rows, len(waiting)), self._tuning
-        length = max(len(each.draw.prompt.ids) for each in waiting) + self._new_tokens
+        waiting = _queue_in_prefix_order(draws, todo)
+        tuning = self._tuning
+        rows = min(self._budget.rows, len(waiting))
+        length = max(len(request.draw.prompt.ids) for request in waiting) + self._max_new_tokens
         cache = self._cache_for(waiting, rows, length)
         with closing(GraphCache(tuning.capture)) as graphs:
             coarse = tuning.capture is not None
@@ -105,38 +114,43 @@ class PackedDecoder:
             )
             live: list[Row] = []
             while waiting or live:
-                # Refilling a few rows at a time would run prompts through small, slow passes.
-                has_room = rows - len(live) >= min(len(waiting), max(1, rows // 4)) and cache.free >= cache.pages // 8
-                if waiting and (has_room or not live):
+                if waiting and (not live or _is_worth_refilling(rows, len(live), len(waiting), cache)):
                     live += self._admit(waiting, rows - len(live), cache)
                 step.load(live)
-                while not (finished := self._decode(step, live)):
-                    pass
+                finished: list[Row] = []
+                while not finished:
+                    finished = self._decode(step, live)
                 for row in finished:
                     cache.release(row.pages)
                     yield row.position, row.tokens
-                over = {row.position for row in finished}
-                live = [row for row in live if row.position not in over]
+                finished_positions = {row.position for row in finished}
+                live = [row for row in live if row.position not in finished_positions]
 
     def _cache_for(self, waiting: Sequence[_Waiting], rows: int, length: int) -> PagedKVCache:
-        size = self._tuning.page_size
-        own = sorted(
-            pages_for(len(each.draw.prompt.ids) + self._new_tokens, size) - each.shared // size for each in waiting
+        """Return a cache for the `rows` largest requests at once, or as large as the budget allows."""
+        page_size = self._tuning.page_size
+        unshared_pages = sorted(
+            pages_for(len(request.draw.prompt.ids) + self._max_new_tokens, page_size) - request.shared // page_size
+            for request in waiting
         )
-        longest, affordable = pages_for(length, size), self._budget.cache_bytes // (size * self._model.measure_cache())
-        # The latest sequence is kept for the next one to start from, so two must always fit.
-        return PagedKVCache(max(2 * longest, min(sum(own[-rows:]) + longest, affordable)), size)
+        longest = pages_for(length, page_size)
+        wanted = sum(unshared_pages[-rows:]) + longest
+        affordable = self._budget.cache_bytes // (page_size * self._model.measure_cache())
+        # The previous sequence is kept for the next one to start from, so two must always fit.
+        return PagedKVCache(max(2 * longest, min(wanted, affordable)), page_size)
 
-    def _admit(self, waiting: deque[_Waiting], most: int, cache: PagedKVCache) -> list[Row]:
+    def _admit(self, waiting: deque[_Waiting], max_rows: int, cache: PagedKVCache) -> list[Row]:
+        """Prefill up to `max_rows` waiting prompts, as far as the cache has room, and return them as rows."""
         rows: list[Row] = []
         pieces: list[Piece] = []
         tokens = 0
-        while waiting and len(rows) < most:
+        while waiting and len(rows) < max_rows:
             position, draw, shared = waiting[0]
             if pieces and tokens + len(draw.prompt.ids) - 1 - shared > self._budget.tokens:
                 self._prefill(pieces, cache)
                 pieces, tokens = [], 0
-            if not (piece := cache.add(draw.prompt.ids[:-1], shared, self._new_tokens)):
+            piece = cache.add(draw.prompt.ids[:-1], shared, self._max_new_tokens)
+            if piece is None:
                 break
             waiting.popleft()
             pieces.append(piece)
@@ -150,20 +164,26 @@ class PackedDecoder:
         step = Prefill(pieces, self._model.device, cache)
         if len(step.ids):
             self._model.hidden(step)
-        else:
+        else:  # The prompts are wholly cached, so only their partly filled pages have to be copied.
             for layer in cache.layers:
                 cache.copy(layer, step.copies)
         cache.finish_prefill()
 
     def _processors(self, draw: Draw) -> object:
-        _, settings, end_ids = self._strategy
+        """Return transformers' logits processors for this draw, or None if the batched ones are enough."""
         if not self._strategy.runs_on_host:
             return None
-        return processors.for_one_row(settings, len(draw.prompt.ids), self._new_tokens, end_ids, self._model.device)
+        return processors.for_one_row(
+            self._strategy.settings,
+            len(draw.prompt.ids),
+            self._max_new_tokens,
+            self._strategy.end_ids,
+            self._model.device,
+        )
 
     def _decode(self, step: DecodeStep, live: Sequence[Row]) -> list[Row]:
-        """Returns the rows that have ended."""
-        steps = min(self._tuning.steps_per_sync, self._new_tokens - max(len(row.tokens) for row in live))
+        """Add a few tokens to every live row, and return the rows that have finished."""
+        steps = min(self._tuning.steps_per_sync, self._max_new_tokens - max(len(row.tokens) for row in live))
         finished = []
         for row, tokens in zip(live, step.advance(steps), strict=True):
             for token in tokens:
@@ -172,3 +192,20 @@ class PackedDecoder:
                     finished.append(row)
                     break
         return finished
+
+
+def _queue_in_prefix_order(draws: Sequence[Draw], todo: Sequence[int]) -> deque[_Waiting]:
+    """Queue the draws in `todo` so that prompts with a common prefix follow each other."""
+    prompts = [draws[position].prompt.ids for position in todo]
+    order = in_prefix_order(prompts)
+    prefix_lengths = shared_lengths([prompts[index][:-1] for index in order])
+    queue: deque[_Waiting] = deque()
+    for index, shared in zip(order, prefix_lengths, strict=True):
+        queue.append(_Waiting(todo[index], draws[todo[index]], shared))
+    return queue
+
+
+def _is_worth_refilling(max_rows: int, live_rows: int, waiting_rows: int, cache: PagedKVCache) -> bool:
+    """Whether a quarter of the batch and an eighth of the cache are free. Small prefills are slow."""
+    has_free_rows = max_rows - live_rows >= min(waiting_rows, max(1, max_rows // 4))
+    return has_free_rows and cache.free >= cache.pages // 8

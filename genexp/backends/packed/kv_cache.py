@@ -1,4 +1,7 @@
-"""The cache of keys and values, in pages that sequences with a common start share."""
+"""The paged KV cache. Sequences with a common prefix share the pages that hold it.
+
+A page holds the keys and values of `page_size` tokens, and a slot is one token's place in the cache.
+"""
 
 from typing import NamedTuple
 
@@ -7,85 +10,102 @@ import torch
 
 
 class Piece(NamedTuple):
-    """The part of a sequence that has to be computed."""
+    """The end of a sequence, from position `start` on, whose keys and values are not cached yet."""
 
     ids: np.ndarray
     start: int = 0
     pages: np.ndarray = np.empty(0, np.int64)
-    """Those of the whole sequence, in order."""
+    """The pages of the whole sequence, in order."""
     copies: np.ndarray = np.empty((2, 0), np.int64)
-    """Slots to copy from and to: the shared tokens that don't fill a page."""
+    """Source and destination slots for the end of the shared prefix, which is copied since it fills no whole page."""
 
 
 class PagedKVCache:
-    """Page 0 is never given out. It takes the writes of padding rows, and fills short tables."""
+    """Pages are reference-counted. Page 0 is never allocated: padding rows write to it, and it pads page tables."""
 
     def __init__(self, pages: int, page_size: int) -> None:
         self.pages, self.page_size = pages, page_size
         self.layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        """Keys and values as (heads, slots, size). They are made when a layer first shows its shapes."""
-        self._free = list(range(pages, 0, -1))
-        self._users = np.zeros(pages + 1, np.int64)
-        # The latest sequence: its pages, and the slot in which each of its tokens is computed.
-        self._latest = self._origins = np.empty(0, np.int64)
+        """Each layer's keys and values, of shape (heads, slots, head size). They are allocated at its first write."""
+        self._free_pages = list(range(pages, 0, -1))
+        self._ref_counts = np.zeros(pages + 1, np.int64)
+        self._previous_pages = np.empty(0, np.int64)
+        # For each token of the previous sequence, this is the slot into which the prefill computes it.
+        self._source_slots = np.empty(0, np.int64)
+        # A prefill may still copy from the sequences before the previous one, so their pages are kept until it ends.
         self._superseded: list[np.ndarray] = []
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        """The number of unused pages."""
+        return len(self._free_pages)
 
-    def add(self, ids: np.ndarray, shared: int, room: int = 0) -> Piece | None:
-        """Place a sequence whose first `shared` tokens are the latest one's, if it fits. The caller holds its pages."""
-        inherited = self._latest[: shared // self.page_size]
-        needed = pages_for(len(ids) + room, self.page_size) - len(inherited)
+    def add(self, ids: np.ndarray, shared: int, new_tokens: int = 0) -> Piece | None:
+        """Allocate pages for a sequence and `new_tokens` more. Return what is left to compute, or None if it won't
+        fit.
+
+        Its first `shared` tokens must equal those of the sequence that was added before it. The caller has to
+        `release` the piece's pages.
+        """
+        inherited = self._previous_pages[: shared // self.page_size]
+        needed = pages_for(len(ids) + new_tokens, self.page_size) - len(inherited)
         if needed > self.free:
             return None
-        pages = np.concatenate([inherited, np.array([self._free.pop() for _ in range(needed)], np.int64)])
-        slots, partial = self.slots(pages)[: len(ids)], slice(len(inherited) * self.page_size, shared)
-        copies = np.stack([self._origins[partial], slots[partial]])
-        self._superseded.append(self._latest)
-        self._latest, self._origins = pages, np.concatenate([self._origins[:shared], slots[shared:]])
-        self._users[pages] += 2
+        pages = np.concatenate([inherited, np.array([self._free_pages.pop() for _ in range(needed)], np.int64)])
+        slots = self.slots(pages)[: len(ids)]
+        partly_shared = slice(len(inherited) * self.page_size, shared)
+        copies = np.stack([self._source_slots[partly_shared], slots[partly_shared]])
+        self._superseded.append(self._previous_pages)
+        self._previous_pages = pages
+        self._source_slots = np.concatenate([self._source_slots[:shared], slots[shared:]])
+        self._ref_counts[pages] += 2  # One reference is the caller's, and one is the cache's own.
         return Piece(ids[shared:], shared, pages, copies)
 
     def finish_prefill(self) -> None:
-        """After a pass, when nothing more will be copied from any but the latest sequence."""
-        self._origins = self.slots(self._latest)[: len(self._origins)]
+        """Release the cache's own references to all but the last sequence. Call this after every prefill."""
+        self._source_slots = self.slots(self._previous_pages)[: len(self._source_slots)]
         while self._superseded:
             self.release(self._superseded.pop())
 
     def release(self, pages: np.ndarray) -> None:
-        self._users[pages] -= 1
-        self._free += pages[self._users[pages] == 0].tolist()
+        self._ref_counts[pages] -= 1
+        self._free_pages += pages[self._ref_counts[pages] == 0].tolist()
 
     def slots(self, pages: np.ndarray) -> np.ndarray:
+        """Return the slots of these pages, in order."""
         return (pages[:, None] * self.page_size + np.arange(self.page_size)).ravel()
 
     def write(self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-        if layer not in self.layers:  # zeros, because a masked slot still gets multiplied by its zero weight
-            size = (self.pages + 1) * self.page_size
-            keys, values = (each.new_zeros(each.shape[1], size, each.shape[2]) for each in (key, value))
+        """Store keys and values of shape (tokens, heads, head size) in these slots."""
+        if layer not in self.layers:
+            # A masked slot is still multiplied by its zero weight, so uninitialised memory could give NaN.
+            slot_count = (self.pages + 1) * self.page_size
+            keys, values = (states.new_zeros(states.shape[1], slot_count, states.shape[2]) for states in (key, value))
             self.layers[layer] = keys, values
-        for held, new in zip(self.layers[layer], (key, value), strict=True):
-            held[:, slots] = new.transpose(0, 1)
+        for stored, new in zip(self.layers[layer], (key, value), strict=True):
+            stored[:, slots] = new.transpose(0, 1)
 
     def copy(self, layer: int, copies: torch.Tensor) -> None:
-        for held in self.layers[layer] if copies.numel() else ():
-            held[:, copies[1]] = held[:, copies[0]]
+        """Copy keys and values from the slots `copies[0]` to the slots `copies[1]`."""
+        if not copies.numel():
+            return
+        for stored in self.layers[layer]:
+            stored[:, copies[1]] = stored[:, copies[0]]
 
     def index(self, heads: int, table: torch.Tensor) -> torch.Tensor:
-        """What `read` needs to gather a table of pages, of shape (rows, pages). Layers can share it."""
+        """Return the index with which `read` gathers a page table of shape (rows, pages). Layers can share it."""
         return torch.arange(heads, device=table.device)[:, None, None] * (self.pages + 1) + table
 
     def read(self, layer: int, index: torch.Tensor) -> list[torch.Tensor]:
-        """Keys and values as (heads, rows, length, size)."""
-        return [
-            held.view(-1, self.page_size * held.shape[2])
-            .index_select(0, index.view(-1))
-            .view(*index.shape[:2], -1, held.shape[2])
-            for held in self.layers[layer]
-        ]
+        """Return [keys, values], both of shape (heads, rows, length, head size)."""
+        gathered = []
+        for stored in self.layers[layer]:
+            head_size = stored.shape[2]
+            pages = stored.view(-1, self.page_size * head_size).index_select(0, index.view(-1))
+            gathered.append(pages.view(*index.shape[:2], -1, head_size))
+        return gathered
 
 
 def pages_for(tokens: int, page_size: int) -> int:
+    """Return how many pages hold this many tokens."""
     return -(-tokens // page_size)
