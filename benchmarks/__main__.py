@@ -24,7 +24,7 @@ from benchmarks.measuring import (
 )
 from benchmarks.workloads import LARGE, SMALL, Workload, workloads
 
-_OWN = (
+_SELF_COMPARISONS = (
     "penalty",
     "lora",
     "reproducible",
@@ -38,7 +38,7 @@ _OWN = (
     "sharded_weights",
 )
 _PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Ratio|Target|Peak GB|Of the limit|Equal"
-_OWN_COLUMNS = "Work|A|B|A s|B s|Ratio|A GB|B GB|Ratio"
+_SELF_COMPARISON_COLUMNS = "Work|A|B|A s|B s|Ratio|A GB|B GB|Ratio"
 
 
 def main() -> None:
@@ -55,53 +55,62 @@ def main() -> None:
     scratch = tempfile.TemporaryDirectory()
     os.environ["GENEXP_CACHE"] = scratch.name
     known = workloads(data, options.scale, Path(scratch.name))
-    chosen = options.only or [*known, *_OWN]
-    if unknown := set(chosen) - {*known, *_OWN}:
-        parser.error(f"unknown workloads {sorted(unknown)}. Choose from: {', '.join([*known, *_OWN])}")
+    chosen = options.only or [*known, *_SELF_COMPARISONS]
+    if unknown := set(chosen) - {*known, *_SELF_COMPARISONS}:
+        parser.error(f"unknown workloads {sorted(unknown)}. Choose from: {', '.join([*known, *_SELF_COMPARISONS])}")
 
-    limit = best_matrix_product()
-    print(f"{DEVICE}, {CORES} cores, {FSDP_RANKS} ranks under FSDP. Best matrix product: {limit / 1e9:.0f} GFLOP/s.")
+    peak_flops = best_matrix_product()
+    print(
+        f"{DEVICE}, {CORES} cores, {FSDP_RANKS} ranks under FSDP. Best matrix product: {peak_flops / 1e9:.0f} GFLOP/s."
+    )
     _header(_PEER_COLUMNS)
     agreed = [
-        _against_peer(name, known[name], options.model or known[name].model, options.repeats, limit)
+        _against_peer(name, known[name], options.model or known[name].model, options.repeats, peak_flops)
         for name in chosen
         if name in known
     ]
-    _header(_OWN_COLUMNS)
+    _header(_SELF_COMPARISON_COLUMNS)
     for name, name_a, name_b, a, b in _against_itself(chosen, known, data, options.repeats):
         times = (a.seconds, b.seconds, b.seconds / a.seconds)
         memory = (a.peak_bytes / 1e9, b.peak_bytes / 1e9, b.peak_bytes / a.peak_bytes) if a.peak_bytes else (None,) * 3
-        _row(name, name_a, name_b, *("" if each is None else f"{each:.2f}" for each in times + memory))
+        _row(name, name_a, name_b, *("" if number is None else f"{number:.2f}" for number in times + memory))
     if not all(agreed):
         sys.exit("Some answers differ from the peer's.")
 
 
-def _against_peer(name: str, workload: Workload, model: str, repeats: int, limit: float) -> bool:
+def _against_peer(name: str, workload: Workload, model: str, repeats: int, peak_flops: float) -> bool:
+    """Time genexp and its peer on one workload, and print the row. Return False if their answers differ."""
     job = Job(model, workload.evaluator, workload.sharded)
 
     def run(contender: contenders.Peer, *args: object) -> Measurement:
         return measure(functools.partial(contender, job, *args), job.sharded)
 
-    size, trial = workload.first_batch_size, functools.partial(run, workload.peer)
-    own = run(contenders.genexp)
-    rows = len(own.answers.samples)
-    most = rows // (FSDP_RANKS if job.sharded else 1)
-    size, first = best_batch_size(trial, size, most) if workload.target else (size, trial(size))
-    # Interleaved, so that a slow spell of the machine falls on both alike.
+    size = workload.first_batch_size
+    run_peer = functools.partial(run, workload.peer)
+    first_of_genexp = run(contenders.genexp)
+    rows = len(first_of_genexp.answers.samples)
+    rows_per_rank = rows // (FSDP_RANKS if job.sharded else 1)
+    if workload.target:
+        size, first_of_peer = best_batch_size(run_peer, size, rows_per_rank)
+    else:
+        first_of_peer = run_peer(size)
+    # The two take turns, so that a slow spell of the machine falls on both alike.
     count = repeats if workload.target else 1
-    rounds = [(first, own), *((trial(size), run(contenders.genexp)) for _ in range(count - 1))]
+    rounds = [(first_of_peer, first_of_genexp)]
+    for _ in range(count - 1):
+        rounds.append((run_peer(size), run(contenders.genexp)))
     peer, ours = map(median, zip(*rounds, strict=True))
     equal = workload.agreement and workload.agreement(ours.answers.samples, peer.answers)
     work = [name, model.rpartition("/")[2], rows, f"{workload.peer.__name__} ({size})"]
-    times = [f"{each.seconds:.1f}" for each in (peer, ours)]
-    peaks = " / ".join(f"{each.peak_bytes / 1e9:.2f}" for each in (peer, ours))
+    times = [f"{measurement.seconds:.1f}" for measurement in (peer, ours)]
+    peaks = " / ".join(f"{measurement.peak_bytes / 1e9:.2f}" for measurement in (peer, ours))
     _row(
         *work,
         *times,
         f"{peer.seconds / ours.seconds:.2f}",
         workload.target or "",
         peaks,
-        f"{ours.answers.flops / ours.seconds / limit:.0%}",
+        f"{ours.answers.flops / ours.seconds / peak_flops:.0%}",
         "" if equal is None else f"{equal:.0%}",
     )
     return equal in (None, 1)
@@ -110,6 +119,7 @@ def _against_peer(name: str, workload: Workload, model: str, repeats: int, limit
 def _against_itself(
     chosen: list[str], known: dict[str, Workload], data: Path, repeats: int
 ) -> Iterator[tuple[str, str, str, Measurement, Measurement]]:
+    """Yield (name, first label, second label, first measurement, second measurement) for the other comparisons."""
     plain = Job(LARGE, known["fewshot"].evaluator)
     penalised = plain.evaluator | {"generate": plain.evaluator["generate"] | {"repetition_penalty": 1.05}}
     variants = {
@@ -117,11 +127,13 @@ def _against_itself(
         "lora": plain._replace(lora=True),
         "reproducible": plain._replace(reproducible=True),
     }
-    if variants := {name: job for name, job in variants.items() if name in chosen}:
+    variants = {name: job for name, job in variants.items() if name in chosen}
+    if variants:
         jobs = [plain, *variants.values()]
         rounds = [[measure(functools.partial(contenders.genexp, job)) for job in jobs] for _ in range(repeats)]
         without, *others = map(median, zip(*rounds, strict=True))
-        yield from ((name, "without", "with", without, each) for name, each in zip(variants, others, strict=True))
+        for name, variant in zip(variants, others, strict=True):
+            yield name, "without", "with", without, variant
     if "trl" in chosen:
         yield from chat_training.against_trl(data)
     if "tokenising" in chosen:
@@ -138,19 +150,19 @@ def _against_itself(
             large = measure(functools.partial(contenders.genexp, ten_times))
             yield f"ten_times, {name}", f"{rows} rows", f"{10 * rows} rows", small, large
     if "twentieth" in chosen:
-        each = training.twenty_evaluations(SMALL, data, _limited(known["zeroshot"].evaluator, 32))
-        yield "twentieth", "2nd", "20th", each[1], each[19]
-        yield "twentieth, medians", "2nd to 6th", "16th to 20th", median(each[1:6]), median(each[15:])
+        evaluations = training.twenty_evaluations(SMALL, data, _limited(known["zeroshot"].evaluator, 32))
+        yield "twentieth", "2nd", "20th", evaluations[1], evaluations[19]
+        yield "twentieth, medians", "2nd to 6th", "16th to 20th", median(evaluations[1:6]), median(evaluations[15:])
     if "training" in chosen:
         steps = [
             (training.bare_step_seconds(SMALL, data), training.genexp_step_seconds(SMALL, data)) for _ in range(repeats)
         ]
-        bare, ours = (Measurement(statistics.median(each), 0, None) for each in zip(*steps, strict=True))
+        bare, ours = (Measurement(statistics.median(seconds), 0, None) for seconds in zip(*steps, strict=True))
         yield "training", "Trainer's step", "genexp's", bare, ours
     if "sharded_weights" in chosen:
         job = Job(LARGE, _limited(known["lines"].evaluator, 16), sharded=True)
         gathered, sharded = (
-            measure(functools.partial(contenders.genexp, job, each), True) for each in ("gathered", "sharded")
+            measure(functools.partial(contenders.genexp, job, mode), sharded=True) for mode in ("gathered", "sharded")
         )
         yield "sharded_weights", "gathered", "sharded", gathered, sharded
 

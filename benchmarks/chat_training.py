@@ -81,8 +81,8 @@ def trl(values: dict[str, Any], options: dict[str, Any]) -> Pass:
     scratch, model, collator, rows = _same_tokens(values)
     labels = [collator([row])["labels"][0].tolist() for row in rows]
     rows = [
-        {"input_ids": row["ids"], "completion_mask": [int(each >= 0) for each in own]}
-        for row, own in zip(rows, labels, strict=True)
+        {"input_ids": row["ids"], "completion_mask": [int(label >= 0) for label in row_labels]}
+        for row, row_labels in zip(rows, labels, strict=True)
     ]
     arguments = trl.SFTConfig(scratch.name, completion_only_loss=True, max_length=None, **_arguments(values) | options)
     tokenizer = collator.codec.tokenizer
@@ -106,8 +106,8 @@ def _same_tokens(values: dict[str, Any]) -> tuple[Any, Any, Collator, datasets.D
 
 
 def _arguments(values: dict[str, Any]) -> dict[str, Any]:
-    own = {"use_cpu": DEVICE == "cpu", "bf16": values.get("precision") == "bf16", "save_strategy": "no"}
-    return values["trainer"] | own
+    overrides = {"use_cpu": DEVICE == "cpu", "bf16": values.get("precision") == "bf16", "save_strategy": "no"}
+    return values["trainer"] | overrides
 
 
 def _training(trainer: transformers.Trainer, scratch: tempfile.TemporaryDirectory[str]) -> Pass:

@@ -44,29 +44,32 @@ class Outcome(NamedTuple):
 
 
 def genexp(job: Job, weights: Any = "auto") -> Pass:
+    """Return a pass that evaluates with genexp, and counts the FLOPs of its matrix products."""
     model, processor, task = _load(job)
     backend = LocalBackend(model, codec_for(model, processor), weights, reproducible=job.reproducible)
-    flops, generates = [0], "generate" in job.evaluator or "gsm8k" in job.evaluator.get("tasks", ())
+    flops = [0]
+    generates = "generate" in job.evaluator or "gsm8k" in job.evaluator.get("tasks", ())
     logging.disable(logging.NOTSET)
-    logging.getLogger("genexp.backends").addHandler(fallbacks := logging.handlers.BufferingHandler(1000))
+    fallbacks = logging.handlers.BufferingHandler(1000)
+    logging.getLogger("genexp.backends").addHandler(fallbacks)
     _warm_up(task, backend)
 
-    def count(layer: Any, inputs: Any) -> None:
+    def count_flops(layer: Any, inputs: Any) -> None:
         flops[0] += 2 * layer.weight.numel() * inputs[0].shape[:-1].numel()
 
     head = model.get_output_embeddings()
-    for layer in model.modules() if DEVICE == "cpu" and not job.lora else ():  # a hook would keep LoRA unmerged
-        if isinstance(layer, torch.nn.Linear | transformers.Conv1D) and (layer is not head or generates):
-            layer.register_forward_pre_hook(count)
+    if DEVICE == "cpu" and not job.lora:  # A hook would keep LoRA unmerged.
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear | transformers.Conv1D) and (layer is not head or generates):
+                layer.register_forward_pre_hook(count_flops)
     if not generates:  # a hook on the head would turn tiled scoring off
         labels = [part.labels for unit in task.predictor.units for part in encoded_parts(unit.request)]
-        flops[0] += (
-            2 * head.weight.numel() * sum(int((each != IGNORED_LABEL).sum()) for each in labels) * (ranks.rank() == 0)
-        )
+        if ranks.rank() == 0:
+            flops[0] += 2 * head.weight.numel() * sum(int((row != IGNORED_LABEL).sum()) for row in labels)
 
     def work() -> Outcome:
         result = Session([task], backend).evaluate(0).results[task.name]
-        path = ". ".join([result.path, *{each.getMessage() for each in fallbacks.buffer}])
+        path = ". ".join([result.path, *{record.getMessage() for record in fallbacks.buffer}])
         return Outcome(result.samples, sum(ranks.all_gather(flops[0])), path)
 
     return work
@@ -90,11 +93,11 @@ def generate(job: Job, batch_size: int) -> Pass:
 
     def run(examples: Sequence[Example], new_tokens: int) -> list[str]:
         texts = {}
-        for batch in _in_batches(sorted(examples, key=lambda each: len(each.prompt)), batch_size):
-            inputs = tokenizer([each.prompt for each in batch], padding=True, return_tensors="pt").to(DEVICE)
+        for batch in _in_batches(sorted(examples, key=lambda example: len(example.prompt)), batch_size):
+            inputs = tokenizer([example.prompt for example in batch], padding=True, return_tensors="pt").to(DEVICE)
             output = model.generate(**inputs, max_new_tokens=new_tokens, **sampling)
             written = tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-            texts |= zip((each.index for each in batch), written[:: options.num_return_sequences], strict=True)
+            texts |= zip((example.index for example in batch), written[:: options.num_return_sequences], strict=True)
         return [texts[index] for index in sorted(texts)]
 
     run([replace(task.examples[0], prompt="A short one")], 2)
@@ -108,7 +111,7 @@ def vllm(job: Job, _: int) -> Pass:
 
     def run(prompts: list[str], new_tokens: int) -> list[str]:
         options = vllm.SamplingParams(temperature=0, max_tokens=new_tokens)
-        return [each.outputs[0].text for each in engine.generate(prompts, options, use_tqdm=False)]
+        return [output.outputs[0].text for output in engine.generate(prompts, options, use_tqdm=False)]
 
     run(["t1 t2"], 2)
     return lambda: run([row["prompt"] for row in rows], job.evaluator["generate"]["max_new_tokens"])
@@ -125,7 +128,7 @@ def synced_generate(job: Job, batch_size: int) -> Pass:
     def run(examples: Sequence[Example], new_tokens: int) -> list[str]:
         texts = []
         for batch in _in_batches(examples[ranks.rank() :: ranks.world_size()], batch_size):
-            inputs = tokenizer([each.prompt for each in batch], padding=True, return_tensors="pt").to(DEVICE)
+            inputs = tokenizer([example.prompt for example in batch], padding=True, return_tensors="pt").to(DEVICE)
             output = model.generate(
                 **inputs, max_new_tokens=new_tokens, do_sample=False, stopping_criteria=stops, synced_gpus=True
             )
@@ -148,9 +151,9 @@ def generate_batch(job: Job, batch_tokens: int) -> Pass:
         outputs = model.generate_batch(
             prompts, generation_config=options, continuous_batching_config=batching, progress_bar=False
         )
-        return [tokenizer.decode(each.generated_tokens, skip_special_tokens=True) for each in outputs.values()]
+        return [tokenizer.decode(output.generated_tokens, skip_special_tokens=True) for output in outputs.values()]
 
-    run([each[:20] for each in prompts[:2]], 2)
+    run([prompt[:20] for prompt in prompts[:2]], 2)
     return lambda: run(prompts, task.evaluator.generate.max_new_tokens)
 
 
@@ -164,20 +167,22 @@ def lm_eval(job: Job, batch_size: int) -> Pass:
 
     def run(examples: Sequence[Example], warm_up: bool = False) -> list[Any]:
         def ask(method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
-            return getattr(peer, method)([Instance(method, {}, each, 0) for each in arguments], disable_tqdm=True)
+            return getattr(peer, method)([Instance(method, {}, args, 0) for args in arguments], disable_tqdm=True)
 
         if job.evaluator["type"] == "lm_eval":
-            instances = [one for each in examples[: 1 if warm_up else None] for one in each.context.instances]
-            answers = ask(instances[0].request_type, [each.args for each in instances])
-            return [each if isinstance(each, str) else each[0] for each in answers]
+            instances = [
+                instance for example in examples[: 1 if warm_up else None] for instance in example.context.instances
+            ]
+            answers = ask(instances[0].request_type, [instance.args for instance in instances])
+            return [answer if isinstance(answer, str) else answer[0] for answer in answers]
         if job.evaluator["type"] == "perplexity":
-            return ask("loglikelihood_rolling", [(each.text[: 200 if warm_up else None],) for each in examples])
+            return ask("loglikelihood_rolling", [(example.text[: 200 if warm_up else None],) for example in examples])
         if job.evaluator["type"] == "multiple_choice":
-            pairs = [(each.prompt, f" {choice}") for each in examples for choice in each.choices]
+            pairs = [(example.prompt, f" {choice}") for example in examples for choice in example.choices]
             return [likelihood for likelihood, _ in ask("loglikelihood", pairs)]
         generate = task.evaluator.generate
         options = {"until": list(generate.stop_strings), "max_gen_toks": 2 if warm_up else generate.max_new_tokens}
-        return ask("generate_until", [(each.prompt, options | {"do_sample": False}) for each in examples])
+        return ask("generate_until", [(example.prompt, options | {"do_sample": False}) for example in examples])
 
     run(task.examples[:2], warm_up=True)
     return lambda: run(task.examples)
@@ -216,7 +221,7 @@ def caption_loop(job: Job, batch_size: int) -> Pass:
     def run(examples: Sequence[Example], new_tokens: int) -> list[str]:
         texts = []
         for batch in _in_batches(examples, batch_size):
-            images = [[Image.open(each.image).convert("RGB")] for each in batch]
+            images = [[Image.open(example.image).convert("RGB")] for example in batch]
             inputs = processor(text=[prompt] * len(batch), images=images, padding=True, return_tensors="pt").to(DEVICE)
             output = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)
             texts += processor.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)

@@ -33,19 +33,20 @@ _TINY = {
 class Check:
     def __init__(self, output: Path) -> None:
         self._output, self._deadline = output, time.monotonic() + _SECONDS
-        self.found: dict[str, Any] = {"failed": []}
+        self.results: dict[str, Any] = {"failed": []}
 
-    def step(self, name: str, work: Callable[[float], Any], most: float = _SECONDS) -> Any:
-        """`work` gets the seconds that it may take."""
+    def step(self, name: str, work: Callable[[float], Any], max_seconds: float = _SECONDS) -> Any:
+        """Run `work` with the seconds that it may take, and record its result or error. Return None if it failed."""
         try:
-            if (left := self._deadline - time.monotonic()) <= 0:
+            left = self._deadline - time.monotonic()
+            if left <= 0:
                 raise TimeoutError("no time was left")
-            self.found[name] = result = work(min(most, left))
+            self.results[name] = result = work(min(max_seconds, left))
         except Exception as error:
-            self.found[name], result = {"error": str(error)[-3000:]}, None
-            self.found["failed"].append(name)
-        print(f"{name}: {json.dumps(self.found[name])}", flush=True)
-        self._output.write_text(json.dumps(self.found, indent=2) + "\n")
+            self.results[name], result = {"error": str(error)[-3000:]}, None
+            self.results["failed"].append(name)
+        print(f"{name}: {json.dumps(self.results[name])}", flush=True)
+        self._output.write_text(json.dumps(self.results, indent=2) + "\n")
         return result
 
 
@@ -58,13 +59,14 @@ def main() -> None:
     check = Check(options.output)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(HF_HUB_OFFLINE="1", GENEXP_CACHE=folder, GENEXP_TEST_DEVICE=options.device)
-        os.environ.update({"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {})
+        if options.device == "cpu":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if check.step("machine", lambda _: _machine(options.device)):
             check.step("tests", _tests, _SECONDS_FOR_TESTS)
             os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
             _benchmarks(check, f"{folder}/model", options.device == "cpu")
     print(f"Results: {options.output}")
-    sys.exit(f"Failed: {', '.join(check.found['failed'])}" if check.found["failed"] else 0)
+    sys.exit(f"Failed: {', '.join(check.results['failed'])}" if check.results["failed"] else 0)
 
 
 def _machine(device: str) -> dict[str, Any]:
@@ -102,14 +104,14 @@ def _benchmarks(check: Check, model: str, tiny: bool) -> None:
 
     def timed(name: str, contender: Callable[..., Any], *arguments: Any) -> float:
         def work(seconds: float) -> dict[str, float]:
-            found = measure(functools.partial(contender, *arguments), timeout=seconds)
-            answers[name] = found.answers
-            return {"seconds": found.seconds, "peak_gb": found.peak_bytes / 1e9}
+            measurement = measure(functools.partial(contender, *arguments), timeout=seconds)
+            answers[name] = measurement.answers
+            return {"seconds": measurement.seconds, "peak_gb": measurement.peak_bytes / 1e9}
 
         return (check.step(name, work) or {"seconds": math.nan})["seconds"]
 
     def compare(name: str, ours: float, theirs: float, **more: Callable[[], Any]) -> None:
-        check.step(name, lambda _: {"speed": theirs / ours} | {key: each() for key, each in more.items()})
+        check.step(name, lambda _: {"speed": theirs / ours} | {key: compute() for key, compute in more.items()})
 
     evaluator = {"type": "exact_match", "data": data, "generate": {"max_new_tokens": new_tokens}}
     job = contenders.Job(model, evaluator, dtype="bfloat16")
@@ -127,14 +129,15 @@ def _benchmarks(check: Check, model: str, tiny: bool) -> None:
         )
 
     values = chat_training.settings(model, data, steps, 8, precision="bf16")
-    own, bare = (
-        timed(f"training, {each.__name__}", each, values) for each in (chat_training.genexp, chat_training.trainer)
+    genexp_seconds, trainer_seconds = (
+        timed(f"training, {contender.__name__}", contender, values)
+        for contender in (chat_training.genexp, chat_training.trainer)
     )
     compare(
         "against Trainer",
-        own,
-        bare,
-        last_losses=lambda: [answers[f"training, {each}"][-1] for each in ("genexp", "trainer")],
+        genexp_seconds,
+        trainer_seconds,
+        last_losses=lambda: [answers[f"training, {name}"][-1] for name in ("genexp", "trainer")],
     )
     if importlib.util.find_spec("vllm") and not tiny:
         compare("against vLLM", ours, timed("generation, vLLM", contenders.vllm, job, 0))

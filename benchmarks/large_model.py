@@ -29,7 +29,7 @@ ONE_BILLION = {
 
 
 def save_random_model(folder: str, shape: dict[str, int]) -> None:
-    """In bfloat16, with a tokenizer whose words are t0, t1 and so on."""
+    """Save a random bfloat16 model, with a tokenizer whose words are t0, t1 and so on."""
     torch.manual_seed(0)
     options = {"tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 2048}
     with torch.device(DEVICE):
@@ -39,17 +39,17 @@ def save_random_model(folder: str, shape: dict[str, int]) -> None:
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
     words = ["<end>", "<unknown>", *(f"t{number}" for number in range(shape["vocab_size"] - 2))]
-    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unknown>"))
+    tokenizer = Tokenizer(models.WordLevel({word: token_id for token_id, word in enumerate(words)}, "<unknown>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
 
 
 def loading_and_export() -> Iterator[tuple[str, str, str, Measurement, Measurement]]:
-    """As float32 shards. The peer is the usual way: the whole model on each rank, and then on the first."""
+    """Compare loading and exporting float32 shards with the usual way, which holds the whole model on a rank."""
     with tempfile.TemporaryDirectory() as folder:
         on_ranks(1, save_random_model, f"{folder}/model", ONE_BILLION, device=DEVICE)
         for name, ways in {"loading": (_load_whole, _load), "export": (_export_whole, _export)}.items():
-            whole, ours = (measure(functools.partial(each, Path(folder)), sharded=True) for each in ways)
+            whole, ours = (measure(functools.partial(contender, Path(folder)), sharded=True) for contender in ways)
             yield f"large_model, {name}", "whole", "genexp", whole, ours
 
 
@@ -76,7 +76,7 @@ def _export_whole(folder: Path) -> Pass:
     model = _loaded(folder)
 
     def work() -> None:
-        whole = {name: each.full_tensor().cpu() for name, each in model.named_parameters()}
+        whole = {name: parameter.full_tensor().cpu() for name, parameter in model.named_parameters()}
         if ranks.rank() == 0:
             model.save_pretrained(folder / "whole", state_dict=whole)
 

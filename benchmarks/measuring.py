@@ -35,10 +35,14 @@ class Measurement(NamedTuple):
 
 
 def measure(prepare: Callable[[], Pass], sharded: bool = False, timeout: float = 3600) -> Measurement:
-    """`prepare` loads and warms up, untimed."""
+    """Time the pass that `prepare` returns. `prepare` itself loads and warms up, and is not timed."""
     size = FSDP_RANKS if sharded else 1
-    each = on_ranks(size, _timed, prepare, grouped=sharded, **rank_options(size) | {"timeout": timeout}, device=DEVICE)
-    return Measurement(max(one.seconds for one in each), max(one.peak_bytes for one in each), each[0].answers)
+    by_rank = on_ranks(
+        size, _timed, prepare, grouped=sharded, **rank_options(size) | {"timeout": timeout}, device=DEVICE
+    )
+    return Measurement(
+        max(rank.seconds for rank in by_rank), max(rank.peak_bytes for rank in by_rank), by_rank[0].answers
+    )
 
 
 def rank_options(world_size: int) -> dict[str, int]:
@@ -50,15 +54,15 @@ def median(measurements: Sequence[Measurement]) -> Measurement:
     return Measurement(statistics.median(seconds), statistics.median(peaks), answers[0])
 
 
-def best_batch_size(trial: Callable[[int], Measurement], start: int, most: int) -> tuple[int, Measurement]:
-    """Double the batch size while that is faster, and otherwise halve it while that is."""
-    trial = functools.cache(trial)
-    best = start = min(start, most)
-    while best < most and trial(min(2 * best, most)).seconds < trial(best).seconds:
-        best = min(2 * best, most)
-    while 1 < best <= start and trial(best // 2).seconds < trial(best).seconds:
+def best_batch_size(measure_at: Callable[[int], Measurement], start: int, max_size: int) -> tuple[int, Measurement]:
+    """Return the fastest batch size and its measurement, found by doubling from `start`, or else by halving."""
+    measure_at = functools.cache(measure_at)
+    best = start = min(start, max_size)
+    while best < max_size and measure_at(min(2 * best, max_size)).seconds < measure_at(best).seconds:
+        best = min(2 * best, max_size)
+    while 1 < best <= start and measure_at(best // 2).seconds < measure_at(best).seconds:
         best //= 2
-    return best, trial(best)
+    return best, measure_at(best)
 
 
 def best_matrix_product() -> float:
@@ -68,7 +72,10 @@ def best_matrix_product() -> float:
 
 def _best_rate() -> float:
     rates = []
-    for rows, inner, columns in [(2048, 768, 3072), (1024, 2048, 2048), *[(8192,) * 3] * (DEVICE == "cuda")]:
+    shapes = [(2048, 768, 3072), (1024, 2048, 2048)]
+    if DEVICE == "cuda":
+        shapes.append((8192, 8192, 8192))
+    for rows, inner, columns in shapes:
         inputs, weight = torch.rand(rows, inner, device=DEVICE), torch.rand(columns, inner, device=DEVICE)
         product = functools.partial(torch.nn.functional.linear, inputs, weight)
         rates += [2 * rows * inner * columns / _seconds(product)[0] for _ in range(10)]
@@ -76,6 +83,7 @@ def _best_rate() -> float:
 
 
 def memory_bytes(field: str = "VmHWM") -> int:
+    """Return the peak memory, or for any `field` of /proc/self/status other than VmHWM the current memory."""
     if DEVICE == "cuda":
         return torch.cuda.max_memory_allocated() if field == "VmHWM" else torch.cuda.memory_allocated()
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])

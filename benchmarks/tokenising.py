@@ -23,7 +23,7 @@ _FIELDS = {"prompt": "question", "target": "answer"}
 
 
 def against_map(data: Path, repeats: int) -> tuple[Measurement, Measurement]:
-    rounds = [[measure(functools.partial(each, data)) for each in (_map, _genexp)] for _ in range(repeats)]
+    rounds = [[measure(functools.partial(contender, data)) for contender in (_map, _genexp)] for _ in range(repeats)]
     theirs, ours = map(median, zip(*rounds, strict=True))
     if theirs.answers != ours.answers:
         raise SystemExit(f"The token counts differ: {theirs.answers} and {ours.answers}")
@@ -31,7 +31,7 @@ def against_map(data: Path, repeats: int) -> tuple[Measurement, Measurement]:
 
 
 def cost_of_overlap(data: Path) -> tuple[Measurement, Measurement]:
-    """Both on one core, since the keys are made by whichever process tokenises a row."""
+    """Time preparing the data, and finding the overlap. Both run on one core, as tokenising also makes the keys."""
 
     def prepare() -> Pass:
         os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])
@@ -55,12 +55,12 @@ def cost_of_overlap(data: Path) -> tuple[Measurement, Measurement]:
 
 
 def _fresh_file(data: Path) -> tuple[tempfile.TemporaryDirectory[str], str]:
-    scratch, lines = (
-        tempfile.TemporaryDirectory(),
-        (data / "gsm8k/train_1000.jsonl").read_text(encoding="utf-8").splitlines(),
+    scratch = tempfile.TemporaryDirectory()
+    lines = (data / "gsm8k/train_1000.jsonl").read_text(encoding="utf-8").splitlines()
+    rows = (json.loads(lines[number % len(lines)]) for number in range(_ROWS))
+    text = "".join(
+        json.dumps(row | {"question": f"{number}. {row['question']}"}) + "\n" for number, row in enumerate(rows)
     )
-    rows = (json.loads(lines[at % len(lines)]) for at in range(_ROWS))
-    text = "".join(json.dumps(row | {"question": f"{at}. {row['question']}"}) + "\n" for at, row in enumerate(rows))
     Path(scratch.name, "rows.jsonl").write_text(text, encoding="utf-8")
     os.environ |= {"GENEXP_CACHE": scratch.name, "TOKENIZERS_PARALLELISM": "true"}
     return scratch, f"{scratch.name}/rows.jsonl"
@@ -84,7 +84,7 @@ def _map(data: Path) -> Pass:
     def encode(batch: dict[str, list[str]]) -> dict[str, list]:
         pairs = [f"{q} {a}{tokenizer.eos_token}" for q, a in zip(batch["question"], batch["answer"], strict=True)]
         prompts, ids = tokenizer(batch["question"]).input_ids, tokenizer(pairs).input_ids
-        labels = [[-100] * len(prompt) + each[len(prompt) :] for prompt, each in zip(prompts, ids, strict=True)]
+        labels = [[-100] * len(prompt) + row_ids[len(prompt) :] for prompt, row_ids in zip(prompts, ids, strict=True)]
         return {"input_ids": ids, "labels": labels, "length": list(map(len, ids))}
 
     def work() -> int:

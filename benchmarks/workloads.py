@@ -19,9 +19,9 @@ class Workload(NamedTuple):
     first_batch_size: int
     """Where the search for the peer's best batch size starts."""
     agreement: Callable[[Samples, Any], float] | None
-    """The share of genexp's answers that equal the peer's. Samples are drawn in another way, and so can't."""
+    """The share of genexp's answers that equal the peer's. It is None for sampling, where the random numbers differ."""
     target: float | None
-    """With none, the comparison is only for information: one round, at the first batch size."""
+    """The speed-up to aim for. Without one, the comparison runs for one round, at the first batch size."""
     sharded: bool = False
     model: str = LARGE
 
@@ -94,11 +94,11 @@ def _same_nll(samples: Samples, likelihoods: list[float]) -> float:
 
 
 def _same_likelihoods(samples: Samples, likelihoods: list[float]) -> float:
-    return _close([each for row in samples for each in row["loglikelihoods"]], likelihoods)
+    return _close([likelihood for row in samples for likelihood in row["loglikelihoods"]], likelihoods)
 
 
 def _same_hosted_likelihoods(samples: Samples, likelihoods: list[float]) -> float:
-    return _close([each for row in samples for each, _ in row["responses"]["none"]], likelihoods)
+    return _close([likelihood for row in samples for likelihood, _ in row["responses"]["none"]], likelihoods)
 
 
 def _same_mean_of_batches(samples: Samples, answer: tuple[float, int]) -> float:

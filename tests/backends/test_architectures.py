@@ -122,10 +122,13 @@ def test_a_models_own_logits_processors_apply(name, setting):
     model.generation_config.update(**setting)
     ends = setting.get("eos_token_id", [EOS])
     outputs = (
-        model.generate(torch.tensor([encode(each)]), max_new_tokens=10)[0, len(each) :].tolist() for each in PROMPTS
+        model.generate(torch.tensor([encode(prompt)]), max_new_tokens=10)[0, len(prompt) :].tolist()
+        for prompt in PROMPTS
     )
     result = evaluated(model, generation_of(PROMPTS, max_new_tokens=10))
-    assert predictions(result) == [tokenizer.decode(each[:-1] if each[-1] in ends else each) for each in outputs]
+    assert predictions(result) == [
+        tokenizer.decode(tokens[:-1] if tokens[-1] in ends else tokens) for tokens in outputs
+    ]
     assert ("packed decoding" in result.path) == (name == "llama")
 
 

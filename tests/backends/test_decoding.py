@@ -38,12 +38,12 @@ from tests.support.models import (
 )
 
 SUBJECTS = texts([70, 45, 90], seed=1)
-PROMPTS = [SUBJECTS[at % 3] + question for at, question in enumerate(texts([3, 9, 1, 20, 5, 7, 2, 11, 4]))]
+PROMPTS = [SUBJECTS[index % 3] + question for index, question in enumerate(texts([3, 9, 1, 20, 5, 7, 2, 11, 4]))]
 MODEL = causal_model("mistral", sliding_window=40)
 
 
 def distinct(sequences):
-    return len({each[:end] for each in sequences for end in range(1, len(each) + 1)})
+    return len({sequence[:end] for sequence in sequences for end in range(1, len(sequence) + 1)})
 
 
 def counting_tokens(model):
@@ -69,10 +69,10 @@ def test_any_tree_of_prompts_gives_what_each_gives_alone(prompts, rows, tokens):
         patch.setattr(batching.Budget, "cache_bytes", 40_000)
         generated = evaluated(MODEL, generation_of(prompts, max_new_tokens=3) | {"batch_size": rows})
         scored = evaluated(
-            MODEL, {"type": "perplexity", "data": {"rows": [{"text": each} for each in prompts]}, "batch_size": rows}
+            MODEL, {"type": "perplexity", "data": {"rows": [{"text": text} for text in prompts]}, "batch_size": rows}
         )
     assert predictions(generated) == plain_generations(MODEL, prompts, max_new_tokens=3)
-    expected = [plain_nll(MODEL, [256, *tiny_tokenizer().encode(each)], len(each)) for each in prompts]
+    expected = [plain_nll(MODEL, [256, *tiny_tokenizer().encode(text)], len(text)) for text in prompts]
     assert [row["nll"] for row in scored.samples] == pytest.approx(expected, rel=1e-5)
 
 
@@ -84,27 +84,28 @@ def test_each_distinct_token_is_computed_about_once():
         counts.clear()
         rows = [{"q": prompt, "choices": list("ABCD"), "label": 0} for prompt in PROMPTS]
         evaluated(MODEL, {"type": "multiple_choice", "data": {"rows": rows, "prompt": "q"}, "batch_size": 2})
-        assert sum(counts) <= 1.2 * distinct([each + " " for each in PROMPTS])
+        assert sum(counts) <= 1.2 * distinct([text + " " for text in PROMPTS])
 
 
 def test_a_prefixs_rows_stay_on_one_rank_where_that_pays():
     def shards(prompts, world_size):
         return PrefixPartitioner(
-            [[np.frombuffer(each.encode(), np.uint8)] for each in prompts], list(map(len, prompts))
+            [[np.frombuffer(text.encode(), np.uint8)] for text in prompts], list(map(len, prompts))
         ).partition(world_size)
 
     assert sorted(shards(PROMPTS, 3)) == [[0, 3, 6], [1, 4, 7], [2, 5, 8]]
-    assert list(map(len, shards([SUBJECTS[0] + each for each in texts([30] * 8)], 2))) == [4, 4]
+    assert list(map(len, shards([SUBJECTS[0] + text for text in texts([30] * 8)], 2))) == [4, 4]
 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6), min_size=1, max_size=12), st.integers(1, 5))
 def test_shards_and_fixed_batches_are_partitions(sequences, world_size):
     sharing = PrefixPartitioner(
-        [[np.array(each)] if each else [] for each in sequences], [len(each) + 1 for each in sequences]
+        [[np.array(sequence)] if sequence else [] for sequence in sequences],
+        [len(sequence) + 1 for sequence in sequences],
     )
     assert len(sharing.partition(world_size)) == world_size
     for parts in (sharing.partition(world_size), sharing.fixed_batches()):
-        assert sorted(at for part in parts for at in part) == list(range(len(sequences)))
+        assert sorted(index for part in parts for index in part) == list(range(len(sequences)))
 
 
 @pytest.mark.parametrize("along", ["keys", "steps"])
@@ -129,14 +130,14 @@ def test_half_precision_attention_is_as_exact_as_sdpa(common):
         pages, pages[:, common:], torch.tensor([16 * common]), pages[0, :common], 16 * torch.arange(common)[None]
     )
     step = Decode(torch.zeros(1), torch.tensor([63]), tables, cache, None)
-    found = step.attend(query, keys[-1:], values[-1:], AttentionSpec(0, 0.125))
+    actual = step.attend(query, keys[-1:], values[-1:], AttentionSpec(0, 0.125))
 
     def sdpa(dtype):
-        inputs = (each.to(dtype).transpose(0, 1)[None] for each in (query, keys, values))
+        inputs = (states.to(dtype).transpose(0, 1)[None] for states in (query, keys, values))
         return torch.nn.functional.scaled_dot_product_attention(*inputs)[0].transpose(0, 1).double()
 
     exact = sdpa(torch.float64)
-    assert (found - exact).norm() <= 1.1 * (sdpa(torch.bfloat16) - exact).norm()
+    assert (actual - exact).norm() <= 1.1 * (sdpa(torch.bfloat16) - exact).norm()
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,7 @@ def test_no_graph_outlives_its_evaluation(monkeypatch):
     try:
         evaluated(MODEL, generation_of(PROMPTS, max_new_tokens=3))
         assert made
-        assert not any(each() for each in made)
+        assert not any(reference() for reference in made)
     finally:
         gc.enable()
 
@@ -255,12 +256,12 @@ def test_lora_adds_no_operator_to_a_step_and_changes_no_weight(name):
 
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=name == "gpt2")
     model = peft.get_peft_model(causal_model(name), config).eval()
-    before = {key: each.clone() for key, each in model.state_dict().items()}
+    before = {key: weight.clone() for key, weight in model.state_dict().items()}
     assert per_step(model) == per_step(causal_model(name))
     assert predictions(evaluated(model, generation_of(PROMPTS, max_new_tokens=4))) == plain_generations(
         model, PROMPTS, max_new_tokens=4
     )
-    assert all(torch.equal(each, before[key]) for key, each in model.state_dict().items())
+    assert all(torch.equal(weight, before[key]) for key, weight in model.state_dict().items())
 
 
 @pytest.mark.parametrize(
@@ -280,5 +281,5 @@ def test_what_counts_as_out_of_memory(message, expected):
 def test_masked_attention_in_parts_changes_no_answer(name, monkeypatch):
     monkeypatch.setattr(attention, "_MAX_SCORES", 500)
     model = causal_model(name)
-    found = predictions(evaluated(model, generation_of(PROMPTS, max_new_tokens=4)))
-    assert found == plain_generations(model, PROMPTS, max_new_tokens=4)
+    actual = predictions(evaluated(model, generation_of(PROMPTS, max_new_tokens=4)))
+    assert actual == plain_generations(model, PROMPTS, max_new_tokens=4)

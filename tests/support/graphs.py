@@ -9,6 +9,8 @@ _FORBIDDEN = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "is_n
 
 
 class Operators(TorchDispatchMode):
+    """Records every torch operator that runs, with its arguments and output."""
+
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -20,6 +22,8 @@ class Operators(TorchDispatchMode):
 
 
 class Recorder:
+    """Stands in for CUDA graph capture. It fails on any operator that a real graph could not record."""
+
     def __init__(self):
         self.captures = self.replays = 0
 
@@ -29,7 +33,7 @@ class Recorder:
         for operator, args, _, _ in recorded.calls:
             name = operator.overloadpacket.__name__
             by_mask = name.startswith("index") and any(
-                getattr(each, "dtype", None) == torch.bool for each in tree_leaves(args[1])
+                getattr(argument, "dtype", None) == torch.bool for argument in tree_leaves(args[1])
             )
             assert name not in _FORBIDDEN, name
             assert not by_mask, name

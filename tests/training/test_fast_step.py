@@ -36,17 +36,17 @@ def test_loss_and_gradients_equal_the_models_own(name, tmp_path, monkeypatch):
     assert step.keeps_padding == (name == "gpt2"), "only GPT-2 has dropout"
 
     def gradients(loss):
-        found = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
-        return torch.cat([each.flatten() for each in found if each is not None])
+        actual = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+        return torch.cat([gradient.flatten() for gradient in actual if gradient is not None])
 
     torch.manual_seed(0)
     expected = model(**inputs, use_cache=False).loss
     torch.manual_seed(0)
     with step.step():
         loss = step.summed_loss(model, inputs, nullcontext()) / (inputs["labels"] >= 0).sum()
-        found = gradients(loss)
+        actual = gradients(loss)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
-    assert (found - gradients(expected)).norm() < 1e-4 * found.norm()
+    assert (actual - gradients(expected)).norm() < 1e-4 * actual.norm()
 
 
 @pytest.mark.parametrize(("variant", "share"), [("plain", 0.9), ("bf16", 0.9), ("lora", 1)])
@@ -54,7 +54,7 @@ def test_recomputing_keeps_less_and_repeats_no_product(variant, share):
     model = causal_model("qwen3").train()
     if variant == "lora":
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
-    ids, trained = torch.arange(1, 40)[None], [each for each in model.parameters() if each.requires_grad]
+    ids, trained = torch.arange(1, 40)[None], [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def step():
         kept = {}
@@ -64,24 +64,24 @@ def test_recomputing_keeps_less_and_repeats_no_product(variant, share):
             return tensor
 
         with FlopCounterMode(display=False) as counter:
-            with saved_tensors_hooks(keep, lambda each: each), torch.autocast("cpu", enabled=variant == "bf16"):
+            with saved_tensors_hooks(keep, lambda tensor: tensor), torch.autocast("cpu", enabled=variant == "bf16"):
                 loss = model(ids, labels=ids, use_cache=False).loss
             loss.backward()
-        gradients = [each.grad for each in trained]
+        gradients = [parameter.grad for parameter in trained]
         model.zero_grad()
         return gradients, counter.get_total_flops(), sum(kept.values())
 
     expected, products, kept_bytes = step()
     with checkpointing_cheap_operations(model):
-        found, lean_products, lean_bytes = step()
-    assert all(map(torch.equal, found, expected))
+        actual, lean_products, lean_bytes = step()
+    assert all(map(torch.equal, actual, expected))
     assert lean_products == products
     assert lean_bytes <= share * kept_bytes
 
 
 def test_several_cores_tokenise_as_one_does(monkeypatch):
-    rows = [{"q": each, "a": each[::-1]} for each in texts(list(range(1, 40)))]
+    rows = [{"q": text, "a": text[::-1]} for text in texts(list(range(1, 40)))]
     codec, spec = codec_for(causal_model(), tiny_tokenizer()), DataSpec(**PAIRS | {"rows": rows})
-    alone = [each.ids.tolist() for each in training_sequences(spec, codec)]
+    alone = [sequence.ids.tolist() for sequence in training_sequences(spec, codec)]
     monkeypatch.setattr(parallel, "_BATCH", 2)
-    assert [each.ids.tolist() for each in training_sequences(spec, codec)] == alone
+    assert [sequence.ids.tolist() for sequence in training_sequences(spec, codec)] == alone
