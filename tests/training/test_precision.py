@@ -79,7 +79,7 @@ def test_auto_counts_the_bytes_that_it_would_gather():
     def choices():
         model = sharded(causal_model("llama"))
         gathering.free_bytes = lambda _: 6 * model.num_parameters()
-        return [gathering._choose(model, dtype) for dtype in (None, torch.bfloat16)]
+        return [gathering._choose_mode(model, dtype) for dtype in (None, torch.bfloat16)]
 
     assert on_ranks(1, choices, grouped=True) == [["sharded", "gathered"]]
 
