@@ -44,7 +44,8 @@ class CheckpointQueue:
             for step in sorted(waiting.keys() - saved.keys() - {0}):
                 log.warning("The checkpoint of step %d was removed before it could be scored.", step)
 
-            unscored, waiting = self._unscored_evaluators(self._wanted_steps(saved, is_live)), {}
+            unscored = self._unscored_evaluators(self._wanted_steps(saved, is_live))
+            waiting = {}
             for step, names in unscored.items():
                 digest = saved[step].info.get("digest") if step in saved else None
                 if names and (step, digest) not in tried:
@@ -79,8 +80,10 @@ class CheckpointQueue:
 
     def _unscored_evaluators(self, steps: Iterable[int]) -> dict[int, list[str]]:
         """Return, for each step, the evaluators that should have a score there and have none."""
-        done, results = evaluated_in(all_events(self._run)), self._run.results()
-        selected_step = (results["best"] or results)["step"] if results else None
+        done = evaluated_in(all_events(self._run))
+        selected_step = None
+        if results := self._run.results():
+            selected_step = results["best"]["step"] if results["best"] else results["step"]
         unscored: dict[int, list[str]] = {step: [] for step in steps}
         for step, names in unscored.items():
             for name, evaluator in self._evaluators.items():

@@ -56,6 +56,7 @@ class CheckpointScorer:
         transformers.utils.logging.disable_progress_bar()
         queue = iter(CheckpointQueue(self._run, self._evaluators, request) if ranks.rank() == 0 else ())
         steps_scored = 0
+        # Rank 0 chooses each step, and broadcasts it to the other ranks.
         while next_step := ranks.from_first(next(queue, None)):
             self._score(next_step)
             steps_scored += 1
@@ -70,7 +71,9 @@ class CheckpointScorer:
     def _score(self, to_score: StepToScore) -> None:
         step, checkpoint, names = to_score
         self._recorder.begin_step(checkpoint)
-        session, model = self._loaded = self._loaded or self._load(checkpoint)
+        if self._loaded is None:
+            self._loaded = self._load(checkpoint)
+        session, model = self._loaded
         needs_weights = checkpoint is not None and checkpoint.step == step  # step 0 may have no checkpoint
         if checkpoint and needs_weights and not _load_weights_if_whole(model, checkpoint):
             return
@@ -92,7 +95,10 @@ class CheckpointScorer:
         return Session(self._recorder.tasks, backend, self._recorder), backend.model
 
     def _rows_seen_in_training(self, tasks: list[Task], codec: Codec) -> dict[str, frozenset[int]]:
-        """An evaluator that has samples takes this from them. For a new one, the training data is read again."""
+        """Return each evaluator's rows that occur in the training data.
+
+        Saved samples say so already. Only for an evaluator that has none is the training data read again.
+        """
         seen = {}
         for task in tasks:
             if steps := self._run.sample_steps(task.name):
@@ -181,12 +187,12 @@ def _load_weights_if_whole(model: torch.nn.Module, checkpoint: Checkpoint) -> bo
     """Return whether every rank could load the checkpoint. A live run may have rotated it away."""
     steps = (lambda: open_checkpoint(checkpoint.path), lambda: load_weights(model, checkpoint.path))
     for check_or_load in steps:
-        own_problem = None
+        local_problem = None
         try:
             check_or_load()
         except (GenexpError, OSError) as error:
-            own_problem = str(error)
-        if problems := [problem for problem in ranks.all_gather(own_problem) if problem]:
+            local_problem = str(error)
+        if problems := [problem for problem in ranks.all_gather(local_problem) if problem]:
             message = "Step %d is not scored, since its checkpoint was removed or is damaged: %s"
             log.warning(message, checkpoint.step, problems[0])
             return False
@@ -196,6 +202,5 @@ def _load_weights_if_whole(model: torch.nn.Module, checkpoint: Checkpoint) -> bo
 def _has_no_score(metrics: Mapping[str, float], presentation: Presentation) -> bool:
     """Whether the evaluator lost its score through no fault of the model, as when a judge's server is down."""
     has_cause = any(metrics.get(cause) for cause in presentation.no_score_when)
-    return has_cause and any(
-        math.isnan(value) for name, value in metrics.items() if "/" not in name and "_ci_" not in name
-    )
+    overall_scores = (value for name, value in metrics.items() if "/" not in name and "_ci_" not in name)
+    return has_cause and any(map(math.isnan, overall_scores))

@@ -22,8 +22,11 @@ BUILT_IN_CONFIGS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKA
 
 _FOLDER_FLAGS = ("--config-dir", "-cd")
 _FLAGS_WITH_A_VALUE = (*_FOLDER_FLAGS, "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p")
+# These config groups are not in the defaults list, so Hydra needs a + before them.
 _ADDED_GROUPS = ("experiment", "sweep")
-_PLAIN_KEYS = {each.name for each in dataclasses.fields(RunConfig) if each.default is not dataclasses.MISSING}
+_TOP_LEVEL_KEYS = {key.name for key in dataclasses.fields(RunConfig)}
+# These keys hold one value, and not a section.
+_PLAIN_KEYS = {key.name for key in dataclasses.fields(RunConfig) if key.default is not dataclasses.MISSING}
 
 
 @dataclass
@@ -35,23 +38,29 @@ class Arguments:
 
 
 def parse_arguments(command_line: list[str]) -> Arguments:
-    arguments, user_folders = Arguments(), []
-    typed: list[str] = []
+    """Separate Hydra's flags from the overrides, and rewrite the overrides in Hydra's syntax."""
+    arguments = Arguments()
+    user_folders = []
+    typed_overrides: list[str] = []
     for previous, argument in zip(["", *command_line], command_line, strict=False):
         if previous in _FOLDER_FLAGS or argument.startswith("--config-dir="):
             user_folders.append(Path(argument.removeprefix("--config-dir=")))
-        is_flag = argument.startswith("-") or previous in (*_FLAGS_WITH_A_VALUE, "--info", "-i")
-        (arguments.flags if is_flag else typed).append(argument)
-    if overruled := {name for folder in user_folders for name in _same_names(folder)}:
-        arguments.built_in_configs = _without(overruled)
+        if argument.startswith("-") or previous in (*_FLAGS_WITH_A_VALUE, "--info", "-i"):
+            arguments.flags.append(argument)
+        else:
+            typed_overrides.append(argument)
+    if replaced := {name for folder in user_folders for name in _replaced_built_ins(folder)}:
+        arguments.built_in_configs = _built_in_configs_without(replaced)
     groups = {path.name for folder in (BUILT_IN_CONFIGS, *user_folders) for path in folder.iterdir() if path.is_dir()}
-    own_primary = any(flag.startswith(("--config-name", "-cn", "--config-path", "-cp")) for flag in arguments.flags)
-    for argument in typed:
+    has_custom_primary = any(
+        flag.startswith(("--config-name", "-cn", "--config-path", "-cp")) for flag in arguments.flags
+    )
+    for argument in typed_overrides:
         key, _, value = argument.partition("=")
         if key.lstrip("+") == "resume" and value not in ("auto", "null"):
             arguments.resume_folder = value.strip("'\"")
             argument = f"resume={quoted(arguments.resume_folder)}"
-        arguments.overrides.append(argument if own_primary else _as_hydra_wants(argument, groups))
+        arguments.overrides.append(argument if has_custom_primary else _as_hydra_wants(argument, groups))
     if arguments.resume_folder:
         if {"-m", "--multirun"} & set(arguments.flags):
             raise SettingError(
@@ -66,6 +75,7 @@ def quoted(text: str) -> str:
 
 
 def _as_hydra_wants(argument: str, groups: set[str]) -> str:
+    """Return the override with the quotes and the leading + or ++ that Hydra needs."""
     if argument.startswith("~"):
         return argument
     key, equals, value = argument.partition("=")
@@ -76,20 +86,25 @@ def _as_hydra_wants(argument: str, groups: set[str]) -> str:
     try:
         OverridesParser.create().parse_override(argument)
     except HydraException:
-        if not value.startswith(("[", "'", '"')) and not (value.startswith("{") and not value.startswith("{{")):
-            value = quoted(value)  # a template, or a path with brackets or accents
+        is_dict = value.startswith("{") and not value.startswith("{{")
+        if not is_dict and not value.startswith(("[", "'", '"')):
+            value = quoted(value)  # It is plain text, such as a template or a path with brackets or accents.
     if key in _ADDED_GROUPS:
         return f"+{key}={value}"
     if key.startswith(("+", "hydra.")) or "/" in key or "@" in key or key in groups:
         return f"{key}={value}"
-    sections = {each.name for each in dataclasses.fields(RunConfig)} | groups
+    sections = _TOP_LEVEL_KEYS | groups
     if (section := key.partition(".")[0]) not in sections:
         raise SettingError(key, unknown("key", section, sections - _PLAIN_KEYS if "." in key else sections))
     # The schema checks keys itself, so one that no YAML file mentions needs no leading +.
     return f"++{key}={value}"
 
 
-def _same_names(folder: Path) -> list[str]:
+def _replaced_built_ins(folder: Path) -> list[str]:
+    """Return the built-in configs that a user's folder replaces by having files of the same names.
+
+    Only a config that genexp 0.1 lacked may be replaced, since a user may have chosen its name before genexp did.
+    """
     if not folder.is_dir():
         raise GenexpError(f"--config-dir: {folder} is not a folder")
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*.yaml"))
@@ -102,8 +117,11 @@ def _same_names(folder: Path) -> list[str]:
     return same
 
 
-def _without(names: set[str]) -> Path:
-    """A copy of the built-in configs, since Hydra looks there first. A sweep's jobs may read it from other nodes."""
+def _built_in_configs_without(names: set[str]) -> Path:
+    """Return a copy of the built-in configs that lacks `names`, so that Hydra finds the user's.
+
+    The copy is in the cache and not in a temporary folder, because a sweep's jobs may read it from other nodes.
+    """
     paths = {path.relative_to(BUILT_IN_CONFIGS).as_posix(): path for path in sorted(BUILT_IN_CONFIGS.rglob("*.yaml"))}
     texts = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if name not in names}
     copy = cache_folder("configs") / hashlib.sha256(repr(texts).encode()).hexdigest()[:16]

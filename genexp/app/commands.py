@@ -1,4 +1,4 @@
-"""The commands that work on existing run folders."""
+"""The commands that work on existing run folders. Each imports its modules only when it runs, to start quickly."""
 
 import argparse
 import json
@@ -10,6 +10,16 @@ NAMES = ("evaluate", "report", "compare", "runs", "export", "workspace")
 
 
 def run(arguments: list[str]) -> None:
+    parser = _parser()
+    if arguments[0] == "evaluate":  # Only this command takes Hydra's overrides beside its options.
+        options, overrides = parser.parse_known_args(arguments)
+        options.overrides = overrides
+    else:
+        options = parser.parse_args(arguments)
+    options.command(options)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m genexp")
     commands = parser.add_subparsers(required=True)
 
@@ -62,11 +72,7 @@ def run(arguments: list[str]) -> None:
     workspace.add_argument("--project", help="default: the run's wandb.project")
     workspace.add_argument("--dry-run", action="store_true", help="print the layout, and save nothing")
     workspace.set_defaults(command=_workspace)
-
-    options, overrides = parser.parse_known_args(arguments)
-    options = options if arguments[0] == "evaluate" else parser.parse_args(arguments)
-    options.overrides = overrides
-    options.command(options)
+    return parser
 
 
 def _evaluate(options: argparse.Namespace) -> None:

@@ -41,8 +41,12 @@ def place(config: RunConfig, available: Sequence[str]) -> Placement:
         raise SettingError("launch.device", "asks for CUDA, and torch sees no GPU. Use launch.device=cpu.")
     if config.fsdp.cpu_offload and not gpus:
         raise SettingError("fsdp.cpu_offload", "moves weights off a GPU, and this run is on the CPU")
-    sharded = config.fsdp.enabled and config.mode != "score"
-    ranks = (len(gpus) or (2 if sharded else 1)) if launch.nproc == "auto" else launch.nproc
+    if launch.nproc != "auto":
+        ranks = launch.nproc
+    elif gpus:
+        ranks = len(gpus)
+    else:
+        ranks = 2 if config.fsdp.enabled and config.mode != "score" else 1
     return Placement("cuda" if gpus else "cpu", ranks, gpus)
 
 
@@ -51,29 +55,30 @@ def reserve_gpus(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
     """Wait until `count` of the GPUs are in use by no other sweep job on this machine, and hold them."""
     folder = Path(tempfile.gettempdir()) / f"genexp-gpus-{getpass.getuser()}"
     folder.mkdir(exist_ok=True)
-    names, told = dict(zip(gpus, _uuids(), strict=False)), False
+    lock_names = dict(zip(gpus, _uuids(), strict=False))
+    has_announced_wait = False
     while True:
         with ExitStack() as locks:
-            # One job looks at a time, or two could each hold half of what both need.
+            # Jobs choose one at a time. Otherwise two could each lock half of the GPUs that both need.
             with (folder / "choosing").open("a") as turn:
                 fcntl.flock(turn, fcntl.LOCK_EX)
                 held: list[str] = []
                 for gpu in gpus:
-                    if len(held) < count and _try_lock(folder / names[gpu], locks):
+                    if len(held) < count and _try_lock(folder / lock_names[gpu], locks):
                         held.append(gpu)
                 if len(held) < count:
                     locks.close()
             if len(held) == count:
                 yield held
                 return
-        if not told:
+        if not has_announced_wait:
             console.say(f"Waiting for {count} free GPUs.")
-            told = True
+            has_announced_wait = True
         time.sleep(0.5)
 
 
 def _uuids() -> list[str]:
-    """Of the visible GPUs, in order. Their numbers won't do: SLURM numbers each job's own GPUs from 0."""
+    """Return the visible GPUs' UUIDs, in order. Their numbers won't do: SLURM numbers each job's GPUs from 0."""
     import torch
 
     return [str(torch.cuda.get_device_properties(number).uuid) for number in range(torch.cuda.device_count())]

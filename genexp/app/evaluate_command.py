@@ -1,4 +1,4 @@
-"""`evaluate`, in the process that starts the ranks: what may be asked, and the record's lock."""
+"""The parent process's part of the `evaluate` command: checking the request, and opening and closing its record."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,41 +14,48 @@ from genexp.runs.folder import RunFolder
 from genexp.runs.manifest import new_wandb_id
 from genexp.tracking import console
 
-_AS_EVALUATION: dict[str, Any] = {"mode": "eval", "select": None, "early_stopping": {}, "resume": None}
+_EVALUATION_OVERRIDES: dict[str, Any] = {"mode": "eval", "select": None, "early_stopping": {}, "resume": None}
 
 
 class Request(NamedTuple):
+    """The options of the `evaluate` command."""
+
     steps: list[str]
     """Each a number, `all`, `best` or `last`."""
     watch: bool
 
 
 def parse_request(steps: str, watch: bool) -> Request:
-    names = [each.strip() for each in steps.split(",")]
-    if not all(each.isdecimal() or each in ("all", "best", "last") for each in names):
+    names = [name.strip() for name in steps.split(",")]
+    if not all(name.isdecimal() or name in ("all", "best", "last") for name in names):
         raise SettingError("--steps", f"expected all, best, last or steps such as 100,200, got {steps!r}")
     return Request(names, watch)
 
 
 def base_config(run: RunFolder) -> dict[str, Any]:
-    """The run's, with the evaluators that were added since."""
+    """Return the run's saved config, with the evaluators that earlier `evaluate` commands added."""
     values = resume.saved_config(run)
     return values | {"eval": values.get("eval", {}) | AddedScores.of(run).configs()}
 
 
 def as_evaluation(run: RunFolder, values: dict[str, Any], request: Request) -> dict[str, Any]:
-    """Scores in one record must be comparable, so only evaluators and the machinery may differ from the run."""
+    """Return the config values that the ranks evaluate with.
+
+    A run's scores must stay comparable, so this refuses any change that a resume would refuse, apart from adding or
+    leaving out evaluators.
+    """
     base = base_config(run)
     if base.get("mode", "train") != "train" or not (request.watch or checkpoints.complete_checkpoints(run.path)):
         raise GenexpError(f"{run.path} has no checkpoint. A run saves them with trainer.save_steps.")
     if "best" in request.steps and not run.manifest()["select"]:
         raise SettingError("--steps", "the run has no best step, since it had no `select`")
-    values = values | _AS_EVALUATION
+    values = values | _EVALUATION_OVERRIDES
     config = parse_config(values)
-    kept = {name: each for name, each in base["eval"].items() if name in config.evaluators and each}
-    for key, change in resume.changes(
-        parse_config(base | _AS_EVALUATION | {"eval": values["eval"] | kept}), config
-    ).items():
+    # Both configs get the same set of evaluators, so that only a change to an existing one shows as a difference.
+    existing = {name: settings for name, settings in base["eval"].items() if name in config.evaluators and settings}
+    saved_config = parse_config(base | _EVALUATION_OVERRIDES | {"eval": values["eval"] | existing})
+    if changes := resume.changes(saved_config, config):
+        key, change = next(iter(changes.items()))
         advice = "Add an evaluator under another name." if key.startswith("eval.") else "It has to stay the run's."
         raise GenexpError(f"evaluate can't change {change}. {advice}")
     if not evaluators_to_run(run, config):
@@ -57,9 +64,13 @@ def as_evaluation(run: RunFolder, values: dict[str, Any], request: Request) -> d
 
 
 def evaluators_to_run(run: RunFolder, config: RunConfig) -> dict[str, Evaluator]:
-    """The run itself scores those of its own that have `every: end`."""
-    own = run.config().get("eval", {})
-    return {name: each for name, each in config.evaluators.items() if each.every != "end" or not own.get(name)}
+    """Return the config's evaluators, except the run's own with `every: end`, which the run scores itself."""
+    in_run = run.config().get("eval", {})
+    return {
+        name: evaluator
+        for name, evaluator in config.evaluators.items()
+        if evaluator.every != "end" or not in_run.get(name)
+    }
 
 
 def begin(record: AddedScores) -> None:
@@ -71,8 +82,9 @@ def begin(record: AddedScores) -> None:
 
 
 def added_evaluators(record: AddedScores, values: dict[str, Any]) -> dict[str, Any]:
-    own = record.run.config().get("eval", {})
-    added = {name: each for name, each in values["eval"].items() if each and not own.get(name)}
+    """Return the configs of the evaluators that the run lacks, fit to save: absolute paths and no secrets."""
+    in_run = record.run.config().get("eval", {})
+    added = {name: settings for name, settings in values["eval"].items() if settings and not in_run.get(name)}
     return dict(secrets.redact(resume.relocated({"eval": added}, Path.cwd()))["eval"])
 
 

@@ -18,7 +18,7 @@ from genexp import compat
 from genexp.app import slurm
 from genexp.app.command_line import Arguments, parse_arguments
 from genexp.app.evaluate_command import Request, base_config
-from genexp.app.job import LEDGER, evaluate_job, run_job
+from genexp.app.job import JOB_STATUS_FILE, evaluate_job, run_job
 from genexp.core import secrets
 from genexp.core.appending import whole_lines
 from genexp.core.errors import GenexpError, unknown
@@ -29,10 +29,14 @@ from genexp.tracking import console
 
 
 class NoteFolders(Callback):
-    """Hydra's end-of-sweep callback is skipped on an error or Ctrl-C, so `run_app` closes the sweep itself."""
+    """A Hydra callback that notes which folders Hydra uses, so that `run_app` can tidy up afterwards.
+
+    Hydra skips its own end-of-sweep callback on an error or Ctrl-C. Users' copies of conf/runtime.yaml name this class.
+    """
 
     sweep: ClassVar[Path | None] = None
     made_by_hydra: ClassVar[Path | None] = None
+    """A single run's folder, if it didn't exist before."""
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.run.dir)
@@ -46,7 +50,7 @@ class NoteFolders(Callback):
             console.error(str(error))
             raise SystemExit(1) from None  # Hydra would turn an exception into a warning, and go on
         NoteFolders.sweep = folder
-        (folder / LEDGER).unlink(missing_ok=True)
+        (folder / JOB_STATUS_FILE).unlink(missing_ok=True)
         slurm.request_resources(config)
 
 
@@ -54,24 +58,29 @@ __getattr__ = compat.renamed_in(__name__)
 
 
 def run_app(command_line: list[str], request: Request | None = None) -> None:
-    """With `request`, the command line names a run as if to resume it, and its checkpoints are scored instead."""
+    """Run the job or the sweep that the command line describes.
+
+    With `request`, the command line names a run as if to resume it, and that run's checkpoints are scored instead.
+    """
 
     def evaluate(composed: DictConfig) -> None:
         if request:
             evaluate_job(composed, request)
 
-    arguments, config_name = parse_arguments(command_line), "config"
+    arguments = parse_arguments(command_line)
+    config_name = "config"
     if arguments.resume_folder:
         run = RunFolder(Path(arguments.resume_folder))
-        config_name = _start_from(base_config(run) if request else saved_config(run))
+        config_name = _register_saved_config(base_config(run) if request else saved_config(run))
     sys.argv[1:] = arguments.overrides + arguments.flags
     os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise Hydra prints errors itself, with a traceback
+    task_function = evaluate if request else run_job
     try:
-        hydra.main(str(arguments.built_in_configs), config_name, version_base="1.3")(evaluate if request else run_job)()
+        hydra.main(str(arguments.built_in_configs), config_name, version_base="1.3")(task_function)()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise GenexpError(_explain(error)) from None
-    except ValueError:  # Optuna's, when it is asked for the best of no trials
-        if not NoteFolders.sweep or (NoteFolders.sweep / LEDGER).exists():
+    except ValueError:  # Optuna raises this when it is asked for the best of no trials. That case is reported below.
+        if not NoteFolders.sweep or (NoteFolders.sweep / JOB_STATUS_FILE).exists():
             raise
     finally:
         if unused := NoteFolders.made_by_hydra:
@@ -80,29 +89,34 @@ def run_app(command_line: list[str], request: Request | None = None) -> None:
         if sweep := NoteFolders.sweep:
             _close_sweep(sweep, arguments)
     if sweep:
-        lines = whole_lines(sweep / LEDGER)
-        outcomes = dict(line.decode().split() for line in lines)  # a requeued job's last word counts
-        if not outcomes:
-            raise GenexpError("none of the sweep's jobs ran")
-        if set(outcomes.values()) != {"finished"}:
-            raise GenexpError("some of the sweep's jobs failed")
+        _check_jobs_finished(sweep)
 
 
-def _start_from(saved: dict[str, Any]) -> str:
-    """Make the saved config the base that the command line's overrides apply to."""
+def _check_jobs_finished(sweep: Path) -> None:
+    lines = whole_lines(sweep / JOB_STATUS_FILE)
+    last_status_by_job = dict(line.decode().split() for line in lines)
+    if not last_status_by_job:
+        raise GenexpError("none of the sweep's jobs ran")
+    if set(last_status_by_job.values()) != {"finished"}:
+        raise GenexpError("some of the sweep's jobs failed")
 
-    def literal(value: Any) -> Any:
+
+def _register_saved_config(saved: dict[str, Any]) -> str:
+    """Make the saved config the base that the overrides apply to. Return the primary config's name."""
+
+    def escape_interpolations(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: literal(each) for key, each in value.items()}
+            return {key: escape_interpolations(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [literal(each) for each in value]
+            return [escape_interpolations(item) for item in value]
         return value.replace("${", "\\${") if isinstance(value, str) else value
 
-    ConfigStore.instance().store("saved_run", literal(saved), package="_global_")
+    ConfigStore.instance().store("saved_run", escape_interpolations(saved), package="_global_")
     return "resume"
 
 
 def _close_sweep(folder: Path, arguments: Arguments) -> None:
+    """Remove secrets from Hydra's record of the sweep, and write the summaries if any job has a run folder."""
     record = folder / "multirun.yaml"
     if record.is_file():  # Hydra saves the command line here
         for override in arguments.overrides:
@@ -114,9 +128,11 @@ def _close_sweep(folder: Path, arguments: Arguments) -> None:
 
 
 def _explain(error: Exception) -> str:
+    """Return the part of an error from Hydra, OmegaConf or YAML that tells the user what to mend."""
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return unknown(f"{group} config", name, error.options)
     lines = [line for line in str(error).splitlines() if line.strip()]
     cause = str(error.__cause__).splitlines()[:1] if error.__cause__ else []
-    return "\n".join(dict.fromkeys(lines[: 4 if isinstance(error, YAMLError) else 2] + cause))
+    useful_lines = 4 if isinstance(error, YAMLError) else 2
+    return "\n".join(dict.fromkeys(lines[:useful_lines] + cause))

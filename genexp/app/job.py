@@ -1,4 +1,4 @@
-"""One Hydra job: check its config, give it a folder and fresh ranks, and return its objective."""
+"""Running one Hydra job: check its config, open its run folder, start its ranks, and return its objective."""
 
 import math
 import os
@@ -16,8 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 from genexp.app import devices, evaluate_command, lifecycle
 from genexp.app.lifecycle import Job
 from genexp.app.preflight import preflight
+from genexp.app.rank_message import RankJob
 from genexp.app.resolvers import direction_of
-from genexp.app.supervisor import supervise
+from genexp.app.supervisor import JobOutcome, supervise
 from genexp.app.watchdog import WARNING_SIGNALS
 from genexp.core import secrets
 from genexp.core.appending import append_line
@@ -28,28 +29,32 @@ from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
 from genexp.tracking import console
 
-LEDGER = ".genexp-jobs"
-"""In a sweep's folder, how each job ended. A job may run in another process, or be refused a folder of its own."""
+JOB_STATUS_FILE = ".genexp-jobs"
+"""A file in a sweep's folder, to which each job appends "<number> started" and, if it succeeds, "<number> finished".
 
-# Overrides that say where and how a run is recorded, not what it is.
-_UNNAMED = ("resume=", "overwrite=", "wandb.", "sweep=")
+The parent has no other way to know, since a job may run in another process and may never get a run folder.
+"""
+
+# These overrides say where and how a run is recorded, so they are left out of its name.
+_BOOKKEEPING_OVERRIDES = ("resume=", "overwrite=", "wandb.", "sweep=")
 
 
 def run_job(composed: DictConfig) -> float | None:
+    """Run the job, and return the best value of its `select` metric, which Hydra's sweeper optimises."""
     console.set_up()
     hydra = HydraConfig.get()
     in_sweep = hydra.mode == RunMode.MULTIRUN
-    typed: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
-    overrides = [secrets.redact_override(each.lstrip("+")) for each in typed]
+    typed_overrides: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
+    overrides = [secrets.redact_override(override.lstrip("+")) for override in typed_overrides]
     folder = RunFolder(Path(hydra.runtime.output_dir))
     job = Job(
         values={},
         folder=folder,
-        overrides=[each for each in overrides if not each.startswith(_UNNAMED)],
+        overrides=[override for override in overrides if not override.startswith(_BOOKKEEPING_OVERRIDES)],
         sweep=Path(hydra.sweep.dir).resolve().name if in_sweep else None,
     )
     try:
-        return _run_in_sweep(job, composed, hydra) if in_sweep else _run(job, _resolve(composed, job))
+        return _run_in_sweep(job, composed, hydra) if in_sweep else _run(job, _parse_job_config(composed, job))
     except GenexpError as error:
         console.error(str(error))
         raise SystemExit(1) from None  # for any other exception, Hydra prints the overrides, secrets included
@@ -60,20 +65,23 @@ def run_job(composed: DictConfig) -> float | None:
 
 
 def evaluate_job(composed: DictConfig, request: evaluate_command.Request) -> None:
+    """Run the `evaluate` command: start ranks that score the checkpoints of an existing run."""
     job = Job(values={}, folder=RunFolder(Path(HydraConfig.get().runtime.output_dir)), overrides=[], sweep=None)
     record = AddedScores.of(job.folder)
     try:
         _read_values(composed, job)
         values = evaluate_command.as_evaluation(job.folder, job.values, request)
-        preflight(config := parse_config(values))
-        placement = devices.place(config, [] if config.launch.device == "cpu" else devices.visible_gpus())
+        config = parse_config(values)
+        preflight(config)
+        placement = _placement(config)
         if problem := _too_few_gpus(placement):
             raise GenexpError(problem)
         with record.lock() as lock:
             evaluate_command.begin(record)
-            order = _order(values, config, record, placement) | {"evaluate": request}
+            rank_job = _rank_job(values, config, record, placement)
+            rank_job["evaluate"] = request
             environment = _environment(placement.ranks, placement.gpus[: placement.ranks])
-            outcome = supervise(record, order, placement.ranks, environment, lock)
+            outcome = supervise(record, rank_job, placement.ranks, environment, lock)
             evaluate_command.finish(record)
         if outcome.error:
             raise GenexpError(outcome.error)
@@ -87,11 +95,12 @@ def evaluate_job(composed: DictConfig, request: evaluate_command.Request) -> Non
 def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
     """A failed job is recorded and scores worst, so that the sweep goes on."""
     console.say(f"\nJob {hydra.job.num}: {' '.join(job.overrides)}")
-    direction = getattr(hydra.sweeper.get("direction"), "name", hydra.sweeper.get("direction"))
+    direction = hydra.sweeper.get("direction")
+    direction = getattr(direction, "name", direction)  # Optuna's is an enum.
     worst = -math.inf if direction == "maximize" else math.inf
-    _note_in_ledger(hydra, "started")
+    _record_job_status(hydra, "started")
     try:
-        config = _resolve(composed, job)
+        config = _parse_job_config(composed, job)
         if direction and (wanted := direction_of(config)) != direction:
             raise SettingError("hydra.sweeper.direction", f"is {direction}, and {config.select} needs {wanted}")
         value = _run(job, config)
@@ -102,15 +111,15 @@ def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
             lifecycle.close_run(job.folder, "failed", secrets.scrub(str(error)))
         value = None
     else:
-        _note_in_ledger(hydra, "finished")
+        _record_job_status(hydra, "finished")
     return worst if direction and (value is None or math.isnan(value)) else value
 
 
-def _note_in_ledger(hydra: Any, outcome: str) -> None:
-    append_line(Path(hydra.sweep.dir) / LEDGER, f"{hydra.job.num} {outcome}")
+def _record_job_status(hydra: Any, status: str) -> None:
+    append_line(Path(hydra.sweep.dir) / JOB_STATUS_FILE, f"{hydra.job.num} {status}")
 
 
-def _resolve(composed: DictConfig, job: Job) -> RunConfig:
+def _parse_job_config(composed: DictConfig, job: Job) -> RunConfig:
     _read_values(composed, job)
     if lifecycle.was_requeued(job.folder):
         job.values.update(resume="auto", overwrite=False)
@@ -118,6 +127,7 @@ def _resolve(composed: DictConfig, job: Job) -> RunConfig:
 
 
 def _read_values(composed: DictConfig, job: Job) -> None:
+    """Fill `job.values` with the resolved config, and note its secrets so that no message shows them."""
     secrets.remember_variables(str(OmegaConf.to_container(composed)))
     try:
         job.values.update(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
@@ -130,7 +140,7 @@ def _read_values(composed: DictConfig, job: Job) -> None:
 def _run(job: Job, config: RunConfig) -> float | None:
     if config.resume not in (None, "auto") and Path(str(config.resume)).resolve() != job.folder.path.resolve():
         raise SettingError("resume", "a folder to resume goes on the command line. In a config file, use resume: auto")
-    placement = devices.place(config, [] if config.launch.device == "cpu" else devices.visible_gpus())
+    placement = _placement(config)
     preflight(config)
     if config.mode == "preview":
         from genexp.app.preview import preview
@@ -161,17 +171,22 @@ def _launch(job: Job, config: RunConfig, placement: devices.Placement, lock: int
         gpus = placement.gpus[: placement.ranks]  # one process that saw more would run DataParallel on them
         if gpus and job.sweep:
             gpus = stack.enter_context(devices.reserve_gpus(placement.gpus, placement.ranks))
-        order = _order(job.values, config, job.folder, placement)
-        outcome = supervise(job.folder, order, placement.ranks, _environment(placement.ranks, gpus), lock)
+        rank_job = _rank_job(job.values, config, job.folder, placement)
+        outcome = supervise(job.folder, rank_job, placement.ranks, _environment(placement.ranks, gpus), lock)
     lifecycle.close_run(job.folder, outcome.status, outcome.error)
     if outcome.status == "interrupted":
         console.say(f"Interrupted. To continue: python -m genexp resume={console.for_shell(job.folder.path)}")
     elif outcome.error is None:
         console.say(f"Run folder: {job.folder.path}")
-    warned = outcome.signal in WARNING_SIGNALS
-    if warned and outcome.status == "interrupted" and callable(signal.getsignal(outcome.signal or 0)):
-        signal.raise_signal(outcome.signal or 0)  # with the checkpoint saved, submitit's handler can requeue the job
-    if (outcome.signal and not warned) or outcome.status == "interrupted":
+    _raise_if_stopped_or_failed(outcome)
+
+
+def _raise_if_stopped_or_failed(outcome: JobOutcome) -> None:
+    interrupted = outcome.status == "interrupted"
+    near_time_limit = outcome.signal in WARNING_SIGNALS
+    if interrupted and outcome.signal and near_time_limit and callable(signal.getsignal(outcome.signal)):
+        signal.raise_signal(outcome.signal)  # Now that the checkpoint is saved, submitit's handler can requeue the job.
+    if interrupted or (outcome.signal and not near_time_limit):
         if outcome.error:
             console.error(outcome.error)
         # Hydra would swallow an ordinary exception and start the sweep's next job.
@@ -186,21 +201,29 @@ def _too_few_gpus(placement: devices.Placement) -> str | None:
     return None
 
 
-def _order(
-    values: dict[str, Any], config: RunConfig, folder: RunFolder, placement: devices.Placement
-) -> dict[str, Any]:
-    """What each rank is told."""
-    order = {"values": values, "folder": str(folder.path), "device": placement.device}
-    return order | {"secrets": list(secrets.known), "timeout": config.launch.timeout}
+def _placement(config: RunConfig) -> devices.Placement:
+    return devices.place(config, [] if config.launch.device == "cpu" else devices.visible_gpus())
+
+
+def _rank_job(values: dict[str, Any], config: RunConfig, folder: RunFolder, placement: devices.Placement) -> RankJob:
+    return {
+        "values": values,
+        "folder": str(folder.path),
+        "device": placement.device,
+        "secrets": list(secrets.known),
+        "timeout": config.launch.timeout,
+    }
 
 
 def _environment(ranks: int, gpus: list[str]) -> dict[str, str]:
+    """Return the ranks' environment variables. The user's own win over the defaults here."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores // ranks)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "MASTER_ADDR": "127.0.0.1",
-        # Huge pages for large CPU tensors. Otherwise page faults can take as long as the arithmetic.
-        **({"THP_MEM_ALLOC_ENABLE": "1"} if sys.platform == "linux" and not gpus else {}),
     }
+    if sys.platform == "linux" and not gpus:
+        # Without huge pages, the page faults of large CPU tensors can take as long as the arithmetic.
+        defaults["THP_MEM_ALLOC_ENABLE"] = "1"
     return {**defaults, **os.environ, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}

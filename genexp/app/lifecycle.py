@@ -45,8 +45,9 @@ def open_run(job: Job, config: RunConfig) -> Iterator[int]:
                 f"{run.path} already holds a run. Continue it with resume=auto, replace it with overwrite=true, "
                 "or choose another hydra.run.dir."
             )
-        if not (done := resume.is_done(run, config)):
-            recovery.find_restart(run)  # a run that can't go on is refused now, with its folder as it was
+        done = resume.is_done(run, config)
+        if not done:
+            recovery.find_restart(run)  # This raises if the run can't go on, before anything in its folder changes.
         failures.forget(run)
         run.update_manifest(
             status="finished" if done else "running",
@@ -66,17 +67,18 @@ def begin(job: Job, config: RunConfig | None) -> None:
 
 def was_requeued(run: RunFolder) -> bool:
     """Whether SLURM has started again the very job that this folder's run was last part of."""
-    job = os.environ.get("SLURM_JOB_ID")
-    restarted = job and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    return bool(restarted) and run.exists() and run.is_genexps() and run.manifest().get("slurm_job") == job
+    slurm_job = os.environ.get("SLURM_JOB_ID")
+    restarted = slurm_job and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    return bool(restarted) and run.exists() and run.is_genexps() and run.manifest().get("slurm_job") == slurm_job
 
 
 def saved_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the config as config.yaml holds it: without secrets, and without this attempt's resume or overwrite."""
     return dict(secrets.redact(values | {"resume": None, "overwrite": False}))
 
 
 def close_run(run: RunFolder, status: Status, error: str | None = None) -> None:
-    """Never raises: the job's own outcome matters more, and the disk may be full."""
+    """Write the run's status and report. A problem here is only a warning, so that it can't hide the job's outcome."""
     if status == "failed" and (run / "results.json").exists():
         status, error = "finished", None  # a refused attempt to continue leaves a finished run as it was
     try:

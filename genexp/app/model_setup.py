@@ -1,4 +1,4 @@
-"""A run's model, for training it and for scoring its checkpoints alike."""
+"""Setting up a run's model, in the same way for training it and for scoring its checkpoints."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,11 @@ from genexp.training import precision
 def blueprint_of(
     settings: ModelSettings, run: RunFolder, checkpoint: Checkpoint | None = None, labels: DataLabels | None = None
 ) -> Blueprint:
-    """With the shapes that the checkpoint was saved with, and the run's date."""
+    """Describe the model without loading its weights.
+
+    With a checkpoint, the classifier head and the vocabulary are as they were saved. Chat templates get the date on
+    which the run started, so that prompts stay the same on a later day.
+    """
     if settings._target_:
         OwnModel(settings)  # a wrong name is refused before the data is read
     saved = checkpoint.info["model"] if checkpoint else {}
@@ -38,10 +42,13 @@ def blueprint_of(
 
 
 def load_backend(config: RunConfig, blueprint: Blueprint, device: torch.device, training: bool = False) -> LocalBackend:
-    how = config.fsdp.strategy if config.fsdp.enabled else "unsharded"
-    console.say(f"Loading {config.model.name} on {ranks.world_size()} x {device.type}, {how}.")
+    """Load the model's weights, and return the back end through which evaluators use it."""
+    sharding = config.fsdp.strategy if config.fsdp.enabled else "unsharded"
+    console.say(f"Loading {config.model.name} on {ranks.world_size()} x {device.type}, {sharding}.")
     precision.advise(config, device)
     transformers.set_seed(config.seed)  # new heads and adapters start equal on every rank
-    half = precision.half_precision(config, device)
-    model = load_model(blueprint, device, config.fsdp, half, training=training)
-    return LocalBackend(model, blueprint.codec, config.fsdp.eval_weights, config.seed, half, config.reproducible)
+    half_precision = precision.half_precision(config, device)
+    model = load_model(blueprint, device, config.fsdp, half_precision, training=training)
+    return LocalBackend(
+        model, blueprint.codec, config.fsdp.eval_weights, config.seed, half_precision, config.reproducible
+    )

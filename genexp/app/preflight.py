@@ -1,4 +1,4 @@
-"""Quick checks in the parent, so that a wrong path or column is reported before any rank starts."""
+"""Quick checks in the parent process, so that a wrong path or column is reported before any rank starts."""
 
 import logging
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 
 def preflight(config: RunConfig) -> None:
-    name, with_model = config.model.name, uses_a_model(config)
+    name = config.model.name
+    with_model = uses_a_model(config)
     if with_model and name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
         raise SettingError("model.name", f"{name} is not a folder")
     if with_model and RunFolder(Path(name)).exists():
@@ -34,17 +35,17 @@ def preflight(config: RunConfig) -> None:
         if _is_quick_to_read(part.spec):
             with under_key(part.key):
                 _read_first_row(part.spec)
-    for instance, evaluator in config.evaluators.items():
+    for evaluator_name, evaluator in config.evaluators.items():
         if has(evaluator, BringsExamples):
             continue
         if _is_quick_to_read(evaluator.data):
-            with under_key(f"eval.{instance}"):
+            with under_key(f"eval.{evaluator_name}"):
                 _read_first_row(data_spec(evaluator, with_model=with_model))
-        if shared := sum(_shared_rows(part.spec, evaluator.data, instance) for part in parts):
+        if shared := sum(_shared_rows(part.spec, evaluator.data, evaluator_name) for part in parts):
             log.warning(
                 "eval.%s: %d of its rows are training rows, so its scores are not held out. "
                 "To split one file, use slices such as train[:90%%] and train[90%%:].",
-                instance,
+                evaluator_name,
                 shared,
             )
     if "per_device_eval_batch_size" in config.trainer:
@@ -52,7 +53,7 @@ def preflight(config: RunConfig) -> None:
 
 
 def uses_a_model(config: RunConfig) -> bool:
-    """A preview needs none if all that it has to show is saved predictions, with nothing to put to a model."""
+    """Every job does, except `mode=score` and a preview that has only saved predictions to show."""
     if config.mode != "preview" or config.has_training_data or not config.evaluators:
         return config.mode != "score"
     for evaluator in config.evaluators.values():
@@ -69,20 +70,26 @@ def _is_quick_to_read(spec: DataSpec) -> bool:
 
 def _read_first_row(spec: DataSpec) -> None:
     with _no_warnings():
-        if spec.prediction_path:  # which row an index stands for depends on them all
+        if spec.prediction_path:  # Predictions can't be matched to one row alone, so only their file is checked.
             prediction_columns(spec.prediction_path)
             spec = replace(spec, prediction_path=None, prediction=None)
         list(iter_examples(replace(spec, limit=1, shuffle=False)))
 
 
-def _shared_rows(training: DataSpec, held_out: DataSpec, instance: str) -> int:
-    names = [{standard_name(part.name) for part in parse_split(each.split)} for each in (training, held_out)]
-    if training.streaming or (
-        not _is_quick_to_read(training) and not Path(training.source).exists() and not names[0] & names[1]
-    ):
-        return 0  # spares a download
-    with under_key(f"eval.{instance}"), _no_warnings():
+def _shared_rows(training: DataSpec, held_out: DataSpec, evaluator_name: str) -> int:
+    """Count the evaluator's rows that are training rows too. Return 0 where counting would be slow."""
+    training_splits, held_out_splits = _split_names(training), _split_names(held_out)
+    if training.streaming:
+        return 0
+    needs_download = not _is_quick_to_read(training) and not Path(training.source).exists()
+    if needs_download and training_splits.isdisjoint(held_out_splits):
+        return 0
+    with under_key(f"eval.{evaluator_name}"), _no_warnings():
         return shared_rows(training, held_out)
+
+
+def _split_names(spec: DataSpec) -> set[str]:
+    return {standard_name(part.name) for part in parse_split(spec.split)}
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import transformers
@@ -28,7 +28,7 @@ from genexp.training.sequences import labels_in, training_sequences, with_usual_
 
 log = logging.getLogger(__name__)
 
-_SHOWN = 3
+_SEQUENCES_SHOWN = 3
 _LONGEST_SHOWN = 1500
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 
@@ -52,9 +52,8 @@ def preview(config: RunConfig) -> None:
         _show_mix(parts, sizes)
     for task in make_tasks(config.evaluators, codec):
         units = task.predictor.units if isinstance(task.predictor, Requests) else []
-        _show(
-            f"eval.{task.name}", (part for unit in units for part in encoded_parts(unit.request)), codec, task.examples
-        )
+        sequences = (sequence for unit in units for sequence in encoded_parts(unit.request))
+        _show_sequences(f"eval.{task.name}", sequences, codec, task.examples)
         show_sources_of_task(task)
         _show_ceiling(task)
 
@@ -65,11 +64,12 @@ def _show_ceiling(task: Task) -> None:
 
 
 def _show_training(part: MixPart, codec: Codec) -> tuple[int, int]:
+    """Show one source of training data. Return the numbers of its sequences and of its tokens with loss."""
     with under_key(part.key):
         spec = with_usual_columns(part.spec, codec)
         warn_of_unused_keys(spec, codec, part.key)
         audit = Audit(codec, spec)
-        size = _show(part.key, training_sequences(spec, codec, audit), codec)
+        size = _show_sequences(part.key, training_sequences(spec, codec, audit), codec)
         show_sources(spec, {})
     if spec.messages:
         console.say(_how_turns_are_trained(audit.findings.rows[TURN_BY_TURN]))
@@ -79,68 +79,79 @@ def _show_training(part: MixPart, codec: Codec) -> tuple[int, int]:
 
 
 def _show_mix(parts: Sequence[MixPart], sizes: Sequence[tuple[int, int]]) -> None:
+    """Show what each part's weight comes to, in rows, in tokens with loss and in passes over its data."""
     rows, tokens = np.array(sizes, dtype=float).clip(min=1).T
-    shares = np.array([part.weight for part in parts]) / sum(part.weight for part in parts)
-    of_loss, passes = shares * tokens / rows / (shares * tokens / rows).sum(), shares * rows.sum() / rows
-    lines = [
-        [part.spec.source, int(rows[at]), f"{shares[at]:.1%}", f"{of_loss[at]:.1%}", f"{passes[at]:.2f}"]
-        for at, part in enumerate(parts)
-    ]
+    row_shares = np.array([part.weight for part in parts]) / sum(part.weight for part in parts)
+    tokens_per_drawn_row = row_shares * tokens / rows
+    token_shares = tokens_per_drawn_row / tokens_per_drawn_row.sum()
+    passes = row_shares * rows.sum() / rows
+    lines = []
+    for index, part in enumerate(parts):
+        shares = [f"{row_shares[index]:.1%}", f"{token_shares[index]:.1%}"]
+        lines.append([part.spec.source, int(rows[index]), *shares, f"{passes[index]:.2f}"])
     console.table(["data.mix", "rows", "share of rows", "share of tokens with loss", "passes an epoch"], lines)
 
 
-def _how_turns_are_trained(split: int) -> str:
-    if not split:
+def _how_turns_are_trained(split_conversations: int) -> str:
+    if not split_conversations:
         return "Each conversation is one sequence, as the model's own template renders it."
     return (
-        f"{split:,} conversations are trained turn by turn, each turn in the context that it has when served, "
+        f"{split_conversations:,} conversations are trained turn by turn, each turn in the context that it has when served, "
         "because the template rewrites earlier turns or an image follows them."
     )
 
 
-def _show(title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequence[Example] = ()) -> tuple[int, int]:
-    """Returns the number of sequences, and of their tokens with loss."""
+def _show_sequences(
+    title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequence[Example] = ()
+) -> tuple[int, int]:
+    """Print the first sequences and a table of lengths. Return the counts of sequences and of tokens with loss.
+
+    Where no token carries loss, as for a classifier, each sequence counts as one token.
+    """
     console.say(f"\n== {title}")
-    lengths, with_loss, cut = [], [], 0
+    lengths, loss_token_counts = [], []
+    cut_count = 0
     for number, sequence in enumerate(sequences):
-        if number < _SHOWN:
+        if number < _SEQUENCES_SHOWN:
             text = _rendered(sequence, codec)
             if len(text) > _LONGEST_SHOWN:
                 text = f"{text[: _LONGEST_SHOWN // 2]}\n[...]\n{text[-_LONGEST_SHOWN // 2 :]}"
-            console.say(f"\n-- {sequence.origin}" + "".join(f" (image: {each})" for each in sequence.images))
+            console.say(f"\n-- {sequence.origin}" + "".join(f" (image: {path})" for path in sequence.images))
             console.say(text)
             if examples and sequence.labels is None:
                 example = examples[sequence.index]
                 references = list(example.references)
                 console.say(f"-> {example.tool_calls or references or example.label}")
         lengths.append(len(sequence.ids))
-        cut += sequence.cut
+        cut_count += sequence.cut
         if sequence.labels is not None and codec.kind != "classifier":
-            with_loss.append(int((sequence.labels != IGNORED_LABEL).sum()))
-    console.say(f"\n{len(lengths):,} sequences, {cut:,} of them cut to fit.")
-    rows = [_statistics(name, values) for name, values in (("input", lengths), ("with loss", with_loss)) if values]
+            loss_token_counts.append(int((sequence.labels != IGNORED_LABEL).sum()))
+    console.say(f"\n{len(lengths):,} sequences, {cut_count:,} of them cut to fit.")
+    rows = [
+        _statistics(name, values) for name, values in (("input", lengths), ("with loss", loss_token_counts)) if values
+    ]
     console.table(["tokens", "min", "median", "95%", "max", "total"], rows)
-    return len(lengths), sum(with_loss) or len(lengths)
+    return len(lengths), sum(loss_token_counts) or len(lengths)
 
 
 def _statistics(name: str, values: Sequence[int]) -> list[object]:
-    return [name, *(int(each) for each in np.percentile(values, [0, 50, 95, 100])), sum(values)]
+    return [name, *(int(percentile) for percentile in np.percentile(values, [0, 50, 95, 100])), sum(values)]
 
 
 def _rendered(sequence: Encoded, codec: Codec) -> str:
+    """Return the sequence as text, with brackets around whatever carries loss."""
     decode, ids = codec.tokenizer.decode, sequence.ids.tolist()
     if sequence.labels is None:
         return str(decode(ids))
     labels = sequence.labels.tolist()
     if isinstance(codec, ClassifierCodec):
-        names = [f"{each:g}" if codec.regression else codec.classes[each] for each in labels]
+        names = [f"{label:g}" if codec.regression else codec.classes[label] for label in labels]
         return f"{decode(ids)} -> {_OPEN}{', '.join(names)}{_CLOSE}"
     if not codec.continues_prompt:
         return f"{decode(ids)} -> {_OPEN}{decode(labels)}{_CLOSE}"
 
-    def runs() -> Iterator[str]:
-        for has_loss, run in itertools.groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != IGNORED_LABEL):
-            text = decode([token for token, _ in run])
-            yield f"{_OPEN}{text}{_CLOSE}" if has_loss else text
-
-    return "".join(runs())
+    spans = []
+    for has_loss, span in itertools.groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != IGNORED_LABEL):
+        text = decode([token for token, _ in span])
+        spans.append(f"{_OPEN}{text}{_CLOSE}" if has_loss else text)
+    return "".join(spans)

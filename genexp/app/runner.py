@@ -55,8 +55,9 @@ class Runner:
             self._recorder.finish(outcome, self._selection)
 
     def _evaluate_only(self) -> Outcome:
-        """The data is read and checked first, so that a mistake in it doesn't wait for the weights."""
-        config, sharded = self._config, False
+        """Evaluate once. The data is read before the weights, so that a mistake in it is reported early."""
+        config = self._config
+        sharded = False
         session = Session([], None, self._recorder, self._selection)
         if config.mode == "score":
             session.tasks = self._start(make_tasks(config.evaluators, codec=None))
@@ -86,15 +87,15 @@ class Runner:
         restart = ranks.from_first(recovery.find_restart(folder) if ranks.rank() == 0 else recovery.Restart())
         checkpoint = restart.checkpoint
         arguments = training_arguments(config, folder, self._device, checkpoint)
-        user = load_user_parts(config.trainer, arguments.learning_rate)
-        if config.data.mix and user.orders_the_rows:
+        user_parts = load_user_parts(config.trainer, arguments.learning_rate)
+        if config.data.mix and user_parts.orders_the_rows:
             raise SettingError("trainer._target_", "orders the rows itself, and would ignore the weights of data.mix")
         with under_key("data"):
             labels = ranks.from_first(labels_in(config) if ranks.rank() == 0 else None)
         blueprint = blueprint_of(config.model, folder, checkpoint, labels)
         tasks = make_tasks(config.evaluators, blueprint.codec)
         data = prepare_dataset(config.data, blueprint.codec)
-        tasks = [task.having_seen(ranks.from_first(_seen(task, data.key_files))) for task in tasks]
+        tasks = [task.having_seen(ranks.from_first(_rows_seen_in_training(task, data.key_files))) for task in tasks]
         self._start(tasks, restart, data.fingerprint)
         watch(arguments, self._selection.objective)
         self._recorder.training_data(data.counts)
@@ -112,10 +113,11 @@ class Runner:
             recorder=self._recorder,
             stop_requested=lambda: self._watchdog.stop_requested,
         )
-        trainer = trainer_class(user)(model, arguments, data, context, checkpoint, user)
+        trainer = trainer_class(user_parts)(model, arguments, data, context, checkpoint, user_parts)
         self._watchdog.catch_stop_signals()
         trainer.run()
 
+        # Export the selected weights, and give them to the evaluators that have `every: end`.
         step, best_step = trainer.state.global_step, self._selection.best_step
         if best_step is not None and best_step != step:
             trainer.run_callback.load_best(best_step)
@@ -147,5 +149,5 @@ class Runner:
         return tasks
 
 
-def _seen(task: Task, key_files: list[Path]) -> frozenset[int]:
+def _rows_seen_in_training(task: Task, key_files: list[Path]) -> frozenset[int]:
     return seen_in(key_files, task.examples) if ranks.rank() == 0 else frozenset()

@@ -15,8 +15,9 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from genexp.app.rank_message import RankJob, RankMessage
 from genexp.app.watchdog import WARNING_SIGNALS
 from genexp.core.errors import GenexpError
 from genexp.runs import failures
@@ -26,38 +27,39 @@ from genexp.tracking import console
 
 # After a failure, rank 0 gets this long to close its wandb run.
 _GRACE_SECONDS = 10
-# Processes are polled often, and the run folder, which may be far away, once a second.
-_TURNS_PER_LOOK = 20
+_POLL_SECONDS = 0.05
+# The run folder may be on a slow network file system, so it is checked only once a second.
+_POLLS_PER_FOLDER_CHECK = 20
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *WARNING_SIGNALS)
 
 
-class Outcome(NamedTuple):
+class JobOutcome(NamedTuple):
     status: Status
     error: str | None
     signal: int | None
     """The signal that asked this process to stop, if any did."""
 
 
-def supervise(
-    run: RunFolder, order: Mapping[str, Any], ranks: int, environment: Mapping[str, str], lock: int
-) -> Outcome:
-    """Run a worker on each rank until all have ended."""
+def supervise(run: RunFolder, job: RankJob, ranks: int, environment: Mapping[str, str], lock: int) -> JobOutcome:
+    """Start a worker process for each rank, and wait until all have ended. They inherit the folder's `lock`."""
     (run / "logs").mkdir(exist_ok=True)
     with ExitStack() as stack:
-        received = stack.enter_context(_noting_signals())
+        received_signals = stack.enter_context(_collecting_signals())
         store = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="genexp-")), "store")
-        message = json.dumps({**order, "store": store, "parent": os.getpid()})
+        message: RankMessage = {**job, "store": store, "parent": os.getpid()}
         processes = []
         for rank in range(ranks):
-            own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-            process = start_rank(message, {**environment, **{name: str(value) for name, value in own.items()}}, lock)
+            rank_environment = dict(environment)
+            rank_environment["RANK"] = rank_environment["LOCAL_RANK"] = str(rank)
+            rank_environment["WORLD_SIZE"] = rank_environment["LOCAL_WORLD_SIZE"] = str(ranks)
+            process = start_rank(json.dumps(message), rank_environment, lock)
             stack.callback(_kill, process)
             processes.append(process)
-        return _watch(run, processes, received)
+        return _watch(run, processes, received_signals)
 
 
-def start_rank(order: str, environment: Mapping[str, str], lock: int) -> subprocess.Popen[bytes]:
-    """The order goes by pipe, because it may hold secrets."""
+def start_rank(message: str, environment: Mapping[str, str], lock: int) -> subprocess.Popen[bytes]:
+    """Start one worker. Its message goes through a pipe, because it may hold secrets."""
     process = subprocess.Popen(
         [sys.executable, "-m", "genexp.app.worker"],
         env=environment,
@@ -66,48 +68,58 @@ def start_rank(order: str, environment: Mapping[str, str], lock: int) -> subproc
         start_new_session=True,  # Ctrl-C reaches only this process, which decides what the ranks hear
     )
     with suppress(BrokenPipeError), process.stdin as pipe:  # type: ignore[union-attr]
-        pipe.write(order.encode())
+        pipe.write(message.encode())
     return process
 
 
-def _watch(run: RunFolder, processes: list[subprocess.Popen[bytes]], received: list[int]) -> Outcome:
-    asked_to_stop, deadline, silent_death = False, None, None
-    turns = itertools.count()
+def _watch(run: RunFolder, processes: list[subprocess.Popen[bytes]], received_signals: list[int]) -> JobOutcome:
+    """Poll the ranks until they end. Pass a stop signal on to them, and after a failure wait only briefly."""
+    asked_to_stop = False
+    deadline = None  # It is set at the first failure.
+    unreported_death = None
+    polls = itertools.count()
     while True:
-        codes = [process.poll() for process in processes]
-        if received and not asked_to_stop:
+        exit_codes = [process.poll() for process in processes]
+        if received_signals and not asked_to_stop:
             asked_to_stop = True
             with suppress(OSError):  # after a hang-up there is no terminal
                 console.say("Stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once.")
             for process in processes:
                 process.terminate()
         ended_badly = [
-            (rank, code) for rank, code in enumerate(codes) if code not in (None, 0, failures.EXIT_INTERRUPTED)
+            (rank, code) for rank, code in enumerate(exit_codes) if code not in (None, 0, failures.EXIT_INTERRUPTED)
         ]
         stopped_early = asked_to_stop and any(-code in _STOP_SIGNALS for _, code in ended_badly)
-        if stopped_early or received.count(signal.SIGINT) > 1:
-            return Outcome("interrupted", None, received[0])
-        look = next(turns) % _TURNS_PER_LOOK == 0
-        if deadline is None and (ended_badly or (look and failures.any_recorded(run))):
+        if stopped_early or received_signals.count(signal.SIGINT) > 1:
+            return JobOutcome("interrupted", None, received_signals[0])
+        checks_folder = next(polls) % _POLLS_PER_FOLDER_CHECK == 0
+        if deadline is None and (ended_badly or (checks_folder and failures.any_recorded(run))):
             deadline = time.monotonic() + _GRACE_SECONDS
-            silent_death = _note_silent_death(run, ended_badly)
-        if None not in codes or (deadline and time.monotonic() > deadline):
+            unreported_death = _record_unreported_death(run, ended_badly)
+        if None not in exit_codes or (deadline and time.monotonic() > deadline):
             break
-        time.sleep(0.05)
-    stop_signal = received[0] if received else None
+        time.sleep(_POLL_SECONDS)
+    stop_signal = received_signals[0] if received_signals else None
     if deadline is None:
-        return Outcome("interrupted" if any(codes) else "finished", None, stop_signal)
+        return JobOutcome("interrupted" if any(exit_codes) else "finished", None, stop_signal)
     # A killed rank may be noticed only after a peer has reported the broken connection.
-    cause = silent_death or _note_silent_death(run, ended_badly)
-    explained = (failures.explain(each, run) for each in failures.recorded(run))
-    return Outcome("failed", cause or next(explained, f"a rank failed. See {run / 'logs'}"), stop_signal)
+    cause = unreported_death or _record_unreported_death(run, ended_badly)
+    explained = (failures.explain(failure, run) for failure in failures.recorded(run))
+    return JobOutcome("failed", cause or next(explained, f"a rank failed. See {run / 'logs'}"), stop_signal)
 
 
-def _note_silent_death(run: RunFolder, ended_badly: list[tuple[int, int]]) -> str | None:
-    """Speak for a rank that died without a word, so that the others end too."""
-    spoke = {failure.rank for failure in failures.recorded(run)}
+def _record_unreported_death(run: RunFolder, ended_badly: list[tuple[int, int]]) -> str | None:
+    """Record a failure for a rank that died without leaving one, so that the others end too.
+
+    Return its message, or None if there is no such rank. Once any rank has reported a failure, only a SIGKILL counts.
+    """
+    reported_ranks = {failure.rank for failure in failures.recorded(run)}
     for rank, code in ended_badly:
-        if rank not in spoke and code != failures.EXIT_AFTER_PEER and (code == -signal.SIGKILL or not spoke):
+        if (
+            rank not in reported_ranks
+            and code != failures.EXIT_AFTER_PEER
+            and (code == -signal.SIGKILL or not reported_ranks)
+        ):
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
             message = f"rank {rank} {how}{hint}. Its log is {run / 'logs' / f'rank{rank}.log'}"
@@ -126,11 +138,14 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 @contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    received: list[int] = []
+def _collecting_signals() -> Iterator[list[int]]:
+    """Yield a list to which each stop signal is appended, in place of its usual effect."""
+    received_signals: list[int] = []
     with ExitStack() as restore:
-        for number in _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps its meaning
-                previous = signal.signal(number, lambda number, _: received.append(number))
+        if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
+            for number in _STOP_SIGNALS:
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # The job runs under nohup.
+                previous = signal.signal(number, lambda number, _: received_signals.append(number))
                 restore.callback(signal.signal, number, previous)
-        yield received
+        yield received_signals

@@ -19,8 +19,9 @@ from genexp.tracking import console
 
 _POLL_SECONDS = 1.0
 # A rank that only waits for another holds back, so that the hung one is reported first.
-_WAITING_RANK_DELAY = 4
-_SHARINGS_PER_TIMEOUT = 8
+_WAITING_RANK_DELAY_SECONDS = 4
+_HEARTBEATS_PER_TIMEOUT = 8
+# A rank whose main thread is in one of these modules is waiting for another rank.
 _WAITING_MODULES = (
     "genexp.core.ranks",
     "torch.autograd",
@@ -33,26 +34,27 @@ WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 class Watchdog:
     def __init__(self, run: RunFolder, rank: int, parent: int | None, timeout: float) -> None:
         self._run, self._rank, self._parent, self._timeout = run, rank, parent, timeout
-        self._ending = threading.Lock()
-        self._own_progress = self._any_progress = self._shared = time.monotonic()
-        self._seen = b""
+        self._exit_lock = threading.Lock()
+        self._last_own_progress = self._last_peer_progress = self._last_exchange = time.monotonic()
+        self._last_token = b""
         self.stop_requested = False
         self.before_exit: list[Callable[[int], None]] = []
         """Called with the exit status when the rank ends early."""
-        self._catch(WARNING_SIGNALS)
+        self._request_stop_on(WARNING_SIGNALS)
         threading.Thread(target=self._watch, name="genexp-watchdog", daemon=True).start()
 
     def catch_stop_signals(self) -> None:
-        """From here on a signal only sets `stop_requested`. Before, it ends the rank, with nothing to lose."""
-        self._catch((signal.SIGTERM, signal.SIGINT))
+        """Make SIGTERM and SIGINT only set `stop_requested`, so that training can save a checkpoint first."""
+        self._request_stop_on((signal.SIGTERM, signal.SIGINT))
 
     def fail(self, error: BaseException) -> NoReturn:
+        """Record the error in the run folder, which ends the other ranks too, and end this process."""
         trace = "".join(traceback.format_exception(error))
         self._fail(describe(error), trace, show_trace=not isinstance(error, GenexpError))
 
     def exit(self, status: int) -> NoReturn:
         """End now. A normal exit could wait for ever on a process group whose peer is gone."""
-        self._ending.acquire()
+        self._exit_lock.acquire()
         for callback in self.before_exit:
             with suppress(Exception):
                 callback(status)
@@ -64,45 +66,56 @@ class Watchdog:
         try:
             failures.record(self._run, self._rank, message, trace if show_trace else "")
         except GenexpError:
-            console.error(message)  # the disk is full, so this is the only way out
+            console.error(message)  # The record couldn't be written, as on a full disk.
         with suppress(OSError):
             console.write_to_log(trace)
         self.exit(1)
 
-    def _catch(self, numbers: tuple[signal.Signals, ...]) -> None:
+    def _request_stop_on(self, numbers: tuple[signal.Signals, ...]) -> None:
         for number in numbers:
             signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
 
     def _watch(self) -> None:
         while True:
-            time.sleep(min(_POLL_SECONDS, self._timeout / _SHARINGS_PER_TIMEOUT))
+            time.sleep(min(_POLL_SECONDS, self._timeout / _HEARTBEATS_PER_TIMEOUT))
             if self._parent is not None and os.getppid() != self._parent:
                 os._exit(failures.EXIT_AFTER_PEER)
-            if failures.any_recorded(self._run) and any(
-                each.rank != self._rank for each in failures.recorded(self._run)
-            ):
+            if self._peer_has_failed():
                 self.exit(failures.EXIT_AFTER_PEER)
-            frame = sys._current_frames()[threading.main_thread().ident or 0]
-            waiting = frame.f_globals.get("__name__", "").startswith(_WAITING_MODULES)
-            now = time.monotonic()
-            self._own_progress = max(
-                self._own_progress, heartbeat.last_beat() if heartbeat.is_timed() or waiting else now
-            )
-            with suppress(OSError):  # shared file systems fail now and then
-                self._exchange_progress(now)
-            if now - max(self._own_progress, self._any_progress) > self._timeout + waiting * _WAITING_RANK_DELAY:
-                what = "waited for another rank" if waiting else "made no progress"
-                message = f"rank {self._rank} {what} for {self._timeout:g} seconds, which is launch.timeout"
-                self._fail(message, "".join(traceback.format_stack(frame, limit=12)))
+            self._fail_if_stalled()
+
+    def _peer_has_failed(self) -> bool:
+        if not failures.any_recorded(self._run):
+            return False
+        return any(failure.rank != self._rank for failure in failures.recorded(self._run))
+
+    def _fail_if_stalled(self) -> None:
+        """Fail if no rank has advanced within the timeout."""
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        is_waiting = frame.f_globals.get("__name__", "").startswith(_WAITING_MODULES)
+        now = time.monotonic()
+        # Work that isn't timed counts as progress for as long as it lasts, unless it is a wait for another rank.
+        last_progress = heartbeat.last_beat() if heartbeat.is_timed() or is_waiting else now
+        self._last_own_progress = max(self._last_own_progress, last_progress)
+        with suppress(OSError):  # Shared file systems fail now and then.
+            self._exchange_progress(now)
+
+        allowed_seconds = self._timeout + _WAITING_RANK_DELAY_SECONDS if is_waiting else self._timeout
+        if now - max(self._last_own_progress, self._last_peer_progress) > allowed_seconds:
+            problem = "waited for another rank" if is_waiting else "made no progress"
+            message = f"rank {self._rank} {problem} for {self._timeout:g} seconds, which is launch.timeout"
+            self._fail(message, "".join(traceback.format_stack(frame, limit=12)))
 
     def _exchange_progress(self, now: float) -> None:
-        """A rank that advances rewrites a file, a few times per timeout. Only a rank that is idle reads it."""
-        path, interval = self._run / "logs" / "heartbeat", self._timeout / _SHARINGS_PER_TIMEOUT
-        if now - self._shared < interval:
+        """Write a new token to the heartbeat file if this rank has advanced. Otherwise look for a peer's new token."""
+        if now - self._last_exchange < self._timeout / _HEARTBEATS_PER_TIMEOUT:
             return
-        advanced, self._shared = self._own_progress > self._shared, now
-        if advanced:
-            self._seen = uuid.uuid4().hex.encode()  # not a time, since the nodes' clocks may differ
-            path.write_bytes(self._seen)
-        elif (found := path.read_bytes()) != self._seen:
-            self._seen, self._any_progress = found, now
+        has_advanced = self._last_own_progress > self._last_exchange
+        self._last_exchange = now
+        path = self._run / "logs" / "heartbeat"
+        if has_advanced:
+            self._last_token = uuid.uuid4().hex.encode()  # A time wouldn't do, since the nodes' clocks may differ.
+            path.write_bytes(self._last_token)
+        elif (token := path.read_bytes()) != self._last_token:
+            self._last_token = token
+            self._last_peer_progress = now

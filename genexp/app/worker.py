@@ -14,6 +14,7 @@ from typing import Any
 
 from genexp.app import lifecycle
 from genexp.app.evaluate_command import Request
+from genexp.app.rank_message import RankMessage
 from genexp.app.watchdog import Watchdog
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, Interrupted, SettingError
@@ -28,27 +29,32 @@ _LEAST_JOINING_SECONDS = 120
 _COLLECTIVE_TIMEOUT = datetime.timedelta(days=7)
 
 
-def main(message: str) -> None:
-    order = json.loads(message)
-    run, rank = RunFolder(Path(order["folder"])), int(os.environ["RANK"])
-    request = Request(*order["evaluate"]) if order.get("evaluate") else None
-    secrets.known.update(order["secrets"])
+def main(message_json: str) -> None:
+    message: RankMessage = json.loads(message_json)
+    run = RunFolder(Path(message["folder"]))
+    rank = int(os.environ["RANK"])
+    request = Request(*message["evaluate"]) if message.get("evaluate") else None
+    secrets.known.update(message["secrets"])
     console.attach_rank(run / "logs" / f"rank{rank}.log", rank)
-    watchdog = Watchdog(run, rank, order["parent"], order["timeout"])
+    watchdog = Watchdog(run, rank, message["parent"], message["timeout"])
 
     def work() -> None:
-        config = parse_config(order["values"])
+        config = parse_config(message["values"])
         if int(os.environ["WORLD_SIZE"]) > 1 or config.fsdp.enabled:
-            _join_group(config, order["device"], store=order["store"])
+            _join_group(config, message["device"], store=message["store"])
         else:
             del os.environ["LOCAL_RANK"]  # or accelerate would set up a process group for one rank
-        _execute(config, order["values"], run, order["device"], watchdog, request)
+        _execute(config, message["values"], run, message["device"], watchdog, request)
 
     _guarded(work, watchdog)
 
 
 def join_outer_launcher(job: lifecycle.Job, config: RunConfig, device: str) -> None:
-    """Every rank has run Hydra by itself. Rank 0's folder counts, and rank 0 does the supervisor's bookkeeping."""
+    """Run this process as one rank of a job that torchrun or a similar launcher started.
+
+    Every rank has run Hydra by itself, so all of them adopt rank 0's folder. There is no supervisor, so rank 0
+    opens and closes the run.
+    """
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true" and not config.fsdp.enabled:
@@ -56,12 +62,13 @@ def join_outer_launcher(job: lifecycle.Job, config: RunConfig, device: str) -> N
     from genexp.core import ranks
 
     _join_group(config, device, store=None)
-    rank, own_folder = ranks.rank(), job.folder.path
-    job = replace(job, folder=RunFolder(ranks.from_first(own_folder)))
+    rank = ranks.rank()
+    hydra_folder = job.folder.path
+    job = replace(job, folder=RunFolder(ranks.from_first(hydra_folder)))
     run = job.folder
-    if own_folder != run.path:
+    if hydra_folder != run.path:
         with suppress(OSError):
-            own_folder.rmdir()
+            hydra_folder.rmdir()
     with ExitStack() as stack:
         refusal = None
         try:
@@ -96,6 +103,7 @@ def _report_early_exit(run: RunFolder, rank: int, status: int) -> None:
 
 
 def _guarded(work: Callable[[], None], watchdog: Watchdog) -> None:
+    """Call `work`. If it is interrupted or fails, end this process through the watchdog."""
     try:
         work()
     except Interrupted:
@@ -105,6 +113,7 @@ def _guarded(work: Callable[[], None], watchdog: Watchdog) -> None:
 
 
 def _join_group(config: RunConfig, device: str, store: str | None) -> None:
+    """Initialise torch.distributed's process group, through the file `store` or else the launcher's variables."""
     import torch
     import torch.distributed as dist
 
@@ -122,7 +131,8 @@ def _join_group(config: RunConfig, device: str, store: str | None) -> None:
         os._exit(1)
 
     # gloo waits five times its timeout for a peer to connect, even if that peer has failed long since.
-    (deadline := threading.Timer(seconds + 5, give_up)).start()
+    deadline = threading.Timer(seconds + 5, give_up)
+    deadline.start()
     try:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
@@ -155,22 +165,24 @@ def _execute(
 
     if config.launch.threads:
         torch.set_num_threads(config.launch.threads)
-    where = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu")
+    torch_device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu")
     if request:
-        CheckpointScorer(config, lifecycle.saved_values(values), AddedScores(run.path), where, watchdog).run(request)
+        CheckpointScorer(config, lifecycle.saved_values(values), AddedScores(run.path), torch_device, watchdog).run(
+            request
+        )
     else:
-        Runner(config, lifecycle.saved_values(values), run, where, watchdog).run()
+        Runner(config, lifecycle.saved_values(values), run, torch_device, watchdog).run()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def _leave() -> None:
+def _exit_without_teardown() -> None:
     """The last exit hook. Tearing the interpreter down can abort in gloo's threads, and so fail a finished job."""
-    if not hasattr(sys, "last_value"):  # which an uncaught exception sets
+    if not hasattr(sys, "last_value"):  # An uncaught exception sets this, and then the exit status must show it.
         sys.stdout.flush()
         os._exit(0)
 
 
 if __name__ == "__main__":
-    atexit.register(_leave)
+    atexit.register(_exit_without_teardown)
     main(sys.stdin.read())

@@ -13,7 +13,7 @@ from genexp.runs.records import Event, Manifest
 
 @dataclass(frozen=True)
 class AddedScores(RunFolder):
-    """A subfolder with its own events and manifest. Samples go among the run's. Its lock keeps a second writer out."""
+    """A subfolder of the run with its own events, manifest and lock. Its samples are stored with the run's."""
 
     manifest_name: ClassVar[str] = "record.json"
 
@@ -34,7 +34,7 @@ class AddedScores(RunFolder):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Held briefly, by `evaluate` to add a step and by a resume to take out the steps that it redoes."""
+        """Hold a short lock, so that `evaluate` can't add a step while a resume takes out the steps that it redoes."""
         with (self / ".writing").open("a") as stream:
             fcntl.flock(stream, fcntl.LOCK_EX)
             yield
@@ -50,7 +50,10 @@ class AddedScores(RunFolder):
 
 
 def all_events(run: RunFolder) -> list[Event]:
-    """Return the run's events and the added ones, by step. At the same step the run's own comes last, and so counts."""
+    """Return the run's events and the added ones, sorted by step.
+
+    At the same step the run's own event comes last, so its values win.
+    """
     return sorted([*AddedScores.of(run).events(), *run.events()], key=lambda event: event.step)
 
 
@@ -63,5 +66,6 @@ def whole_manifest(run: RunFolder) -> Manifest:
     return manifest
 
 
-def _filled_in(own: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
-    return own | {name: entry for name, entry in added.items() if not own.get(name)}
+def _filled_in(of_run: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    """Return the run's entries, and the added ones for the names that the run lacks or has left empty."""
+    return of_run | {name: entry for name, entry in added.items() if not of_run.get(name)}

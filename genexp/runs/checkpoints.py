@@ -17,22 +17,22 @@ def step_of(folder: Path) -> int:
 
 
 def folders_in(run: Path) -> list[Path]:
-    """Whole or not, oldest first."""
+    """Return the checkpoint folders that genexp wrote, complete or not, oldest first."""
     named = (path for path in (run / "checkpoints").glob("*") if re.fullmatch(r"checkpoint-\d+", path.name))
     return sorted(filter(own_files, named), key=step_of)
 
 
 def complete_checkpoints(run: Path) -> list[Checkpoint]:
-    """Oldest first."""
-    found = []
+    """Return the complete checkpoints, oldest first. Their files' contents are not verified."""
+    checkpoints = []
     for folder in folders_in(run):
         with suppress(files.DamagedError):
-            found.append(open_checkpoint(folder, contents=False))
-    return found
+            checkpoints.append(open_checkpoint(folder, contents=False))
+    return checkpoints
 
 
 def prune(run: Path, limit: int | None, best_step: int | None) -> None:
-    """Keep the newest and the best, and as many recent scheduled ones as `limit` leaves room for."""
+    """Delete old checkpoints. The newest and the best stay, and as many recent scheduled ones as `limit` allows."""
     newest, *older = reversed(complete_checkpoints(run))
     kept = {newest.step, best_step} - {None}
     for checkpoint in older:

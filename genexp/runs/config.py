@@ -68,14 +68,7 @@ class RunConfig(Settings):
     def check(self) -> None:
         self.require_at_least(0, "seed")
         check_trainer(self.trainer)
-        for name in ("bf16", "fp16"):
-            wanted = self.precision == name or (self.precision, name) == ("auto", "bf16")
-            if self.precision and self.trainer.get(name) not in (None, wanted):
-                raise SettingError(
-                    "precision", f"is {self.precision}, and trainer.{name} is {self.trainer[name]}. Unset one."
-                )
-        if self.precision == "fp32" and self.model.dtype != "float32":
-            raise SettingError("precision", f"fp32 needs float32 weights, and model.dtype is {self.model.dtype}")
+        self._check_precision()
         if not self.evaluators and self.mode in ("eval", "score"):
             raise SettingError("eval", f"mode={self.mode} needs at least one evaluator")
         if self.backend != LOCAL_BACKEND and (self.mode != "eval" or self.fsdp.enabled):
@@ -91,6 +84,17 @@ class RunConfig(Settings):
         if self.fsdp.enabled and self.trainer.get("torch_compile"):
             raise SettingError("trainer.torch_compile", "is not supported together with FSDP")
 
+    def _check_precision(self) -> None:
+        """Trainer's own bf16 and fp16 flags may be set too, but only to what `precision` implies."""
+        implied_flags = {"bf16": self.precision in ("bf16", "auto"), "fp16": self.precision == "fp16"}
+        for name, implied in implied_flags.items():
+            if self.precision and self.trainer.get(name) not in (None, implied):
+                raise SettingError(
+                    "precision", f"is {self.precision}, and trainer.{name} is {self.trainer[name]}. Unset one."
+                )
+        if self.precision == "fp32" and self.model.dtype != "float32":
+            raise SettingError("precision", f"fp32 needs float32 weights, and model.dtype is {self.model.dtype}")
+
     @property
     def has_training_data(self) -> bool:
         return self.data.path is not None or self.data.rows is not None or bool(self.data.mix)
@@ -101,12 +105,13 @@ class RunConfig(Settings):
 
     @functools.cached_property
     def objective(self) -> Objective | None:
-        """What `select` names, as far as can be told without the data. `objective_among` has the last word."""
+        """The metric that `select` names, checked without the data. `objective_among` checks it again with the data."""
         if self.select is None:
             return None
         declared = {name: dict(evaluator.metrics) for name, evaluator in self.evaluators.items()}
         starts_with_evaluator = self.select.partition("/")[0] in self.evaluators
-        instance, _, name = (self.select if starts_with_evaluator else self.select.removeprefix("eval/")).partition("/")
+        key = self.select if starts_with_evaluator else self.select.removeprefix("eval/")
+        instance, _, name = key.partition("/")
         if instance in self.evaluators:
             metric = _expected_metric(self.evaluators[instance], name)
             if metric and metric.better:
@@ -137,7 +142,10 @@ class RunConfig(Settings):
 
 
 def _expected_metric(evaluator: Evaluator, name: str) -> Metric | None:
-    """A metric of a subset, such as `macro/accuracy` or `by/maths/accuracy`, is declared as the plain one is."""
+    """Return the metric that the evaluator should report under this name, or None.
+
+    A subset's metric, such as `macro/accuracy` or `by/maths/accuracy`, is looked up as plain `accuracy`.
+    """
     if name not in evaluator.metrics:
         name = re.sub(r"^(macro/|unseen/|by/.+/)", "", name)
     return evaluator.expected_metric(name) if has(evaluator, MetricsKnownLate) else evaluator.metrics.get(name)
@@ -145,11 +153,11 @@ def _expected_metric(evaluator: Evaluator, name: str) -> Metric | None:
 
 def parse_config(values: Mapping[str, Any]) -> RunConfig:
     model = values.get("model")
-    if isinstance(model, Mapping) and model.get("_target_"):  # its arguments stand beside it
-        own = {each.name for each in fields(ModelSettings)}
-        arguments = {name: value for name, value in model.items() if name not in own}
-        model = {name: model[name] for name in model.keys() & own} | {
-            "arguments": model.get("arguments", {}) | arguments
-        }
-        values = {**values, "model": model}
+    if isinstance(model, Mapping) and model.get("_target_"):
+        # In Hydra's style, the arguments of a `_target_` stand beside it. The schema holds them under `arguments`.
+        setting_names = {setting.name for setting in fields(ModelSettings)}
+        settings = {name: value for name, value in model.items() if name in setting_names}
+        arguments = {name: value for name, value in model.items() if name not in setting_names}
+        settings["arguments"] = model.get("arguments", {}) | arguments
+        values = {**values, "model": settings}
     return build(RunConfig, values)

@@ -31,17 +31,17 @@ def record(run: RunFolder, rank: int, message: str, details: str = "") -> None:
 
 
 def any_recorded(run: RunFolder) -> bool:
-    """One look at one file, because every rank keeps asking. An error of the file system is no answer."""
+    """Whether any rank has failed. Every rank polls this, so it checks one file, and an I/O error means no."""
     return os.path.exists(run / "logs" / "failed")
 
 
 def recorded(run: RunFolder) -> list[Failure]:
-    """Earliest first. Later ones are usually ranks that lost their peer."""
-    found = []
+    """Return the failures, earliest first. The later ones are usually ranks that lost their peer."""
+    failures = []
     with suppress(OSError):
         for path in (run / "logs").glob("failure-rank*.json"):
-            found.append(Failure(**json.loads(path.read_text(encoding="utf-8"))))
-    return sorted(found)
+            failures.append(Failure(**json.loads(path.read_text(encoding="utf-8"))))
+    return sorted(failures)
 
 
 def forget(run: RunFolder) -> None:

@@ -1,4 +1,4 @@
-"""A run folder. docs/run-folder.md describes its format."""
+"""Reading and writing the files of a run folder. docs/run-folder.md describes their format."""
 
 import fcntl
 import json
@@ -22,8 +22,9 @@ SET_ASIDE = "set_aside"
 ADDED_SCORES = "evaluated_later"
 _LOCK_TRIES = 10
 
-# Between these two lines, a config that has lost its end can be told from one that is merely short.
-_CONFIG_START, _CONFIG_END = "# The resolved config of a genexp run.\n", "# End of the config.\n"
+# config.yaml starts and ends with these lines, so that a truncated file is noticed even if it is valid YAML.
+_CONFIG_START = "# The resolved config of a genexp run.\n"
+_CONFIG_END = "# End of the config.\n"
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,20 @@ class RunFolder:
         return (self / self.manifest_name).is_file()
 
     def is_genexps(self) -> bool:
-        """Other programs write a run.json too."""
+        """Whether genexp wrote this folder's run.json. Other programs use that file name too."""
         values = files.read_json(self / "run.json")
         return isinstance(values, dict) and {"format_version", "wandb_id"} <= values.keys()
 
     @contextmanager
     def lock(self) -> Iterator[int]:
-        """Hold the folder. The lock lasts while any process keeps the descriptor, and no longer."""
+        """Lock the folder, and yield the lock's file descriptor. The lock lasts while any process keeps that open."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             stream = (self / ".lock").open("a")
         except OSError as error:
             raise GenexpError(f"can't use {self.path} as a run folder: {error}") from None
         with stream:
-            for _ in range(_LOCK_TRIES):  # `is_locked` holds it for an instant
+            for _ in range(_LOCK_TRIES):  # Another process's `is_locked` may hold the lock for an instant.
                 with suppress(BlockingIOError):
                     fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
@@ -110,7 +111,12 @@ class RunFolder:
         return metrics_in(self.events(), step)
 
     def step_files(self, instance: str, step: int) -> list[Path]:
-        return [each(instance, step) for each in (self.samples_path, self.tables_path, self.resamples_path)]
+        """Return the paths of one evaluation's files. Here and below, `instance` is the evaluator's name."""
+        return [
+            self.samples_path(instance, step),
+            self.tables_path(instance, step),
+            self.resamples_path(instance, step),
+        ]
 
     def resamples_path(self, instance: str, step: int) -> Path:
         return self.path / "resamples" / instance / f"step-{step}.json"
@@ -123,7 +129,7 @@ class RunFolder:
 
     def sample_steps(self, instance: str) -> list[int]:
         numbers = (path.stem.removeprefix("step-") for path in (self / "samples" / instance).glob("step-*.jsonl"))
-        return sorted(int(each) for each in numbers if each.isdecimal())
+        return sorted(int(number) for number in numbers if number.isdecimal())
 
     def samples(self, instance: str, step: int) -> list[Sample]:
         path = self.samples_path(instance, step)
@@ -134,17 +140,17 @@ class RunFolder:
             raise files.DamagedError(path, f"is damaged: {error}") from None
 
     def wandb_folders(self) -> list[Path]:
-        """One for each time that the run was started."""
+        """Return this run's wandb folders. There is one for each time that the run was started."""
         return sorted((self / "wandb").glob(f"*run-*-{self.manifest()['wandb_id']}"))
 
 
 def read_events(path: Path, strict: bool = True) -> list[Event]:
-    """Unless `strict`, the events up to the first damaged one."""
+    """Read a file of events. A damaged line is an error if `strict`, and otherwise ends the list."""
     events = []
     for number, line in enumerate(whole_lines(path), 1):
         try:
             event = Event(json.loads(compat.without_torn_start(line)))
-            event["step"] = event.step
+            event["step"] = event.step  # This raises if the step is missing or is not a number.
         except (ValueError, TypeError, KeyError):
             if strict:
                 raise files.DamagedError(path, f"is damaged in line {number}") from None
@@ -158,8 +164,9 @@ def write_events(path: Path, events: Iterable[Event]) -> None:
 
 
 def runs_in(sweep: Path) -> list[RunFolder]:
-    """A sweep's jobs, in the order they were launched."""
-    runs = [run for path in sweep.rglob("run.json") if (run := RunFolder(path.parent)).is_genexps()]
+    """Return the run folders of a sweep's jobs, in the order in which they were launched."""
+    folders = (RunFolder(path.parent) for path in sweep.rglob("run.json"))
+    runs = [folder for folder in folders if folder.is_genexps()]
     if not runs:
         raise GenexpError(f"{sweep} is neither a run folder nor a sweep folder: there is no run.json in it")
     return sorted(runs, key=lambda run: (len(run.path.name), run.path))

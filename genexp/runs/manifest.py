@@ -1,4 +1,4 @@
-"""Starting run.json, and writing and reading what it says of the evaluators."""
+"""A run's manifest, run.json: creating it, and writing and reading its entries about the evaluators."""
 
 import dataclasses
 import datetime
@@ -17,7 +17,7 @@ from genexp.runs.folder import RunFolder
 from genexp.runs.records import DeclaredMetric, SelectedMetric
 
 TODAY = datetime.date.today().isoformat()
-"""Taken once, so that a sweep's jobs share it."""
+"""The date is read once, so that all the jobs of a sweep get the same one."""
 
 
 def start_manifest(
@@ -60,7 +60,8 @@ def note_evaluator(run: RunFolder, name: str, metrics: Mapping[str, Metric], pre
 
 def saved_presentations(run: RunFolder) -> dict[str, Presentation]:
     """Return each evaluator's presentation, also for those that the `evaluate` command added."""
-    manifest, presentations = whole_manifest(run), {}
+    manifest = whole_manifest(run)
+    presentations = {}
     known_fields = {field.name for field in dataclasses.fields(Presentation)}
     for name, metrics in manifest["evaluators"].items():
         fields = manifest["presentations"].get(name)

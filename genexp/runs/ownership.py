@@ -19,7 +19,8 @@ from genexp.runs.config import RunConfig
 from genexp.runs.folder import ADDED_SCORES, SET_ASIDE, RunFolder
 
 _EXPORTS = ("model", "merged")
-_WORK = (
+# A run's work is what it would take computing to get back. Its bookkeeping is written anew by any run.
+_WORK_NAMES = (
     "metrics.jsonl",
     "results.json",
     "samples",
@@ -30,15 +31,15 @@ _WORK = (
     SET_ASIDE,
     *_EXPORTS,
 )
-_RECORDS = ("run.json", "config.yaml", "report.html", "logs", "wandb")
+_BOOKKEEPING_NAMES = ("run.json", "config.yaml", "report.html", "logs", "wandb")
 _LOG = re.compile(r"rank\d+\.log|failure-rank\d+\.json|failed|heartbeat")
 _STEP_FILE = re.compile(r"step-\d+\.jsonl?")
 
 
 def check_no_clash(run: RunFolder) -> None:
-    """A folder that genexp hasn't made a run's must not hold a name that a run would write to."""
+    """Refuse a folder in which a run would write over files that genexp didn't write."""
     if not run.exists():
-        clashes = [name for name in (*_WORK, *_RECORDS) if os.path.lexists(run / name)]
+        clashes = [name for name in (*_WORK_NAMES, *_BOOKKEEPING_NAMES) if os.path.lexists(run / name)]
     elif not run.is_genexps():
         clashes = ["run.json"]
     elif run.manifest().get("exported", True):
@@ -54,33 +55,33 @@ def check_no_clash(run: RunFolder) -> None:
 
 def holds_work(run: RunFolder) -> bool:
     """Whether starting afresh would destroy something. A run that failed during set-up holds nothing."""
-    return run.exists() and any(_work_in(run.path, run))
+    return run.exists() and any(_work_files(run.path, run))
 
 
 def clear(run: RunFolder, config: RunConfig) -> None:
-    """Delete an earlier run's files, apart from run.json, which keeps the folder a run's."""
+    """Delete an earlier run's files. run.json stays, so that the folder is still known as genexp's."""
     if not run.exists():
         return
-    doomed, added = [*_work_in(run.path, run), *_records(run)], AddedScores.of(run)
+    to_delete = [*_work_files(run.path, run), *_bookkeeping_files(run)]
+    added = AddedScores.of(run)
     if added.is_locked():
         raise GenexpError(f"{run.path} is in use by `evaluate`")
     if added.exists():
-        doomed += [*_records(added), added / added.manifest_name]
+        to_delete += [*_bookkeeping_files(added), added / added.manifest_name]
     # An adapter's `base/` links to its base model's files, and deleting a link leaves those alone.
-    resolved = {path.resolve() for path in doomed if not (path.is_symlink() and path.is_file())}
+    resolved = {path.resolve() for path in to_delete if not (path.is_symlink() and path.is_file())}
     for name, paths in _inputs(config):
         if resolved.intersection(map(Path.resolve, paths)):
             raise GenexpError(f"overwriting {run.path} would delete {name}, which this run reads")
-    files.remove_files(doomed, run.path)
+    files.remove_files(to_delete, run.path)
 
 
-def _work_in(root: Path, run: RunFolder) -> Iterator[Path]:
+def _work_files(root: Path, run: RunFolder) -> Iterator[Path]:
+    """Yield the run's results, samples, checkpoints and exports under `root`: its folder, or a set-aside attempt."""
     manifest = whole_manifest(run)
-    yield from (
-        path
-        for path in (root / "results.json", root / "metrics.jsonl", root / ADDED_SCORES / "metrics.jsonl")
-        if path.is_file()
-    )
+    for path in (root / "results.json", root / "metrics.jsonl", root / ADDED_SCORES / "metrics.jsonl"):
+        if path.is_file():
+            yield path
     for kind in ("samples", "tables", "resamples"):
         for instance in manifest.get("evaluators", ()):
             yield from (path for path in (root / kind / instance).glob("*") if _STEP_FILE.fullmatch(path.name))
@@ -88,27 +89,28 @@ def _work_in(root: Path, run: RunFolder) -> Iterator[Path]:
         yield from files.or_its_link(folder, own_files(folder))
     for unfinished in (root / "checkpoints").glob(".checkpoint-*"):
         yield from (path for path in unfinished.rglob("*") if path.is_file())
-    for name in _EXPORTS if manifest.get("exported", True) else ():
-        yield from files.or_its_link(root / name, files.saved_files(root / name))
+    if manifest.get("exported", True):
+        for name in _EXPORTS:
+            yield from files.or_its_link(root / name, files.saved_files(root / name))
     for attempt in (root / SET_ASIDE).glob("[0-9]*"):
-        yield from _work_in(attempt, run)
+        yield from _work_files(attempt, run)
 
 
-def _records(run: RunFolder) -> Iterator[Path]:
+def _bookkeeping_files(run: RunFolder) -> Iterator[Path]:
     yield from (path for path in (run / "config.yaml", run / "report.html") if path.is_file())
     yield from (path for path in (run / "logs").glob("*") if _LOG.fullmatch(path.name))
-    own = run.wandb_folders()
-    # Tables wait in `artifacts` until they are synced, another program's too.
-    shared = [run / "wandb" / "artifacts"] if set(own) == set((run / "wandb").glob("*run-*")) else []
-    for folder in (*own, *shared):
+    wandb_folders = run.wandb_folders()
+    # Every wandb run in the folder stages its tables in `artifacts`, so that is ours only if all those runs are.
+    artifacts = [run / "wandb" / "artifacts"] if set(wandb_folders) == set((run / "wandb").glob("*run-*")) else []
+    for folder in (*wandb_folders, *artifacts):
         yield from (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     for link in (run / "wandb").glob("*"):
-        if link.is_symlink() and any(link.resolve().is_relative_to(folder.resolve()) for folder in own):
+        if link.is_symlink() and any(link.resolve().is_relative_to(folder.resolve()) for folder in wandb_folders):
             yield link
 
 
 def _inputs(config: RunConfig) -> Iterator[tuple[str, Iterable[Path]]]:
-    """Each input as the config names it, with its files."""
+    """Yield (name as the config gives it, files) for each model, template and data source that the run reads."""
     models = [config.model.name]
     with suppress(OSError, ValueError, KeyError):
         adapter = Path(config.model.name).expanduser() / "adapter_config.json"
@@ -116,9 +118,13 @@ def _inputs(config: RunConfig) -> Iterator[tuple[str, Iterable[Path]]]:
     for name in filter(None, models):
         folder = Path(name).expanduser()
         yield name, [folder, *files.saved_files(folder)]
-    if (template := config.model.chat_template) and "{" not in template:
+    template = config.model.chat_template
+    if template and "{" not in template:  # Without braces it is a path, and not the template's text.
         yield template, [Path(template).expanduser()]
-    for spec in (*(part.spec for part in config.data.parts), *(each.data for each in config.evaluators.values())):
+    for spec in (
+        *(part.spec for part in config.data.parts),
+        *(evaluator.data for evaluator in config.evaluators.values()),
+    ):
         yield from _data_inputs(spec)
 
 
@@ -127,6 +133,6 @@ def _data_inputs(spec: DataSpec) -> Iterator[tuple[str, Iterable[Path]]]:
         with suppress(GenexpError):  # a path that leads nowhere names no file of the run's
             if source:
                 yield source.source, local_files(source)
-    if spec.image_root:  # the only images that genexp writes are wandb's
+    if spec.image_root:  # genexp writes images only under wandb/, so no other image folder needs to be listed.
         root = Path(spec.image_root).expanduser()
         yield spec.image_root, root.rglob("*") if "wandb" in root.resolve().parts else ()

@@ -1,4 +1,4 @@
-"""Where a run continues from. Everything is checked before anything is touched, and nothing is deleted."""
+"""Finding the checkpoint that a run resumes from, and rewinding the run folder to it. Nothing saved is deleted."""
 
 import logging
 from contextlib import nullcontext
@@ -26,19 +26,23 @@ class Restart:
     """The events that are kept."""
     checkpoint: Checkpoint | None = None
     later_checkpoints: list[Path] = field(default_factory=list)
-    """Those that couldn't be used."""
+    """Checkpoints after `step`, which couldn't be used."""
     damage: list[str] = field(default_factory=list)
     """What is wrong with any later checkpoint, or with the events."""
 
 
 def find_restart(run: RunFolder) -> Restart:
-    """The newest checkpoint that is whole, and whose best step and events are too."""
+    """Return the newest usable checkpoint, without changing the folder.
+
+    A checkpoint is usable if it is undamaged, and so are the events up to it and the best checkpoint that it names.
+    """
     damage: list[str] = []
     for folder in reversed(checkpoints.folders_in(run.path)):
         try:
             checkpoint = open_checkpoint(folder)
-            if (best := checkpoint.info["selection"]["best_step"]) not in (None, checkpoint.step):
-                open_checkpoint(checkpoints.checkpoint_path(run.path, best))
+            best_step = checkpoint.info["selection"]["best_step"]
+            if best_step not in (None, checkpoint.step):
+                open_checkpoint(checkpoints.checkpoint_path(run.path, best_step))
             events = _events_before(checkpoint, run, damage)
         except files.DamagedError as error:
             damage.append(str(error))
@@ -73,7 +77,7 @@ def rewind(run: RunFolder, restart: Restart) -> None:
 
 
 def _outdated_files(run: RunFolder, kept_events: dict[Path, list[Event]]) -> list[Path]:
-    """`kept_events` has, for each file of events, those that stay in it."""
+    """Return the files to set aside. `kept_events` maps each file of events to the events that stay in it."""
     kept = evaluated_in(event for events in kept_events.values() for event in events)
     paths = [run / "results.json"]
     for name in whole_manifest(run)["evaluators"]:
@@ -85,25 +89,29 @@ def _outdated_files(run: RunFolder, kept_events: dict[Path, list[Event]]) -> lis
 
 
 def _events_before(checkpoint: Checkpoint, run: RunFolder, damage: list[str]) -> list[Event]:
-    count, record = checkpoint.info["events"], run / "metrics.jsonl"
-    events = read_events(record, strict=False)[:count]
+    """Return the events up to the checkpoint, from its own copy if it has one. Add any problem to `damage`."""
+    count = checkpoint.info["events"]
+    events_path = run / "metrics.jsonl"
+    events = read_events(events_path, strict=False)[:count]
     if "metrics.jsonl" in checkpoint.info["files"]:
         saved = read_events(checkpoint.path / "metrics.jsonl")
-        if repr(saved) != repr(events):  # a NaN is not equal to itself
-            damage.append(f"{record} is damaged, so the checkpoint's copy replaces it")
+        if repr(saved) != repr(events):  # The texts are compared, because NaN is not equal to itself.
+            damage.append(f"{events_path} is damaged, so the checkpoint's copy replaces it")
         return saved
     if len(events) < count:
-        raise files.DamagedError(record, f"is damaged: it has only {len(events)} whole events")
+        raise files.DamagedError(events_path, f"is damaged: it has only {len(events)} whole events")
     return events
 
 
-def _differs(record: Path, events: list[Event]) -> bool:
-    lines = record.read_bytes().splitlines(keepends=True) if record.exists() else []
-    return len(lines) != len(events) or repr(read_events(record, strict=False)) != repr(events)
+def _differs(events_path: Path, events: list[Event]) -> bool:
+    """Whether the file holds anything but exactly these events."""
+    lines = events_path.read_bytes().splitlines(keepends=True) if events_path.exists() else []
+    return len(lines) != len(events) or repr(read_events(events_path, strict=False)) != repr(events)
 
 
 def _set_aside(run: RunFolder, paths: list[Path]) -> Path:
-    numbers = [int(each.name) for each in (run / SET_ASIDE).glob("*") if each.name.isdecimal()]
+    """Move the paths into a new numbered folder under set_aside/, and return that folder."""
+    numbers = [int(folder.name) for folder in (run / SET_ASIDE).glob("*") if folder.name.isdecimal()]
     target = run / SET_ASIDE / str(max(numbers, default=0) + 1)
     for path in paths:
         files.move(path, target / path.relative_to(run.path))

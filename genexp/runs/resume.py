@@ -1,4 +1,4 @@
-"""What may change when a run continues, and what may not."""
+"""Comparing a run's saved config with the one that resumes it: which settings may change, and which may not."""
 
 import dataclasses
 import glob
@@ -30,25 +30,31 @@ def saved_config(run: RunFolder) -> dict[str, Any]:
 
 
 def relocated(values: dict[str, Any], started_in: Path) -> dict[str, Any]:
+    """Return the config with each relative path made absolute, if it names something under `started_in`."""
+
     def relocate(value: Any, key: str) -> Any:
         if isinstance(value, dict):
-            return {name: relocate(each, f"{key}.{name}") for name, each in value.items()}
+            return {name: relocate(item, f"{key}.{name}") for name, item in value.items()}
         if isinstance(value, list):
-            return [relocate(each, key) for each in value]
-        if not isinstance(value, str):
-            return value
-        is_path = (
-            key == ".model.name"
-            or (key == ".model.chat_template" and "{" not in value)
-            or key.rpartition(".")[2] in _PATH_KEYS
-        )
-        there = started_in / value
-        # A plugin's file is followed by its class, and a data path may be a glob.
-        file = Path(str(there).rpartition(":")[0]) if key.endswith(_CODE_KEYS) and ".py:" in value else None
-        found = file.exists() if file else is_path and (there.exists() or glob.glob(str(there), recursive=True))
-        return str(there) if found else value
+            return [relocate(item, key) for item in value]
+        if isinstance(value, str) and _is_path_under(started_in, key, value):
+            return str(started_in / value)
+        return value
 
     return dict(relocate(values, ""))
+
+
+def _is_path_under(folder: Path, key: str, value: str) -> bool:
+    """Whether the setting is a path, and exists when taken from `folder`. `key` is dotted, and starts with a dot."""
+    path = folder / value
+    if key.endswith(_CODE_KEYS) and ".py:" in value:  # As in plugin.py:ClassName.
+        return Path(str(path).rpartition(":")[0]).exists()
+    takes_a_path = (
+        key == ".model.name"
+        or (key == ".model.chat_template" and "{" not in value)
+        or key.rpartition(".")[2] in _PATH_KEYS
+    )
+    return takes_a_path and (path.exists() or bool(glob.glob(str(path), recursive=True)))
 
 
 def check_compatible(run: RunFolder, config: RunConfig) -> None:
@@ -60,9 +66,10 @@ def check_compatible(run: RunFolder, config: RunConfig) -> None:
 
 def changes(then: RunConfig, now: RunConfig) -> dict[str, str]:
     """Return each key whose change matters, with that change in words."""
-    before, after, changed = _flat(then), _flat(now), {}
+    before, after = _flat(then), _flat(now)
+    changed = {}
     for key in sorted(before.keys() | after.keys()):
-        was_secret = REDACTED in str(before.get(key))  # its value wasn't saved
+        was_secret = REDACTED in str(before.get(key))  # A secret wasn't saved, so it can't be compared.
         if before.get(key) != after.get(key) and not (was_secret or _may_change(then, key) or _may_change(now, key)):
             changed[key] = f"{key} ({before.get(key)!r} -> {after.get(key)!r})"
     return changed
@@ -95,12 +102,15 @@ def is_done(run: RunFolder, config: RunConfig) -> bool:
     """Whether the run has finished, and is not asked to go further."""
     if run.results() is None:
         return False
-    before, after = _then_and_now(run, config)
+    before, after = _flat(parse_config(saved_config(run))), _flat(config)
     return config.mode != "train" or all(before.get(key) == after.get(key) for key in _LENGTH_KEYS)
 
 
 def check_can_go_further(run: RunFolder, config: RunConfig) -> None:
-    """Going back to an earlier checkpoint would destroy a finished run's results."""
+    """Refuse to extend a finished run that has no checkpoint of its last step.
+
+    It would resume from an earlier checkpoint, and lose its results.
+    """
     results = run.results()
     if results and not is_done(run, config):
         try:
@@ -112,10 +122,16 @@ def check_can_go_further(run: RunFolder, config: RunConfig) -> None:
             ) from None
 
 
-def with_new_length(saved: Sequence[str], given: Sequence[str]) -> list[str]:
-    """The run's overrides after a resume. One that trains for longer is another setting of its sweep."""
-    longer = [each for each in given if each.partition("=")[0] in _LENGTH_KEYS]
-    return list({each.partition("=")[0]: each for each in (*saved, *longer)}.values()) if longer else list(saved)
+def with_new_length(saved_overrides: Sequence[str], new_overrides: Sequence[str]) -> list[str]:
+    """Return the run's overrides, updated with the new ones that change how long it trains.
+
+    A sweep groups its jobs by their overrides, and a job that trained for longer must not pass for the same setting.
+    """
+    length_overrides = [override for override in new_overrides if override.partition("=")[0] in _LENGTH_KEYS]
+    if not length_overrides:
+        return list(saved_overrides)
+    by_key = {override.partition("=")[0]: override for override in (*saved_overrides, *length_overrides)}
+    return list(by_key.values())
 
 
 def check_secrets_given(values: Mapping[str, Any]) -> None:
@@ -125,18 +141,15 @@ def check_secrets_given(values: Mapping[str, Any]) -> None:
 
 
 def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any], run: RunFolder) -> None:
+    """Refuse a resume if any of the data's saved fingerprints differs from the present one."""
     if changed := [key for key in saved if saved[key] != now.get(key)]:
         raise GenexpError(
             f"can't resume {run.path}: the content of {' and '.join(changed)} has changed since it started"
         )
 
 
-def _then_and_now(run: RunFolder, config: RunConfig) -> tuple[dict[str, Any], dict[str, Any]]:
-    return _flat(parse_config(saved_config(run))), _flat(config)
-
-
 def _flat(config: RunConfig) -> dict[str, Any]:
-    """Every setting with its default filled in, so that spelling a default out is no change."""
+    """Return every setting by its dotted key, defaults included, so that spelling a default out is no change."""
     values = dataclasses.asdict(config)
     values["eval"] = {
         name: {"type": type(evaluator).__name__, **dataclasses.asdict(evaluator)}
@@ -149,15 +162,16 @@ def _flat(config: RunConfig) -> dict[str, Any]:
 
 
 def _with_whole_paths(value: Any) -> Any:
-    """The user's code is the same code from any working folder."""
+    """Make the paths of the user's code absolute, so that they compare equal from any working folder."""
     if isinstance(value, list | tuple):
-        return [_with_whole_paths(each) for each in value]
+        return [_with_whole_paths(item) for item in value]
     if isinstance(value, dict):
-        return {key: _with_whole_paths(each) for key, each in value.items()}
+        return {key: _with_whole_paths(item) for key, item in value.items()}
     return with_whole_path(value) if isinstance(value, str) else value
 
 
 def leaves(values: Mapping[str, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield (dotted key, value) for everything in a nested mapping that is not itself a mapping."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from leaves(value, f"{parent}{key}.")

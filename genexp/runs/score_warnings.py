@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a run's scores. The console and the report say the same.
+"""The texts of the warnings about a run's scores. The console and the report both take them from here.
 
 In each function, `metrics` are one evaluator's, without `eval/<name>/` before their names.
 """
@@ -11,9 +11,9 @@ from genexp.evaluation.presentation import ALERT_FROM_SHARE, Presentation
 def about_scores(name: str, metrics: Mapping[str, float], presentation: Presentation) -> dict[str, str]:
     """Return the warnings of one evaluation, each under the metric that set it off."""
     warnings = {}
-    for metric, words in presentation.all_alerts.items():
+    for metric, description in presentation.all_alerts.items():
         if metrics.get(metric, 0) >= ALERT_FROM_SHARE:
-            warnings[metric] = f"eval.{name}: {metrics[metric]:.0%} {words}"
+            warnings[metric] = f"eval.{name}: {metrics[metric]:.0%} {description}"
     if metrics.get("too_long", 0) >= ALERT_FROM_SHARE * metrics.get("n", 1):
         warnings["too_long"] = (
             f"eval.{name}: {metrics['too_long']:,.0f} rows don't fit the model and were cut or left out, and "

@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib.util
+import operator
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ _MANAGED = {
     "push_to_hub": "`hf upload` on the run's model folder",
     "auto_find_batch_size": "gradient_accumulation_steps",
 }
-# These fields belong to transformers, so they can't be marked where they are declared, as genexp's own are.
+# A resume may change these. They are listed here because transformers declares them, so `MayChange` can't mark them.
 _MAY_CHANGE = ("max_steps", "num_train_epochs", "report_to", "run_name", "disable_tqdm")
 # A resume keeps the checkpoint's global batch, and takes these only as a way of splitting it.
 _SPLIT_THE_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
@@ -38,7 +39,7 @@ _PREFIXES_THAT_MAY_CHANGE = (
     *("activation_checkpointing", "gradient_checkpointing"),
 )
 USER_CODE_KEYS = ("_target_", "callbacks", "optimizer", "loss")
-_PLAIN_TYPES: dict[str, Any] = {"int": int, "float": float, "bool": bool, "str": str, "None": None}
+_CHECKED_TYPES: dict[str, Any] = {"int": int, "float": float, "bool": bool, "None": None}
 
 
 @functools.cache
@@ -52,7 +53,7 @@ def trainer_fields() -> dict[str, str]:
 
 
 def as_installed(name: str) -> str:
-    """Older versions of transformers call activation checkpointing gradient checkpointing."""
+    """Return the field's name in the installed transformers, whose older versions say gradient_checkpointing."""
     return name if name in trainer_fields() else name.replace("activation_checkpointing", "gradient_checkpointing")
 
 
@@ -64,19 +65,26 @@ def trainer_field_may_change(name: str) -> bool:
 
 
 def check_trainer(values: Mapping[str, Any]) -> None:
-    for given, value in values.items():
-        key, name = f"trainer.{given}", as_installed(given)
+    for typed_name, value in values.items():
+        key, name = f"trainer.{typed_name}", as_installed(typed_name)
         if name in USER_CODE_KEYS or (name not in trainer_fields() and values.get("_target_")):
             continue  # the ranks check these, against the user's own signatures
         if name not in trainer_fields():
             raise SettingError(key, unknown("key", name, [*trainer_fields(), *USER_CODE_KEYS]))
         if name in _MANAGED and value not in (None, False):
             raise SettingError(key, f"genexp manages this. Use {_MANAGED[name]}.")
-        options = trainer_fields()[name].split(" | ")
-        if value is not None and set(options) <= _PLAIN_TYPES.keys() and "str" not in options:
-            convert(value, functools.reduce(lambda left, right: left | right, map(_PLAIN_TYPES.get, options)), key)  # type: ignore[operator]
+        if value is not None:
+            _check_type(key, value, trainer_fields()[name])
     reporters = values.get("report_to")
     if {"wandb", "all"} & set(reporters if isinstance(reporters, list) else [reporters]):
         raise SettingError(
             "trainer.report_to", "genexp logs to wandb itself (see wandb.mode). List only other reporters."
         )
+
+
+def _check_type(key: str, value: Any, annotation: str) -> None:
+    """Check a field that takes only numbers, booleans or None. TrainingArguments checks the others."""
+    type_names = annotation.split(" | ")
+    if set(type_names) <= _CHECKED_TYPES.keys():
+        union = functools.reduce(operator.or_, [_CHECKED_TYPES[name] for name in type_names])
+        convert(value, union, key)

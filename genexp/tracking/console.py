@@ -1,4 +1,7 @@
-"""The terminal: one rank speaks, libraries go to the log, and users' text can't send control codes."""
+"""Printing to the terminal.
+
+Only rank 0 prints, and the output of libraries goes to each rank's log. Control characters in users' data are escaped.
+"""
 
 import faulthandler
 import io
@@ -23,8 +26,8 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _WIDTH_WITHOUT_TERMINAL = 200
 
 _terminal: IO[str] | None = None
-"""A rank's original stderr, once its own goes to the log."""
-_speaks = True
+"""A rank's original stderr. It is set when `attach_rank` redirects stderr to the log."""
+_prints = True
 
 
 def printable(text: object) -> str:
@@ -42,13 +45,13 @@ def number(value: object) -> str:
 
 
 def say(text: str) -> None:
-    if _speaks:
-        with tqdm.external_write_mode(file=_errors(), nolock=True):
+    if _prints:
+        with tqdm.external_write_mode(file=_stderr(), nolock=True):
             print(printable(scrub(text)), flush=True)
 
 
 def error(text: str) -> None:
-    print(printable(scrub(f"error: {text}")), file=_errors(), flush=True)
+    print(printable(scrub(f"error: {text}")), file=_stderr(), flush=True)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
@@ -57,22 +60,22 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str |
         drawn.add_column(Text(printable(name)), justify="right" if position else "left", overflow="fold")
     for row in rows:
         drawn.add_row(*(Text(printable(number(cell))) for cell in row))
-    if _speaks:
+    if _prints:
         Console(width=None if sys.stdout.isatty() else _WIDTH_WITHOUT_TERMINAL).print(drawn)
 
 
 def progress_bar(name: str, total: int, hidden: bool = False, **options: Any) -> Any:
-    """Drawn only on a terminal."""
-    shape = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_fmt}]"
-    hidden = hidden or not _speaks or not _errors().isatty()
+    """Return a tqdm bar. It is disabled unless this is rank 0 and stderr is a terminal."""
+    bar_format = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_fmt}]"
+    hidden = hidden or not _prints or not _stderr().isatty()
     return tqdm(
         desc=name,
         total=total,
-        file=_errors(),
+        file=_stderr(),
         disable=hidden,
         leave=False,
         dynamic_ncols=True,
-        bar_format=shape,
+        bar_format=bar_format,
         **options,
     )
 
@@ -82,21 +85,22 @@ def set_up() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("genexp")
-    if not any(isinstance(handler, _Warnings) for handler in logger.handlers):
-        logger.addHandler(_Warnings())
+    if not any(isinstance(handler, _WarningPrinter) for handler in logger.handlers):
+        logger.addHandler(_WarningPrinter())
 
 
 def attach_rank(log_path: Path, rank: int) -> None:
     """Send this rank's stderr and logging to its log. Only rank 0 keeps its stdout."""
-    global _terminal, _speaks
-    _speaks = rank == 0
+    global _terminal, _prints
+    _prints = rank == 0
     _terminal = os.fdopen(os.dup(2), "w", buffering=1, errors="replace")
     log_path.parent.mkdir(exist_ok=True)
     with log_path.open("ab") as log:
-        for descriptor in (2,) if _speaks else (1, 2):
-            os.dup2(log.fileno(), descriptor)
-    sys.stderr = _Scrubbed(sys.stderr)
-    if not _speaks:
+        os.dup2(log.fileno(), 2)
+        if not _prints:
+            os.dup2(log.fileno(), 1)
+    sys.stderr = _ScrubbedStream(sys.stderr)
+    if not _prints:
         sys.stdout = sys.stderr
     faulthandler.enable(2)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", stream=sys.stderr, force=True)
@@ -108,23 +112,25 @@ def write_to_log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _errors() -> IO[str]:
+def _stderr() -> IO[str]:
     return _terminal or sys.stderr
 
 
-class _Warnings(logging.Handler):
+class _WarningPrinter(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._seen: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if _speaks and message not in self._seen:
+        if _prints and message not in self._seen:
             self._seen.add(message)
-            tqdm.write(printable(scrub(f"warning: {message}")), file=_errors())
+            tqdm.write(printable(scrub(f"warning: {message}")), file=_stderr())
 
 
-class _Scrubbed:
+class _ScrubbedStream:
+    """A stream that removes secrets from whatever is written to it."""
+
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
 

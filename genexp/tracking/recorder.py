@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class RunRecorder(Recorder):
-    """Every rank has one and calls it alike, unless a method says otherwise. Only rank 0's writes."""
+    """Every rank has a recorder and makes the same calls, unless a method says otherwise. Only rank 0 writes."""
 
     def __init__(
         self,
@@ -53,10 +53,13 @@ class RunRecorder(Recorder):
         self.event_count = 0
 
         self._training_progress: Progress | None = None
-        self._forecast, self._last_step = Forecast({}), 0
-        self._start_time, self._evaluation_seconds = time.monotonic(), 0.0
+        self._forecast = Forecast({})
+        self._last_step = 0
+        self._start_time = time.monotonic()
+        self._evaluation_seconds = 0.0
         # Throughput is measured over a window from one training log to the next, less the time spent evaluating.
-        self._window_start, self._window_rows, self._window_tokens = self._start_time, 0, 0
+        self._window_start = self._start_time
+        self._window_rows = self._window_tokens = 0
 
     # Before the first step
 
@@ -122,7 +125,8 @@ class RunRecorder(Recorder):
             self._append(Event(step=step, **metrics), {})
         status = f" ({self._training_progress.status()})" if self._training_progress else ""
         self._say(f"step {step}: loss {console.number(metrics['train/loss'])}{status}")
-        self._window_start, self._window_rows, self._window_tokens = time.monotonic(), 0, 0
+        self._window_start = time.monotonic()
+        self._window_rows = self._window_tokens = 0
 
     # Evaluation
 
@@ -219,4 +223,5 @@ def warn_of_overlap(task: Task) -> None:
 def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    # macOS reports bytes, and Linux kibibytes.
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -5,7 +5,7 @@ from genexp.runs.records import Manifest, Results
 from genexp.tracking import console
 
 _METRICS_IN_A_LINE = 2
-# For an evaluator with more metrics than this, the last table leaves the groups to the report.
+# For an evaluator with more metrics than this, the final table leaves out its groups. The report has them.
 _MOST_TABLE_ROWS = 30
 
 
@@ -19,7 +19,8 @@ def evaluation_line(step: int, name: str, result: Result, selected_metric: str |
 
 
 def print_final_table(manifest: Manifest, results: Results, has_trained: bool) -> None:
-    metrics, best = results["metrics"], results["best"] if has_trained else None
+    metrics = results["metrics"]
+    best = results["best"] if has_trained else None
     rows: list[list[object]] = []
     for evaluator, declared in manifest["evaluators"].items():
         shows_groups = len(declared) <= _MOST_TABLE_ROWS

@@ -7,6 +7,7 @@ from typing import Any
 
 from genexp.data.images import load_image
 from genexp.evaluation.base import Table
+from genexp.evaluation.sample import Sample
 
 log = logging.getLogger(__name__)
 
@@ -18,25 +19,25 @@ _IMAGE_SIDE = 256
 class SamplesTable:
     """One evaluator's samples at every step. Each evaluation uploads only its own rows."""
 
-    def __init__(self, scores: Sequence[str]) -> None:
-        self._scores = scores
+    def __init__(self, score_columns: Sequence[str]) -> None:
+        self._score_columns = score_columns
         self._table: Any = None
 
-    def extended(self, step: int, rows: Sequence[Mapping[str, Any]]) -> Any:
+    def extended(self, step: int, samples: Sequence[Sample]) -> Any:
+        """Add the samples of a step, and return the wandb table."""
         import wandb
 
-        with_images = any("image" in row for row in rows)
+        with_images = any("image" in sample for sample in samples)
         if self._table is None:
-            columns = ["step", "index", *["image"] * with_images, "prompt", "prediction", "references", *self._scores]
+            image_column = ["image"] if with_images else []
+            columns = ["step", "index", *image_column, "prompt", "prediction", "references", *self._score_columns]
             self._table = wandb.Table(columns=columns, log_mode="INCREMENTAL")
-        for row in rows[:_MOST_TABLE_ROWS]:
-            texts = [
-                row["prompt"] or "",
-                f"{row['prediction']}{row.get('predicted_calls', '')}",
-                "\n".join(row["references"]),
-            ]
-            image = [_image(row)] if with_images else []
-            self._table.add_data(step, row["index"], *image, *texts, *(row[score] for score in self._scores))
+        for sample in samples[:_MOST_TABLE_ROWS]:
+            prediction = f"{sample.prediction}{sample.get('predicted_calls', '')}"
+            texts = [sample.prompt or "", prediction, "\n".join(sample.references)]
+            image = [_image(sample)] if with_images else []
+            scores = [sample[column] for column in self._score_columns]
+            self._table.add_data(step, sample.index, *image, *texts, *scores)
         return self._table
 
 
@@ -57,9 +58,9 @@ def table_media(instance: str, tables: Mapping[str, Table]) -> dict[str, Any]:
     return media
 
 
-def _image(row: Mapping[str, Any]) -> Any:
+def _image(sample: Sample) -> Any:
     import wandb
 
-    if "image" not in row:
+    if "image" not in sample:
         return None
-    return wandb.Image(load_image(Path(row["image"]), f"row {row['index']}", at_most=_IMAGE_SIDE))
+    return wandb.Image(load_image(Path(sample["image"]), f"row {sample.index}", at_most=_IMAGE_SIDE))

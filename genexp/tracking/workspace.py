@@ -27,15 +27,15 @@ def build_workspace(folder: Path, entity: str | None, project: str | None) -> An
         samples = [panels.WeavePanelSummaryTable(table_name=table) for table in tables]
         return workspaces.Section(name=name, panels=[*plots, *samples], is_open=True)
 
-    run = max(runs_in(folder), key=lambda each: len(each.manifest()["evaluators"]))
+    # In a sweep, the job with the most evaluators decides the layout.
+    run = max(runs_in(folder), key=lambda job: len(job.manifest()["evaluators"]))
     manifest, settings = run.manifest(), run.config().get("wandb", {})
     presentations = saved_presentations(run)
     sections = [section("Selection", [manifest["select"]["metric"]])] if manifest["select"] else []
     for instance, metrics in manifest["evaluators"].items():
         keys = [f"eval/{instance}/{name}" for name, metric in metrics.items() if metric["better"]]
-        sections.append(
-            section(instance, keys, (f"samples/{instance}",) if presentations[instance].has_answers else ())
-        )
+        sample_tables = (f"samples/{instance}",) if presentations[instance].has_answers else ()
+        sections.append(section(instance, keys, sample_tables))
     seconds = [f"eval/{instance}/seconds" for instance in manifest["evaluators"]]
     return workspaces.Workspace(
         entity=entity or settings.get("entity") or os.environ.get("WANDB_ENTITY", ""),

@@ -61,7 +61,7 @@ def test_a_submitit_sweep_is_requeued_and_loses_nothing(tmp_path, slurm):
     sweep = ["fsdp=none", "seed=1,2", "overwrite=true", "hydra.sweep.dir=sweep"]
     command("-m", *lasting(80), *launcher, *sweep, cwd=tmp_path, env=slurm, cold=True, timeout=1500)
     logs = [path.read_text() for path in tmp_path.glob("sweep/.submitit/*/*_log.out")]
-    assert ["Resuming from step" in each for each in logs] == [True, True]
+    assert ["Resuming from step" in log for log in logs] == [True, True]
     for job in runs_in(tmp_path / "sweep"):
         assert_same_weights(job, uninterrupted(tmp_path / job.path.name, job))
 

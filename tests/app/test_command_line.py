@@ -135,7 +135,7 @@ def test_two_nodes_share_one_folder_and_give_the_one_node_scores(tmp_path, one_n
         for agent in agents:
             agent.terminate()
     (done,) = map(RunFolder, (tmp_path / "outputs").iterdir())
-    assert [(each.results()["world_size"], each.results()["sharded"]) for each in (done, one_node)] == [
+    assert [(job.results()["world_size"], job.results()["sharded"]) for job in (done, one_node)] == [
         (4, True),
         (2, True),
     ]

@@ -24,7 +24,7 @@ def test_every_shipped_config_composes(path):
         config = composed("+experiment=smoke", "mode=eval", f"{group}={name}")
     elif group == "eval":
         config = composed("data=dates", f"eval=[{name}]")
-        assert [each.removesuffix("_harness") for each in config.evaluators] == [name]
+        assert [evaluator.removesuffix("_harness") for evaluator in config.evaluators] == [name]
     assert config.evaluators
 
 

@@ -98,7 +98,7 @@ def test_optuna_follows_the_metrics_direction(tmp_path, metric, pick):
 def test_other_launchers(tmp_path, launcher):
     command("-m", *QUICK_SMOKE, *launcher, "hydra.sweep.dir=sweep", "launch.nproc=1,2", cwd=tmp_path, cold=True)
     results = [job.results() for job in runs_in(tmp_path / "sweep")]
-    assert [(each["world_size"], each["sharded"]) for each in results] == [(1, True), (2, True)]
+    assert [(result["world_size"], result["sharded"]) for result in results] == [(1, True), (2, True)]
     assert [row["status"] for row in summary(tmp_path / "sweep")] == ["finished"] * 2
 
 

@@ -16,7 +16,7 @@ from tests.support.jobs import run, scoring_run
 
 
 def run_with(folder, right):
-    return scoring_run(folder, ["yes" if each else "\x1b[2Jno" for each in right]).path
+    return scoring_run(folder, ["yes" if is_right else "\x1b[2Jno" for is_right in right]).path
 
 
 def test_the_paired_interval_agrees_with_scipy(tmp_path, capsys):
@@ -49,7 +49,7 @@ def test_runs_with_other_data_are_not_paired(tmp_path):
 
 def test_a_nan_is_not_within_noise(tmp_path):
     def choosing(name, scores):
-        rows = [{"choices": ["a", "b"], "label": 0, "prediction": each} for each in ([0, 1], scores)]
+        rows = [{"choices": ["a", "b"], "label": 0, "prediction": prediction} for prediction in ([0, 1], scores)]
         return run(
             tmp_path / name, {"mode": "score", "eval": {"c": {"type": "multiple_choice", "data": {"rows": rows}}}}
         )

@@ -41,7 +41,10 @@ def over_steps(folder, evaluator, rows_at, **options):
 
 
 def answered(*predictions):
-    return [{"prediction": each, "references": ["y"], "topic": "ab"[at % 2]} for at, each in enumerate(predictions)]
+    return [
+        {"prediction": prediction, "references": ["y"], "topic": "ab"[index % 2]}
+        for index, prediction in enumerate(predictions)
+    ]
 
 
 def test_filtering_to_wrong_answers_shows_them_as_text(tmp_path, open_report):
@@ -124,7 +127,7 @@ def test_a_large_run_shows_a_subset_and_says_so(tmp_path, open_report):
             row | {"index": n, "prompt": f"question {n} " * 9, "prediction": f"answer {n} {step}"}
             for n in range(10_000)
         )
-        done.samples_path("qa", step).write_text("".join(json.dumps(each) + "\n" for each in rows))
+        done.samples_path("qa", step).write_text("".join(json.dumps(row) + "\n" for row in rows))
         done.append_event(event | {"step": step})
     assert write_run_report(done).stat().st_size < 12e6
     expect(open_report(done).locator("#subset")).to_contain_text("5,000 of 10,000 examples")
@@ -172,7 +175,7 @@ def test_a_sweep_keeps_the_readers_place(tmp_path, open_report):
     page.get_by_role("link", name="#2").click()
     expect(page.locator("h1 .pill")).to_have_text("killed")
     page.go_back()
-    assert [page.input_value(f"#{each}") for each in ("job", "step", "filter")] == ["1", "10", "wrong"]
+    assert [page.input_value(f"#{control}") for control in ("job", "step", "filter")] == ["1", "10", "wrong"]
     assert column(page, "samples", 1)[:4] == ["0", "3", "4", "7"]
     expect(page.locator("#example h3")).to_contain_text("Example 7")
 
@@ -196,7 +199,7 @@ def test_a_sweep_keeps_the_readers_place(tmp_path, open_report):
     page.get_by_label("Show the curves of job 0").uncheck()
     curve.scroll_into_view_if_needed()
     assert not any(
-        "#0" in "".join(each or ()) for each in curve.evaluate("(plot) => plot.data.map((trace) => trace.text)")
+        "#0" in "".join(labels or ()) for labels in curve.evaluate("(plot) => plot.data.map((trace) => trace.text)")
     )
 
 

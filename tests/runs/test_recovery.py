@@ -151,7 +151,7 @@ def damage_at_random(folder, generator):
 
 
 def lost(intact, folder):
-    return [name for name, _ in intact - Counter((path.name, each) for path, each in snapshot(folder).items())]
+    return [name for name, _ in intact - Counter((path.name, content) for path, content in snapshot(folder).items())]
 
 
 @pytest.mark.parametrize("seed", range(60))

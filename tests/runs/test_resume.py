@@ -57,7 +57,7 @@ def uninterrupted(tmp_path_factory):
 def assert_same_run(resumed, whole):
     assert_same_weights(resumed, whole)
     assert list(map(without_timings, resumed.events())) == list(map(without_timings, whole.events()))
-    last, expected = (checkpoints.complete_checkpoints(each.path)[-1] for each in (resumed, whole))
+    last, expected = (checkpoints.complete_checkpoints(job.path)[-1] for job in (resumed, whole))
     assert (last.step, last.info["selection"]) == (expected.step, expected.info["selection"])
     assert resumed.results()["best"]["step"] == whole.results()["best"]["step"]
     assert resumed.sample_steps("heldout") == whole.sample_steps("heldout")
@@ -197,7 +197,7 @@ def test_a_non_finite_loss_leaves_the_last_checkpoint_whole(tmp_path):
 
     with pytest.raises(GenexpError, match="the loss is nan at step 4.*checkpoint of step 2 is intact"):
         run(tmp_path, SHARDED, {"trainer": {"save_steps": 2}}, ranks=2, before=poison)
-    assert [each.step for each in checkpoints.complete_checkpoints(tmp_path)] == [2]
+    assert [checkpoint.step for checkpoint in checkpoints.complete_checkpoints(tmp_path)] == [2]
 
 
 @pytest.mark.reference

@@ -26,9 +26,9 @@ def command(*arguments, cwd, status=0, env=None, timeout=400, cold=False):
     """Run it, check its exit status, and return all that it printed."""
     with tempfile.NamedTemporaryFile("r") as output:
         with started(*arguments, cwd=cwd, env=env, cold=cold, output=output.name) as job:
-            found = job.wait(timeout)
+            exit_status = job.wait(timeout)
         printed = output.read()
-    assert found == status, printed
+    assert exit_status == status, printed
     return printed
 
 
@@ -40,8 +40,8 @@ def started(*arguments, cwd, env=None, cold=False, output="output"):
             options = {"cwd": cwd, "env": env, "stdout": stream, "stderr": stream, "start_new_session": True}
             process = psutil.Popen(command_line(*arguments), **options)
         else:
-            given = (list(map(str, arguments)), cwd, dict(env or os.environ), stream.name)
-            process = _Forked(fork_server().Process(target=_main, args=given))
+            main_arguments = (list(map(str, arguments)), cwd, dict(env or os.environ), stream.name)
+            process = _Forked(fork_server().Process(target=_main, args=main_arguments))
     try:
         yield process
     finally:
@@ -88,13 +88,13 @@ def _main(arguments, cwd, environment, output):
     sys.exit(main())
 
 
-def _fork_rank(order, environment, lock):
+def _fork_rank(message, environment, lock):
     def rank():
         from genexp.app import worker
 
         _become(environment)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
-        worker.main(order)
+        worker.main(message)
 
     return _Forked(multiprocessing.get_context("fork").Process(target=rank))

@@ -91,7 +91,7 @@ def run(folder, *layers, ranks=1, base=TINY_JOB, before=None, overrides=(), swee
             grouped=config.fsdp.enabled,
             **options,
         )
-        causes = [failures.explain(each, job.folder) for each in failures.recorded(job.folder)]
+        causes = [failures.explain(failure, job.folder) for failure in failures.recorded(job.folder)]
         error = next(iter(causes + [problem for ok, problem in outcomes if not ok]), None)
         lifecycle.close_run(job.folder, "failed" if error else "finished", error)
     if error:
@@ -140,5 +140,5 @@ def alive(processes):
 
 def scoring_run(folder, predictions, reference="yes", **options):
     """A finished run whose evaluator `qa` scored these predictions."""
-    rows = [{"prediction": each, "references": [reference]} for each in predictions]
+    rows = [{"prediction": prediction, "references": [reference]} for prediction in predictions]
     return run(folder, {"mode": "score", "eval": {"qa": {"type": "exact_match", "data": {"rows": rows}}}}, **options)

@@ -33,11 +33,11 @@ def test_one_run_mirrors_the_metrics_on_one_axis(tracked):
     started = records["run"][0]
     assert (started["display_name"], started["run_group"], started["tags"]) == ("seed=42,fsdp=x", "my_sweep", ["a"])
     assert started["config"]["update"].items() >= tracked.config().items()
-    history = [each["item"] for each in records["history"]]
+    history = [record["item"] for record in records["history"]]
     assert [
         {key: row[key] for key in event} for row, event in zip(history, tracked.events(), strict=True)
     ] == tracked.events()
-    assert {each.get("step_metric") for each in records["metric"] if each.get("name") != "step"} == {"step"}
+    assert {metric.get("step_metric") for metric in records["metric"] if metric.get("name") != "step"} == {"step"}
     assert wandb_summary(records)["best/heldout/perplexity"] == min(curve(tracked, "heldout/perplexity").values())
     assert {"train/tokens_per_second", "run/peak_memory_gb", "run/eval_time_share"} < history[1].keys()
     assert records["exit"][0].get("exit_code", 0) == 0

@@ -2,17 +2,18 @@
 
 const directions = Object.assign({}, ...DATA.runs.map((run) => run.metrics));
 const metricKeys = [...new Set([DATA.rankedBy, ...Object.keys(directions)])].filter((key) => key in directions);
-const firstOfEach = metricKeys.filter((key, position) => metricKeys.findIndex((each) => each.split("/")[1] === key.split("/")[1]) === position);
+// The first metric of every evaluator.
+const mainMetricKeys = metricKeys.filter((key, position) => metricKeys.findIndex((candidate) => candidate.split("/")[1] === key.split("/")[1]) === position);
 const VERDICTS = { "B is better": ["better", "finished"], "A is better": ["worse", "failed"] };
 
 function header() {
   const [run] = DATA.runs;
-  const finished = DATA.runs.filter((each) => each.status === "finished").length;
+  const finished = DATA.runs.filter((job) => job.status === "finished").length;
   const ranks = run.worldSize && `${run.worldSize} rank${run.worldSize > 1 ? "s" : ""}${run.sharded ? ", sharded" : ""}`;
   const facts = DATA.isSweep
     ? [`${finished} of ${DATA.runs.length} jobs finished`, DATA.rankedBy && `ranked by ${shortName(DATA.rankedBy)}`]
     : [run.step !== null && `step ${format(run.step)}`, run.bestStep !== null && `selected step ${format(run.bestStep)}`, ranks, run.name];
-  const errors = DATA.runs.filter((each) => each.error).map((each) => el("pre", { className: "error" }, DATA.isSweep ? `${runLabel(each)}: ${each.error.split("\n")[0]}` : each.error));
+  const errors = DATA.runs.filter((job) => job.error).map((job) => el("pre", { className: "error" }, DATA.isSweep ? `${runLabel(job)}: ${job.error.split("\n")[0]}` : job.error));
   return el("header", {}, el("h1", {}, DATA.title, DATA.isSweep ? null : statusPill(run.status)), note(facts.filter(Boolean).join(" · ")), errors);
 }
 
@@ -28,12 +29,12 @@ function cards({ run }) {
 function changes({ run }) {
   const signed = (value) => (value > 0 ? `+${format(value)}` : format(value));
   const atStep = (value, step) => withInterval(value, `at ${format(step)}`);
-  const order = [...new Set([...firstOfEach, ...metricKeys])];
-  const rows = run.changes.toSorted((a, b) => order.indexOf(a.key) - order.indexOf(b.key)).map((each) => {
-    if (each.from === each.to) return [shortName(each.key), "", atStep(each.b, each.to), "", ""];
-    const [verdict, look] = VERDICTS[each.verdict] ?? [each.verdict, "plain"];
-    const change = el("span", {}, signed(each.difference), " ", el("small", {}, range(each.ci_low, each.ci_high, signed)));
-    return [shortName(each.key), atStep(each.a, each.from), atStep(each.b, each.to), { value: each.difference, node: change }, { value: verdict, node: el("span", { className: `pill ${look}` }, verdict) }];
+  const order = [...new Set([...mainMetricKeys, ...metricKeys])];
+  const rows = run.changes.toSorted((a, b) => order.indexOf(a.key) - order.indexOf(b.key)).map((change) => {
+    if (change.from === change.to) return [shortName(change.key), "", atStep(change.b, change.to), "", ""];
+    const [verdict, look] = VERDICTS[change.verdict] ?? [change.verdict, "plain"];
+    const changeNode = el("span", {}, signed(change.difference), " ", el("small", {}, range(change.ci_low, change.ci_high, signed)));
+    return [shortName(change.key), atStep(change.a, change.from), atStep(change.b, change.to), { value: change.difference, node: changeNode }, { value: verdict, node: el("span", { className: `pill ${look}` }, verdict) }];
   });
   const title = `${DATA.isSweep ? `${runLabel(run)}: change` : "Change"}, with its paired 95% interval`;
   return rows.length > 0 && el("div", {}, el("h3", {}, title), sortableTable("changes", ["metric", "before", "after", "change", ""], rows));
@@ -56,10 +57,10 @@ function jobs() {
     shown.onchange = () => choose({ hidden: [...currentState().hidden.filter((id) => id && id !== run.id), ...(shown.checked ? [] : [run.id])].join("|") });
     views.push(({ hidden }) => { shown.checked = !hidden.includes(run.id); });
     const link = el("a", { href: `${run.id.split("/").map(encodeURIComponent).join("/")}/report.html` }, `#${run.id}`);
-    const metrics = firstOfEach.map((key) => withInterval(run.selected[key], intervalText(run.selected, key)));
+    const metrics = mainMetricKeys.map((key) => withInterval(run.selected[key], intervalText(run.selected, key)));
     return [{ value: DATA.runs.indexOf(run), node: shown }, { value: run.id, node: link }, ...DATA.varying.map((key) => run.overrides[key]), { value: run.status, node: statusPill(run.status) }, run.bestStep ?? run.step, ...metrics];
   });
-  return sortableTable("jobs", ["curves", "job", ...DATA.varying, "status", "step", ...firstOfEach.map(shortName)], rows);
+  return sortableTable("jobs", ["curves", "job", ...DATA.varying, "status", "step", ...mainMetricKeys.map(shortName)], rows);
 }
 
 const shownRuns = (hidden) => DATA.runs.filter((run) => !hidden.includes(run.id));
@@ -69,9 +70,9 @@ function lossCurve({ hidden }) {
 }
 
 function curves({ hidden }) {
-  const charts = [...new Set([...firstOfEach, ...metricKeys])].map((key) => curveChart(shownRuns(hidden), key, directions[key])).filter(Boolean);
+  const charts = [...new Set([...mainMetricKeys, ...metricKeys])].map((key) => curveChart(shownRuns(hidden), key, directions[key])).filter(Boolean);
   if (!charts.length) return null;
-  const first = Math.max(3, firstOfEach.length);
+  const first = Math.max(3, mainMetricKeys.length);
   const more = charts.length > first && el("details", {}, el("summary", {}, `More metrics (${charts.length - first})`), el("div", { className: "grid" }, charts.slice(first)));
   const which = DATA.isSweep ? ` of the first two of the ${shownRuns(hidden).length} jobs that are ticked` : "";
   return section("Curves", note(`Bands are 95% bootstrap intervals${which}, and a ring marks the selected step.`), el("div", { className: "grid" }, charts.slice(0, first)), more);

@@ -10,7 +10,8 @@ function samplesOf({ place, evaluator }) {
   return parsedSamples.get(node);
 }
 
-// A prompt repeats the start of the one before it, and an answer that hasn't changed has only its score.
+// Unpack the samples: a prompt is stored without the prefix that it shares with the one before it, and an answer that
+// is the same as at the step before is stored as its score alone.
 function unpacked(samples) {
   samples.examples.forEach((example, at) => {
     const [shared, own] = example.prompt;
@@ -27,7 +28,7 @@ function unpacked(samples) {
 const answersAt = (samples, step) => samples.answers[samples.steps.indexOf(step)] ?? [];
 const isWorse = (samples, score, than) => score !== null && than !== null && (samples.higherIsBetter ? score < than : score > than);
 
-// A graded score, such as CIDEr, has no "wrong", so its mean at that step stands in.
+// A graded score such as CIDEr is never plainly "wrong", so it is compared with its mean at that step.
 function isWrong(samples, score, step) {
   return isWorse(samples, score, samples.isRightOrWrong ? Number(samples.higherIsBetter) : samples.means[samples.steps.indexOf(step)]);
 }
@@ -73,9 +74,9 @@ function scorePill(samples, score, step) {
 const answerText = (text) => (text.trim() ? text.replace(/^ /, "") : el("i", { className: "note" }, "(empty)"));
 
 function pictures(example, className) {
-  return (example.pictures ?? []).map((each) => (isNumber(each)
-    ? el("img", { className, src: DATA.pictures[each], alt: `example ${example.index}` })
-    : el("i", { className: "note lacking" }, `(picture ${className === "small" ? each.split(":")[0] : each})`)));
+  return (example.pictures ?? []).map((picture) => (isNumber(picture)
+    ? el("img", { className, src: DATA.pictures[picture], alt: `example ${example.index}` })
+    : el("i", { className: "note lacking" }, `(picture ${className === "small" ? picture.split(":")[0] : picture})`)));
 }
 
 function listRow(samples, at, { step }, isFollowed) {
@@ -163,7 +164,7 @@ function sampleBrowser() {
     const samples = samplesOf(state);
     const absent = state.place >= DATA.runsWithSamples ? `Only the ${DATA.runsWithSamples} best jobs' samples are here. This job's own report has its own.` : "This evaluator writes no answers.";
     notices.textContent = samples ? samples.notices.join(" ") : absent;
-    for (const each of [browser, count, previous, next]) each.hidden = !samples;
+    for (const control of [browser, count, previous, next]) control.hidden = !samples;
     if (!samples) return;
     const found = matching(samples, state);
     const page = Math.max(0, Math.min(state.page, Math.ceil(found.length / PAGE_SIZE) - 1));

@@ -47,7 +47,7 @@ function sortableTable(id, columns, rows) {
     const header = el("th", { scope: "col" }, el("button", {}, name));
     header.onclick = () => {
       const sign = header.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-      headers.forEach((each) => each.removeAttribute("aria-sort"));
+      headers.forEach((headerCell) => headerCell.removeAttribute("aria-sort"));
       header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
       draw([...rows].sort((left, right) => {
         const [a, b] = [valueOf(left[column]), valueOf(right[column])];

@@ -4,29 +4,29 @@
 const views = [];
 
 function currentState() {
-  const given = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  const place = Math.max(0, DATA.runs.findIndex((run) => run.id === given.job));
+  const params = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  const place = Math.max(0, DATA.runs.findIndex((run) => run.id === params.job));
   const run = DATA.runs[place];
   const names = Object.keys(run.evaluators).sort((a, b) => !samplesNode(place, a) - !samplesNode(place, b));
-  const evaluator = names.includes(given.evaluator) ? given.evaluator : names[0];
+  const evaluator = names.includes(params.evaluator) ? params.evaluator : names[0];
   const steps = Object.keys(run.evaluators[evaluator] ?? {}).map(Number);
-  const among = (...wanted) => wanted.find((step) => steps.includes(step));
-  const step = among(Number(given.step), run.bestStep, steps.at(-1));
-  const beyondTheColours = DATA.runs.slice(COLOURS.length).map((each) => each.id);
+  const firstEvaluated = (...wanted) => wanted.find((step) => steps.includes(step));
+  const step = firstEvaluated(Number(params.step), run.bestStep, steps.at(-1));
+  const beyondTheColours = DATA.runs.slice(COLOURS.length).map((job) => job.id);
   return {
     place, run, names, evaluator, steps, step,
-    since: among(Number(given.since), steps[0]),
-    filter: given.filter ?? "all",
-    group: given.group ?? "",
-    search: given.search ?? "",
-    confused: given.label === undefined ? null : [given.label, given.predicted],
-    page: Number(given.page) || 0,
-    example: given.example === undefined ? null : Number(given.example),
-    hidden: given.hidden === undefined ? beyondTheColours : given.hidden.split("|"),
+    since: firstEvaluated(Number(params.since), steps[0]),
+    filter: params.filter ?? "all",
+    group: params.group ?? "",
+    search: params.search ?? "",
+    confused: params.label === undefined ? null : [params.label, params.predicted],
+    page: Number(params.page) || 0,
+    example: params.example === undefined ? null : Number(params.example),
+    hidden: params.hidden === undefined ? beyondTheColours : params.hidden.split("|"),
   };
 }
 
-// A null takes a choice back. With `replace`, Back skips this change.
+// Save choices in the URL and redraw. A null removes a choice. With `replace`, the Back button skips this change.
 function choose(changes, replace = false) {
   const chosen = new URLSearchParams(location.hash.slice(1));
   for (const [key, value] of Object.entries(changes)) {
