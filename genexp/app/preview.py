@@ -92,11 +92,11 @@ def _show_mix(parts: Sequence[MixPart], sizes: Sequence[tuple[int, int]]) -> Non
     console.table(["data.mix", "rows", "share of rows", "share of tokens with loss", "passes an epoch"], lines)
 
 
-def _how_turns_are_trained(split_conversations: int) -> str:
-    if not split_conversations:
+def _how_turns_are_trained(split_count: int) -> str:
+    if not split_count:
         return "Each conversation is one sequence, as the model's own template renders it."
     return (
-        f"{split_conversations:,} conversations are trained turn by turn, each turn in the context that it has when served, "
+        f"{split_count:,} conversations are trained turn by turn, each turn in the context that it has when served, "
         "because the template rewrites earlier turns or an image follows them."
     )
 
@@ -104,7 +104,7 @@ def _how_turns_are_trained(split_conversations: int) -> str:
 def _show_sequences(
     title: str, sequences: Iterable[Encoded], codec: Codec, examples: Sequence[Example] = ()
 ) -> tuple[int, int]:
-    """Print the first sequences and a table of lengths. Return the counts of sequences and of tokens with loss.
+    """Print a few sequences and a table of lengths. Return (number of sequences, tokens with loss).
 
     Where no token carries loss, as for a classifier, each sequence counts as one token.
     """

@@ -27,7 +27,7 @@ _WIDTH_WITHOUT_TERMINAL = 200
 
 _terminal: IO[str] | None = None
 """A rank's original stderr. It is set when `attach_rank` redirects stderr to the log."""
-_prints = True
+_speaks = True
 
 
 def printable(text: object) -> str:
@@ -45,7 +45,7 @@ def number(value: object) -> str:
 
 
 def say(text: str) -> None:
-    if _prints:
+    if _speaks:
         with tqdm.external_write_mode(file=_stderr(), nolock=True):
             print(printable(scrub(text)), flush=True)
 
@@ -60,14 +60,14 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str |
         drawn.add_column(Text(printable(name)), justify="right" if position else "left", overflow="fold")
     for row in rows:
         drawn.add_row(*(Text(printable(number(cell))) for cell in row))
-    if _prints:
+    if _speaks:
         Console(width=None if sys.stdout.isatty() else _WIDTH_WITHOUT_TERMINAL).print(drawn)
 
 
 def progress_bar(name: str, total: int, hidden: bool = False, **options: Any) -> Any:
     """Return a tqdm bar. It is disabled unless this is rank 0 and stderr is a terminal."""
     bar_format = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_fmt}]"
-    hidden = hidden or not _prints or not _stderr().isatty()
+    hidden = hidden or not _speaks or not _stderr().isatty()
     return tqdm(
         desc=name,
         total=total,
@@ -91,16 +91,16 @@ def set_up() -> None:
 
 def attach_rank(log_path: Path, rank: int) -> None:
     """Send this rank's stderr and logging to its log. Only rank 0 keeps its stdout."""
-    global _terminal, _prints
-    _prints = rank == 0
+    global _terminal, _speaks
+    _speaks = rank == 0
     _terminal = os.fdopen(os.dup(2), "w", buffering=1, errors="replace")
     log_path.parent.mkdir(exist_ok=True)
     with log_path.open("ab") as log:
         os.dup2(log.fileno(), 2)
-        if not _prints:
+        if not _speaks:
             os.dup2(log.fileno(), 1)
     sys.stderr = _ScrubbedStream(sys.stderr)
-    if not _prints:
+    if not _speaks:
         sys.stdout = sys.stderr
     faulthandler.enable(2)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", stream=sys.stderr, force=True)
@@ -123,7 +123,7 @@ class _WarningPrinter(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if _prints and message not in self._seen:
+        if _speaks and message not in self._seen:
             self._seen.add(message)
             tqdm.write(printable(scrub(f"warning: {message}")), file=_stderr())
 

@@ -26,12 +26,12 @@ function confusions(cells) {
 }
 
 function breakdowns({ run, evaluator, step }) {
-  const found = run.evaluators[evaluator]?.[step];
-  if (!found) return null;
-  const tables = Object.entries(found.tables).map(([name, { columns, rows }]) => {
+  const saved = run.evaluators[evaluator]?.[step];
+  if (!saved) return null;
+  const tables = Object.entries(saved.tables).map(([name, { columns, rows }]) => {
     if (name === "confusion_matrix") return confusions(rows);
     return sortableTable(`${evaluator}-${name}`, columns, name === "per_class" ? rows.toSorted(([a], [b]) => naturally(a, b)) : rows);
   });
   const title = `${evaluator} at step ${step}${DATA.isSweep ? `, ${runLabel(run)}` : ""}`;
-  return found.groups.length + tables.length > 0 && section(title, groupTable(found), el("div", { className: "grid wide" }, tables));
+  return saved.groups.length + tables.length > 0 && section(title, groupTable(saved), el("div", { className: "grid wide" }, tables));
 }

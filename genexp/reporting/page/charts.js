@@ -29,7 +29,7 @@ function curveTraces(run, key, withBand) {
     traces.push({ ...edge, y: curve.low }, { ...edge, y: curve.high, fill: "tonexty", fillcolor: `${colour}22` });
   }
   // The value comes first and the job by its number, so that no long name pushes it out of sight.
-  const told = curve.value.map((value, at) => [format(value), range(curve.low[at], curve.high[at])]);
+  const told = curve.value.map((value, index) => [format(value), range(curve.low[index], curve.high[index])]);
   const line = {
     x: curve.step,
     y: curve.value.map((value) => (isNumber(value) ? value : null)),
@@ -54,7 +54,7 @@ function curveTraces(run, key, withBand) {
 
 function curveNotes(run, curve) {
   const whose = DATA.isSweep ? `#${run.id}: ` : "";
-  const broken = curve.step.filter((_, at) => !isNumber(curve.value[at]));
+  const broken = curve.step.filter((_, index) => !isNumber(curve.value[index]));
   const more = broken.length > 1 ? ` and ${broken.length - 1} more` : "";
   return [
     broken.length > 0 && note(`${whose}not a finite number at step ${format(broken[0])}${more}, marked in red.`),
@@ -69,7 +69,7 @@ function curveChart(allRuns, key, better) {
   const values = runs.flatMap((run) => run.curves[key].value).filter(isNumber).sort((a, b) => a - b);
   const spansDecades = values[0] > 0 && values.at(-1) > 10 * values[0] && better === "lower";
   const upright = (step, line) => ({ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below", line });
-  const broken = runs.flatMap(({ curves }) => curves[key].step.filter((_, at) => !isNumber(curves[key].value[at])).slice(0, 50));
+  const broken = runs.flatMap(({ curves }) => curves[key].step.filter((_, index) => !isNumber(curves[key].value[index])).slice(0, 50));
   const selected = DATA.isSweep || runs[0].bestStep === null ? [] : [runs[0].bestStep];
   const axis = { gridcolor: "#eef2f6", zeroline: false, automargin: true };
   const layout = {

@@ -13,12 +13,12 @@ function samplesOf({ place, evaluator }) {
 // Unpack the samples: a prompt is stored without the prefix that it shares with the one before it, and an answer that
 // is the same as at the step before is stored as its score alone.
 function unpacked(samples) {
-  samples.examples.forEach((example, at) => {
-    const [shared, own] = example.prompt;
-    example.prompt = (at ? samples.examples[at - 1].prompt.slice(0, shared) : "") + own;
+  samples.examples.forEach((example, position) => {
+    const [sharedLength, rest] = example.prompt;
+    example.prompt = (position ? samples.examples[position - 1].prompt.slice(0, sharedLength) : "") + rest;
   });
-  samples.answers.forEach((answers, step) => answers.forEach(([score, text, details], at) => {
-    answers[at] = text === undefined ? { ...samples.answers[step - 1][at], score } : { score, text, details: details ?? {} };
+  samples.answers.forEach((answers, step) => answers.forEach(([score, text, details], position) => {
+    answers[position] = text === undefined ? { ...samples.answers[step - 1][position], score } : { score, text, details: details ?? {} };
   }));
   samples.isRightOrWrong = samples.score === "exact_match" || samples.answers.every((answers) => answers.every(({ score }) => [0, 1, null].includes(score)));
   samples.groups = [...new Set(samples.examples.map((example) => example.group).filter(Boolean))].sort(naturally);
@@ -56,9 +56,9 @@ function matching(samples, state) {
   const filters = filtersOf(samples, state);
   const [, passes] = Object.hasOwn(filters, state.filter) ? filters[state.filter] : filters.all;
   const [wanted, group] = [state.search.toLowerCase(), samples.groups.includes(state.group) && state.group];
-  return [...now.keys()].filter((at) => {
-    const [example, answer] = [samples.examples[at], now[at]];
-    if ((group && example.group !== group) || !passes(answer, then[at] ?? answer, example)) return false;
+  return [...now.keys()].filter((position) => {
+    const [example, answer] = [samples.examples[position], now[position]];
+    if ((group && example.group !== group) || !passes(answer, then[position] ?? answer, example)) return false;
     if (state.confused && !(example.references[0] === state.confused[0] && answer.text === state.confused[1])) return false;
     return !wanted || [example.id ?? "", example.prompt, answer.text, ...example.references, ...Object.values(answer.details)].some((text) => text.toLowerCase().includes(wanted));
   });
@@ -79,8 +79,8 @@ function pictures(example, className) {
     : el("i", { className: "note lacking" }, `(picture ${className === "small" ? picture.split(":")[0] : picture})`)));
 }
 
-function listRow(samples, at, { step }, isFollowed) {
-  const [example, answer] = [samples.examples[at], answersAt(samples, step)[at]];
+function listRow(samples, position, { step }, isFollowed) {
+  const [example, answer] = [samples.examples[position], answersAt(samples, step)[position]];
   const short = (text) => bothEnds(text.replace(/\n+/g, " ↵ "), LONGEST_CELL);
   const cell = (...content) => el("td", { className: "text" }, ...content);
   const row = el(
@@ -98,12 +98,12 @@ function listRow(samples, at, { step }, isFollowed) {
   return row;
 }
 
-function exampleDetail(samples, at, state) {
-  const example = samples.examples[at];
+function exampleDetail(samples, position, state) {
+  const example = samples.examples[position];
   if (!example) return note("Pick an example to follow it across steps.");
   const text = (content) => el("div", { className: "text" }, content);
   const history = samples.steps.map((step) => {
-    const answer = answersAt(samples, step)[at];
+    const answer = answersAt(samples, step)[position];
     const details = Object.entries(answer.details).map(([label, content]) => el("details", { open: step === state.step }, el("summary", {}, label), text(content)));
     return el("tr", { className: step === state.step ? "followed" : "" }, el("td", {}, step), el("td", {}, text(answerText(answer.text)), details), el("td", {}, scorePill(samples, answer.score, step)));
   });
@@ -166,17 +166,17 @@ function sampleBrowser() {
     notices.textContent = samples ? samples.notices.join(" ") : absent;
     for (const control of [browser, count, previous, next]) control.hidden = !samples;
     if (!samples) return;
-    const found = matching(samples, state);
-    const page = Math.max(0, Math.min(state.page, Math.ceil(found.length / PAGE_SIZE) - 1));
-    const shown = found.slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE);
+    const matches = matching(samples, state);
+    const page = Math.max(0, Math.min(state.page, Math.ceil(matches.length / PAGE_SIZE) - 1));
+    const shown = matches.slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE);
     const chosen = samples.examples.findIndex((example) => example.index === state.example);
     const followed = chosen < 0 ? shown[0] : chosen;
-    count.textContent = found.length ? `${format(page * PAGE_SIZE + 1)} to ${format(page * PAGE_SIZE + shown.length)} of ${format(found.length)}` : "No example matches";
+    count.textContent = matches.length ? `${format(page * PAGE_SIZE + 1)} to ${format(page * PAGE_SIZE + shown.length)} of ${format(matches.length)}` : "No example matches";
     Object.assign(previous, { disabled: page === 0, onclick: () => choose({ page: page - 1 }) });
-    Object.assign(next, { disabled: (page + 1) * PAGE_SIZE >= found.length, onclick: () => choose({ page: page + 1 }) });
+    Object.assign(next, { disabled: (page + 1) * PAGE_SIZE >= matches.length, onclick: () => choose({ page: page + 1 }) });
 
     const [focused, scrolled] = [list.contains(document.activeElement) && document.activeElement.dataset.index, scroller.scrollTop];
-    list.replaceChildren(...shown.map((at) => listRow(samples, at, state, at === followed)));
+    list.replaceChildren(...shown.map((position) => listRow(samples, position, state, position === followed)));
     scroller.scrollTop = listed === shown.join() ? scrolled : 0;
     listed = shown.join();
     [...list.children].find((row) => row.dataset.index === focused)?.focus({ preventScroll: true });
