@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from genexp.core.requests import Generation
     from genexp.data.example import Example
     from genexp.evaluation.api import evaluate
-    from genexp.evaluation.base import Evaluator, GenerationEvaluator, Metric, Table
+    from genexp.evaluation.base import Evaluator, GenerationEvaluator, Table
     from genexp.evaluation.check import check_evaluator
+    from genexp.evaluation.metric import Metric
     from genexp.evaluation.partitions import balanced, contiguous, strided
     from genexp.evaluation.presentation import Presentation
     from genexp.evaluation.reductions import Count, Gather, Sum
@@ -49,7 +50,8 @@ _MODULES = {
     "core.requests": ("Generation",),
     "data.example": ("Example",),
     "evaluation.api": ("evaluate",),
-    "evaluation.base": ("Evaluator", "GenerationEvaluator", "Metric", "Table"),
+    "evaluation.base": ("Evaluator", "GenerationEvaluator", "Table"),
+    "evaluation.metric": ("Metric",),
     "evaluation.check": ("check_evaluator",),
     "evaluation.presentation": ("Presentation",),
     "evaluation.reductions": ("Count", "Gather", "Sum"),

@@ -27,6 +27,7 @@ class SettingError(GenexpError):
         return f"{self.key}: {self.problem}" if self.key else self.problem
 
     def under(self, parent: str) -> "SettingError":
+        """Return this error with `parent` put before its key."""
         return SettingError(".".join(part for part in (parent, self.key) if part), self.problem)
 
 
@@ -42,13 +43,16 @@ def under_key(key: str) -> Iterator[None]:
 
 
 def unknown(kind: str, name: object, valid: Iterable[object]) -> str:
-    """Say that `name` is not valid, with a valid name that is near, or else with all of a few."""
-    names = sorted(str(each) for each in valid)
+    """Return a message that `name` is not valid. It suggests the nearest valid name, or lists them if they are few."""
+    names = sorted(map(str, valid))
     message = f"unknown {kind} {name!r}."
-    if close := get_close_matches(str(name), names, n=1):
-        return f"{message} Did you mean {close[0]!r}?"
-    return f"{message} Choose from: {', '.join(names)}." if 0 < len(names) <= _MOST_NAMES_LISTED else message
+    if close_matches := get_close_matches(str(name), names, n=1):
+        return f"{message} Did you mean {close_matches[0]!r}?"
+    if 0 < len(names) <= _MOST_NAMES_LISTED:
+        return f"{message} Choose from: {', '.join(names)}."
+    return message
 
 
 def describe(error: BaseException) -> str:
+    """Return the error's message, after its type unless it is one of genexp's."""
     return str(error) if isinstance(error, GenexpError) else f"{type(error).__name__}: {error}"

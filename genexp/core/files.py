@@ -37,8 +37,9 @@ class DamagedError(GenexpError):
 
 
 def write_text(path: Path, text: str | Iterable[str], *, contended: bool = False) -> None:
-    """`contended` says that another process may be writing the same file."""
-    partial = path.with_name(f".{path.name}{f'.{os.getpid()}' if contended else ''}.partial")
+    """Replace the file atomically. `contended` says that another process may be writing the same file."""
+    process_suffix = f".{os.getpid()}" if contended else ""
+    partial = path.with_name(f".{path.name}{process_suffix}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
@@ -66,6 +67,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
+    """Return the contents of a JSON file whose `format_version` this release can read."""
     values = read_json(path)
     if not isinstance(values, dict) or not isinstance(values.get("format_version"), int):
         raise DamagedError(path, "is damaged, or is not genexp's: it has no format_version")
@@ -75,28 +77,32 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def partial_folder(path: Path) -> Path:
-    """Where `path` is assembled before `publish_folder` gives it its name."""
+    """Return the hidden folder where `path` is assembled before `publish_folder` gives it its name."""
     return path.with_name(f".{path.name}.partial")
 
 
 def saved_files(folder: Path) -> list[Path]:
-    """The files of a model or a checkpoint, without any that someone has put beside them."""
+    """Return the files of a model or a checkpoint, without any that someone has put beside them."""
     candidates = (*folder.glob("*"), *folder.glob("*/*"))
     return [path for path in candidates if _SAVED_FILE.fullmatch(path.relative_to(folder).as_posix())]
 
 
 def or_its_link(folder: Path, contents: list[Path]) -> list[Path]:
-    """What to delete. genexp links no folders, so the files behind a link are someone else's."""
+    """Return what to delete to be rid of `contents`, which are files in `folder`.
+
+    If the folder is a symlink, that is only the link. genexp links no folders, so the files are someone else's.
+    """
     return [folder] if contents and folder.is_symlink() else contents
 
 
 def publish_folder(path: Path) -> None:
     """Give the assembled folder its name. Files that someone added to the folder it replaces stay."""
-    partial, replaced = partial_folder(path), path.with_name(f".{path.name}.replaced")
-    for each in (*partial.rglob("*"), partial):
-        _sync(each)
+    partial = partial_folder(path)
+    replaced = path.with_name(f".{path.name}.replaced")
+    for entry in (*partial.rglob("*"), partial):
+        _sync(entry)
     if path.exists():
-        _merge_back(replaced, path)
+        _merge_back(replaced, path)  # an earlier call may have crashed and left `replaced` behind
         path.rename(replaced)
     move(partial, path)
     _sync(path.parent)
@@ -130,16 +136,19 @@ def remove(path: Path) -> None:
 
 
 def write_error(path: Path, cause: BaseException) -> GenexpError:
-    existing = next(each for each in path.absolute().parents if each.exists())
-    free = shutil.disk_usage(existing).free
+    """Return the error to raise for a failed write, which tells how much disk space is free."""
+    existing_parent = next(parent for parent in path.absolute().parents if parent.exists())
+    free = shutil.disk_usage(existing_parent).free
     return GenexpError(f"can't write {path}: {cause}. Is the disk full? It has {free / 1e6:,.0f} MB free.")
 
 
 def _merge_back(replaced: Path, folder: Path) -> None:
+    """Move the files that people added to the `replaced` folder into the new `folder`, and delete the rest."""
     if replaced.is_symlink():
         replaced.unlink()
     saved = saved_files(replaced)
-    for path in [each for each in replaced.rglob("*") if each not in saved and (each.is_symlink() or each.is_file())]:
+    added = [path for path in replaced.rglob("*") if path not in saved and (path.is_symlink() or path.is_file())]
+    for path in added:
         target = folder / path.relative_to(replaced)
         if not target.exists() or path.name == "README.md":  # people edit the model card
             move(path, target)

@@ -1,4 +1,4 @@
-"""Whether this process is advancing. Work reports here, and the watchdog reads it."""
+"""Whether this process is making progress. Work calls `beat`, and the watchdog takes a long silence for a hang."""
 
 import time
 from collections.abc import Iterator
@@ -16,15 +16,16 @@ def beat() -> None:
 
 @contextmanager
 def timed(on: bool = True) -> Iterator[None]:
-    """Within this, no beats means no progress. Other work, such as a download, has no pieces to count."""
+    """Mark work that beats regularly, so that a silence means a hang. `on=False` exempts work such as a download."""
     global _timed
-    before, _timed = _timed, on
+    was_timed = _timed
+    _timed = on
     beat()
     try:
         yield
     finally:
         beat()
-        _timed = before
+        _timed = was_timed
 
 
 def is_timed() -> bool:

@@ -1,24 +1,30 @@
-"""Sequences that start alike. In sorted order, each has most in common with the one just before it."""
+"""Finding the prefixes that token sequences share, so that the KV cache of a prefix is computed only once."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-# Sharing less than this part of a sequence saves less than attending to cached keys costs.
-_WORTH_SHARING = 1 / 24
+# A prefix below this fraction of its sequence saves less time than attending to its cached keys costs.
+_MIN_SHARED_FRACTION = 1 / 24
 
 
 def in_prefix_order(sequences: Sequence[np.ndarray]) -> list[int]:
-    return sorted(range(len(sequences)), key=lambda at: sequences[at].astype(">u4").tobytes())
+    """Return the sequences' positions in lexicographic order, which puts those with a common prefix side by side."""
+    # Big-endian bytes sort as the token ids do.
+    return sorted(range(len(sequences)), key=lambda position: sequences[position].astype(">u4").tobytes())
 
 
 def shared_length(left: np.ndarray, right: np.ndarray) -> int:
-    """How many of its leading tokens `right` should take over from `left`."""
-    most = min(len(left), len(right))
-    different = np.flatnonzero(left[:most] != right[:most])
-    common = int(different[0]) if len(different) else most
-    return common if common >= _WORTH_SHARING * len(right) else 0
+    """Return the length of the common prefix, or 0 if it is too small a part of `right` to be worth reusing."""
+    shorter_length = min(len(left), len(right))
+    mismatches = np.flatnonzero(left[:shorter_length] != right[:shorter_length])
+    prefix_length = int(mismatches[0]) if len(mismatches) else shorter_length
+    return prefix_length if prefix_length >= _MIN_SHARED_FRACTION * len(right) else 0
 
 
 def shared_lengths(ordered: Sequence[np.ndarray]) -> list[int]:
-    return [shared_length(ordered[at - 1], each) if at else 0 for at, each in enumerate(ordered)]
+    """Return how many tokens each sequence can reuse from the one before it."""
+    lengths = [0] * len(ordered)
+    for position in range(1, len(ordered)):
+        lengths[position] = shared_length(ordered[position - 1], ordered[position])
+    return lengths

@@ -1,4 +1,4 @@
-"""Keeping evaluation out of training's random numbers."""
+"""Restoring the random number generators' state, so that an evaluation doesn't change what training draws next."""
 
 import random
 from collections.abc import Iterator
@@ -11,8 +11,9 @@ import torch
 @contextmanager
 def random_state_kept() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        with torch.random.fork_rng(devices=devices):
             yield
     finally:
         random.setstate(python_state)

@@ -25,7 +25,7 @@ def all_gather(value: T) -> list[T]:
 
 
 def gather_on_first(value: T) -> list[T]:
-    """Every rank's value on rank 0, and an empty list elsewhere."""
+    """Return every rank's value on rank 0, and an empty list elsewhere."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size() if rank() == 0 else []
@@ -34,6 +34,7 @@ def gather_on_first(value: T) -> list[T]:
 
 
 def from_first(value: T) -> T:
+    """Broadcast rank 0's value, and return it on every rank."""
     values = [value]
     if world_size() > 1:
         dist.broadcast_object_list(values, src=0)
@@ -49,7 +50,7 @@ def minimum(value: int) -> int:
 
 
 def any_of(*flags: bool) -> list[bool]:
-    """For each flag, whether it is set on any rank."""
+    """Return, for each flag, whether it is set on any rank."""
     if world_size() == 1:
         return list(flags)
     tensor = torch.tensor(flags, dtype=torch.long, device=_device())

@@ -1,4 +1,4 @@
-"""What goes into a model handle and what comes out. Importing this loads no torch."""
+"""The requests that a model is given and the outputs that it returns. Importing this loads no torch."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class Encoded:
 
     ids: "np.ndarray"
     labels: "np.ndarray | None" = None
-    """A decoder-only model's `ids` with IGNORED_LABEL where there is no loss; an encoder-decoder's target."""
+    """For a decoder-only model, `ids` with IGNORED_LABEL where there is no loss. For an encoder-decoder, the target."""
     type_ids: "np.ndarray | None" = None
     image: Path | None = None
     more_images: tuple[Path, ...] = ()
@@ -101,11 +101,13 @@ class Generate(Settings):
         return (self.stop,) if isinstance(self.stop, str) else self.stop
 
     def cut_at_stop(self, text: str) -> str:
-        return text[: min((text.index(stop) for stop in self.stop_strings if stop in text), default=len(text))]
+        """Return the text before the earliest stop string."""
+        stop_positions = [text.index(stop) for stop in self.stop_strings if stop in text]
+        return text[: min(stop_positions, default=len(text))]
 
 
 class Answer(NamedTuple):
-    """One sample, taken apart."""
+    """One generated sequence, split into its text, its reasoning and its tool calls."""
 
     text: str
     reasoning: str = ""
@@ -126,23 +128,23 @@ class _Texts(NamedTuple):
 class Generation(_Texts):
     """What a model wrote for one prompt: a text per sample, cut at the stop string.
 
-    It builds and unpacks as two values. Reasoning and tool calls ride along: they count in `==` between
-    generations, and copies keep them. A plain tuple is compared with the two values.
+    It is the named tuple `(texts, truncated)`. Each sample's reasoning and tool calls are kept outside the tuple, in
+    `answers`. Copies keep those, and `==` compares them unless the other side is a plain tuple.
     """
 
     _answers: tuple[Answer, ...] = ()
 
     @classmethod
     def of(cls, answers: Sequence[Answer], truncated: float = 0.0) -> Self:
-        generation = cls(tuple(each.text for each in answers), truncated)
+        generation = cls(tuple(answer.text for answer in answers), truncated)
         generation._answers = tuple(answers)
         return generation
 
     def _replace(self, /, **changes: Any) -> Self:
-        """Each sample keeps its reasoning and tool calls.
+        """Return a changed copy in which each sample keeps its reasoning and tool calls.
 
-        As many texts as before are taken for edits, in order. Texts that were reordered, dropped or added are
-        matched to the samples by what they say.
+        If there are as many texts as before and some are new, each is taken for an edit of the one in its position.
+        Otherwise texts were reordered, dropped or added, and each is matched to the answer that has the same text.
         """
         texts, truncated = _Texts(*self)._replace(**changes)
         replaced = type(self)(texts, truncated)
@@ -151,13 +153,7 @@ class Generation(_Texts):
         if len(texts) == len(self.texts) and sorted(texts) != sorted(self.texts):  # edited in place
             replaced._answers = tuple(old._replace(text=text) for old, text in zip(self._answers, texts, strict=True))
             return replaced
-        unclaimed, answers = list(self._answers), []
-        for text in texts:
-            answer = next((old for old in (*unclaimed, *self._answers) if old.text == text), Answer(text))
-            if answer in unclaimed:
-                unclaimed.remove(answer)
-            answers.append(answer)
-        replaced._answers = tuple(answers)
+        replaced._answers = _answers_with_texts(self._answers, texts)
         return replaced
 
     __replace__ = _replace  # what `copy.replace` calls
@@ -195,8 +191,22 @@ class Generation(_Texts):
         return self.answers[0].tool_calls
 
 
+def _answers_with_texts(answers: Sequence[Answer], texts: Sequence[str]) -> tuple[Answer, ...]:
+    """Return, for each text, an answer that has it. Where several do, one that isn't used yet goes first."""
+    unused = list(answers)
+    matches = []
+    for text in texts:
+        candidates = [answer for answer in (*unused, *answers) if answer.text == text]
+        match = candidates[0] if candidates else Answer(text)
+        if match in unused:
+            unused.remove(match)
+        matches.append(match)
+    return tuple(matches)
+
+
 class Likelihood(NamedTuple):
     nll: float
+    """The negative log-likelihood, summed over the scored tokens."""
     tokens: int
     correct: int
     """How many of the tokens were the model's first choice."""

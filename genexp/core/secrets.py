@@ -13,10 +13,12 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _SECRET_VARIABLE = re.compile(r"(TOKEN|(API|ACCESS|SECRET|PRIVATE)_?KEY|SECRET|PASSWORD)$")
-# Many variables that end so hold no secret, such as SORT_KEY and EOS_TOKEN. Then the value decides.
+# A variable with one of these endings may hold no secret, as SORT_KEY doesn't. It counts if its value looks random.
 _SUSPECT_VARIABLE = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$")
 _LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).*?[A-Za-z0-9+]{16}\S*")
 _VARIABLE_USE = re.compile(r"\$\{oc\.env:\s*(\w+)")
+_SPECIAL_TOKEN_VARIABLE = re.compile(r"(EOS|BOS|PAD|SEP|UNK|STOP)_TOKEN$")
+# This matches a Hugging Face token, or the `user:password` of a URL.
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
 # Shorter values would also match ordinary text.
 _SHORTEST = 8
@@ -27,7 +29,7 @@ known: set[str] = set()
 
 def remember(values: Any, name: str = "") -> None:
     """Note a config's secrets, so that `scrub` finds them in any text."""
-    if isinstance(values, Mapping) and name != "rows":
+    if isinstance(values, Mapping) and name != "rows":  # `rows` holds data, whose columns may have any name
         for key, value in values.items():
             remember(value, str(key))
     elif _is_secret(name, values) and len(values) >= _SHORTEST:
@@ -35,14 +37,14 @@ def remember(values: Any, name: str = "") -> None:
 
 
 def remember_variables(unresolved: str) -> None:
-    """A secret that the config takes from the environment is one, whatever it looks like."""
-    for name in filter(_SECRET_VARIABLE.search, _VARIABLE_USE.findall(unresolved)):
-        if not re.search(r"(EOS|BOS|PAD|SEP|UNK|STOP)_TOKEN$", name):
+    """Note the secrets that a config's text takes from variables with `${oc.env:NAME}`, however their values look."""
+    for name in _VARIABLE_USE.findall(unresolved):
+        if _SECRET_VARIABLE.search(name) and not _SPECIAL_TOKEN_VARIABLE.search(name):
             remember(os.environ.get(name), "secret")
 
 
 def redact(values: Any, name: str = "") -> Any:
-    """A value that the user wrote stays as it is, even if some variable happens to hold the same word."""
+    """Return a config with its secrets replaced. An ordinary word stays, even if a secret variable holds it too."""
     if isinstance(values, Mapping) and name == "rows":  # data, whatever its columns are called
         return {key: redact(value, name) for key, value in values.items()}
     if isinstance(values, Mapping):
@@ -60,13 +62,16 @@ def redact_override(override: str) -> str:
 
 
 def scrub(text: str, *, eagerly: bool = True) -> str:
-    """`eagerly` also takes out a password that looks like a word, which suits a log and would corrupt a config."""
-    from_environment = {
-        value
-        for name, value in os.environ.items()
-        if (eagerly and _SECRET_VARIABLE.search(name))
-        or (_SUSPECT_VARIABLE.search(name) and _LOOKS_RANDOM.match(value))
-    }
+    """Return the text with every secret replaced.
+
+    `eagerly` also replaces a secret variable's value that looks like an ordinary word. That is right for a log, but
+    would corrupt a config.
+    """
+    from_environment = set()
+    for name, value in os.environ.items():
+        is_named_secret = eagerly and _SECRET_VARIABLE.search(name)
+        if is_named_secret or (_SUSPECT_VARIABLE.search(name) and _LOOKS_RANDOM.match(value)):
+            from_environment.add(value)
     for secret in sorted(known | from_environment, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, REDACTED)

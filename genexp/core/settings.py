@@ -19,8 +19,16 @@ MayChange = Annotated[T, "may change on a resume"]
 MayChangeInEvaluation = Annotated[T, "may change on a resume, in an evaluator"]
 """Marks a key of the data that may change for an evaluator, whose rendered rows are compared instead."""
 
-_PLAIN_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", type(None): "null"}
-_PLAIN_NAMES |= {tuple: "a list", list: "a list", dict: "a mapping"}
+_PLAIN_NAMES = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    type(None): "null",
+    tuple: "a list",
+    list: "a list",
+    dict: "a mapping",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +54,8 @@ class Settings:
 def may_change(section: object, name: str, in_evaluator: bool) -> bool:
     """Whether this field of a dataclass is marked as one that may change on a resume."""
     cls: type = type(section)
-    marks = set(getattr(_field_hints(cls, with_marks=True).get(name), "__metadata__", ()))
+    hint = _field_hints(cls, with_marks=True).get(name)
+    marks = set(getattr(hint, "__metadata__", ()))
     allowed = (MayChange, MayChangeInEvaluation) if in_evaluator else (MayChange,)
     return any(marks.issuperset(mark.__metadata__) for mark in allowed)
 
@@ -55,10 +64,12 @@ def build(cls: type[T], values: Mapping[str, Any], key: str = "") -> T:
     """Build a dataclass from a mapping, refusing unknown and missing keys."""
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
     try:
-        for name in values.keys() - fields.keys():
+        if unknown_keys := values.keys() - fields.keys():
+            name = next(iter(unknown_keys))
             raise SettingError(str(name), unknown("key", name, fields))
         for name, field in fields.items():
-            if name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            has_default = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+            if name not in values and not has_default:
                 raise SettingError(name, "is required")
         return cls(**values)
     except SettingError as error:
@@ -66,35 +77,46 @@ def build(cls: type[T], values: Mapping[str, Any], key: str = "") -> T:
 
 
 def convert(value: Any, hint: Any, key: str) -> Any:
+    """Return `value` as the type `hint`, or raise a `SettingError` that names `key`."""
     options = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else (hint,)
     try:
-        return _adapter(hint).validate_python((_prepared(value, options, key),), strict=True)[0]
+        (converted,) = _adapter(hint).validate_python((_coerced(value, options, key),), strict=True)
+        return converted
     except pydantic.ValidationError:
-        words = [word for each in options if typing.get_origin(each) is Literal for word in typing.get_args(each)]
+        words: list[Any] = []
+        for option in options:
+            if typing.get_origin(option) is Literal:
+                words += typing.get_args(option)
         if words and isinstance(value, str):
             raise SettingError(key, unknown("value", value, words)) from None
-        raise SettingError(key, f"expected {' or '.join(map(_name, options))}, got {value!r}") from None
+        raise SettingError(key, f"expected {' or '.join(map(_type_in_words, options))}, got {value!r}") from None
 
 
-def _prepared(value: Any, options: tuple[Any, ...], key: str) -> Any:
-    """The conversions that are wanted. pydantic's lax mode would also take `true` for 1, and 1 for `true`."""
+def _coerced(value: Any, options: tuple[Any, ...], key: str) -> Any:
+    """Return a mapping, a sequence or a path as the first of the types in `options` that suits it.
+
+    pydantic's lax mode does such conversions too, but it would also take `true` for 1, and 1 for `true`.
+    """
     for option in options:
-        kind, arguments = typing.get_origin(option) or option, typing.get_args(option)
+        kind = typing.get_origin(option) or option
         if isinstance(value, Mapping) and (kind is dict or dataclasses.is_dataclass(kind)):
             return dict(value) if kind is dict else build(option, value, key)
         if kind in (tuple, list) and isinstance(value, typing.Sequence) and not isinstance(value, str):
-            item = arguments[0] if len(arguments) == 1 or arguments[1:] == (...,) else Any
-            return kind(convert(each, item, f"{key}[{position}]") for position, each in enumerate(value))
+            arguments = typing.get_args(option)
+            has_one_item_type = len(arguments) == 1 or arguments[1:] == (...,)
+            item_type = arguments[0] if has_one_item_type else Any
+            return kind(convert(item, item_type, f"{key}[{position}]") for position, item in enumerate(value))
     return os.fspath(value) if isinstance(value, os.PathLike) and str in options else value
 
 
 @functools.cache
 def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+    """Return a validator for a tuple of one such value. pydantic refuses a `config` for some bare types."""
     return pydantic.TypeAdapter(tuple[_shallow(hint)], config={"arbitrary_types_allowed": True})  # type: ignore[misc,arg-type]
 
 
 def _shallow(hint: Any) -> Any:
-    """Sections and items are converted on their own, so here only their container's class counts."""
+    """Return the hint reduced to its outer class, since `_coerced` has already checked nested sections and items."""
     kind = typing.get_origin(hint) or hint
     if kind in (types.UnionType, typing.Union):
         return typing.Union[tuple(map(_shallow, typing.get_args(hint)))]  # noqa: UP007
@@ -109,10 +131,10 @@ def _field_hints(cls: type, with_marks: bool = False) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
 
-def _name(hint: Any) -> str:
+def _type_in_words(hint: Any) -> str:
     kind = typing.get_origin(hint) or hint
     if kind is Literal:
         return " or ".join(map(repr, typing.get_args(hint)))
-    return (
-        "a mapping" if dataclasses.is_dataclass(kind) else _PLAIN_NAMES.get(kind, getattr(kind, "__name__", str(kind)))
-    )
+    if dataclasses.is_dataclass(kind):
+        return "a mapping"
+    return _PLAIN_NAMES.get(kind, getattr(kind, "__name__", str(kind)))

@@ -1,4 +1,4 @@
-"""The model inside its wrappers."""
+"""Reaching the model inside DDP, torch.compile and PEFT wrappers, and patching an object's attributes for a while."""
 
 from __future__ import annotations
 
@@ -14,26 +14,26 @@ if TYPE_CHECKING:
 
 
 def unwrap(model: PreTrainedModel) -> PreTrainedModel:
-    """Out of DDP and torch.compile. A PEFT wrapper stays."""
+    """Return the model without its DDP and torch.compile wrappers. A PEFT wrapper stays."""
     if isinstance(model, DistributedDataParallel | DataParallel):
         return unwrap(model.module)
     return unwrap(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 
 def base_of(model: PreTrainedModel) -> PreTrainedModel:
-    """Out of a PEFT wrapper."""
+    """Return the model inside a PEFT wrapper, or the model itself if it has none."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 @contextmanager
 def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """Set attributes on this one object, for a while."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+    """Set attributes on this instance, and restore what it had when the block ends."""
+    instance_dict = vars(owner)
+    originals = {name: instance_dict[name] for name in attributes if name in instance_dict}
+    instance_dict.update(attributes)
     try:
         yield
     finally:
         for name in attributes:
-            del own[name]
-        own.update(before)
+            del instance_dict[name]
+        instance_dict.update(originals)

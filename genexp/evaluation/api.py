@@ -48,6 +48,7 @@ def results_of(
     seed: int = 0,
     reproducible: bool = False,
 ) -> dict[str, Result]:
+    """Like `evaluate`, but return each evaluator's whole result, with its samples and tables."""
     weights = convert(weights, EvalWeights, "eval_weights")
     backend = None
     if model is not None:

@@ -162,5 +162,6 @@ def encoded_parts(request: Any) -> list[Encoded]:
 
 
 def presentation_of(evaluator: Evaluator) -> Presentation:
+    """Return the evaluator's `Presentation`, or the default if a plugin uses that attribute for something else."""
     declared = evaluator.presentation
-    return declared if isinstance(declared, Presentation) else Presentation()  # a plugin's own use of that name
+    return declared if isinstance(declared, Presentation) else Presentation()

@@ -1,4 +1,4 @@
-"""A test for evaluators: one score on any number of ranks."""
+"""`check_evaluator`, which lets a plugin's author test that an evaluator scores the same on any number of ranks."""
 
 from __future__ import annotations
 
@@ -47,8 +47,8 @@ def check_evaluator(
 
         model, tokenizer = tiny_model(), tiny_tokenizer()
     cases = {f"{size} ranks": (size, evaluator) for size in world_sizes}
-    single = replace(built, batch_size=1) if built is evaluator else {**evaluator, "batch_size": 1}  # type: ignore[dict-item]
-    cases["a batch size of 1"] = (world_sizes[0], single)
+    unbatched = replace(built, batch_size=1) if built is evaluator else {**evaluator, "batch_size": 1}  # type: ignore[dict-item]
+    cases["a batch size of 1"] = (world_sizes[0], unbatched)
     context = torch.multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "transformers.modeling_utils"])
     with tempfile.TemporaryDirectory() as folder:
@@ -57,23 +57,25 @@ def check_evaluator(
             _run_cases, (folder, os.getcwd()), nprocs=max(world_sizes), start_method="forkserver"
         )
         outcomes = dict(zip(cases, cloudpickle.loads(Path(folder, "output").read_bytes()), strict=True))
-    (first_case, expected), *others = outcomes.items()
     for case, outcome in outcomes.items():
         if isinstance(outcome, str):
             raise AssertionError(f"with {case}, the evaluator failed: {outcome}")
-    for case, outcome in others:
+    (first_case, expected), *later_cases = outcomes.items()
+    for case, outcome in later_cases:
         if difference := _difference(expected, outcome):
             raise AssertionError(f"{first_case} and {case} disagree at {difference}")
     return dict(expected["metrics"])
 
 
 def _run_cases(rank: int, folder: str, working_folder: str) -> None:
+    """Run every case as one of its ranks. Rank 0 saves each outcome: the metrics and samples, or an error message."""
     os.chdir(working_folder)
     torch.set_num_threads(1)
     outcomes: list[Any] = []
-    source = Path(folder, "input").read_bytes()
-    for number in range(len(cloudpickle.loads(source)[2])):
-        model, tokenizer, cases = cloudpickle.loads(source)  # afresh, so that no state carries over
+    pickled_input = Path(folder, "input").read_bytes()
+    _, _, cases = cloudpickle.loads(pickled_input)
+    for number in range(len(cases)):
+        model, tokenizer, cases = cloudpickle.loads(pickled_input)  # afresh, so that no state carries over
         size, evaluator = cases[number]
         if rank >= size:
             continue
@@ -91,8 +93,12 @@ def _run_cases(rank: int, folder: str, working_folder: str) -> None:
 
 
 def _difference(left: Any, right: Any, where: str = "") -> str | None:
+    """Return the path and both values of the first difference between two nested values, or None if they agree."""
     if isinstance(left, dict) and isinstance(right, dict) and left.keys() == right.keys():
-        return next(filter(None, (_difference(left[key], right[key], f"{where}/{key}") for key in left)), None)
+        for key in left:
+            if difference := _difference(left[key], right[key], f"{where}/{key}"):
+                return difference
+        return None
     if isinstance(left, list) and isinstance(right, list) and len(left) == len(right):
         return _difference(dict(enumerate(left)), dict(enumerate(right)), where)
     if isinstance(left, float) and isinstance(right, float):

@@ -39,4 +39,5 @@ def _needed_fields(evaluator: Evaluator, with_model: bool) -> list[list[str]]:
     needs = [need.split("|") for need in evaluator.needs]
     if with_model:
         return needs
-    return [*(alternatives for alternatives in needs if _MODEL_INPUTS.isdisjoint(alternatives)), ["prediction"]]
+    still_needed = [alternatives for alternatives in needs if _MODEL_INPUTS.isdisjoint(alternatives)]
+    return [*still_needed, ["prediction"]]

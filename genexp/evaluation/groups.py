@@ -16,15 +16,18 @@ _NO_GROUP = "(none)"
 
 
 def group_field(evaluator: Evaluator) -> str | None:
+    """Return the column or template to group by. A plugin that declares its own `group_by` means something else."""
     return None if compat.has_own_field(evaluator, "group_by") else evaluator.group_by
 
 
 def groups_of(examples: Sequence[Example], field: str) -> list[str]:
-    value_in = Field("group_by", field)
-    values = [value_in(Row(example.row, example.origin)) for example in examples]
-    names = [_name(value, example.origin) for value, example in zip(values, examples, strict=True)]
-    groups = _with_texts_apart(values, names)
-    if (count := len(set(groups))) > MOST_GROUPS:
+    """Return the name of each example's group."""
+    read_value = Field("group_by", field)
+    values = [read_value(Row(example.row, example.origin)) for example in examples]
+    names = [_group_name(value, example.origin) for value, example in zip(values, examples, strict=True)]
+    groups = _keep_spellings_apart(values, names)
+    count = len(set(groups))
+    if count > MOST_GROUPS:
         raise SettingError(
             "group_by",
             f"{field!r} has {count:,} different values, and {MOST_GROUPS} groups are the most. "
@@ -33,21 +36,31 @@ def groups_of(examples: Sequence[Example], field: str) -> list[str]:
     return groups
 
 
-def _with_texts_apart(values: Sequence[object], names: Sequence[str]) -> list[str]:
-    """`3.0` is named `3`, as the number is. But texts that would share a name so, such as versions, stay as typed."""
+def _keep_spellings_apart(values: Sequence[object], names: Sequence[str]) -> list[str]:
+    """Return the group names, with texts left as typed wherever normalising would merge different ones.
+
+    The text "3.0" is normally named "3", as the number is. But the versions "3.1" and "3.10" must stay two groups.
+    """
     spellings = defaultdict(set)
     for value, name in zip(values, names, strict=True):
         if not is_blank(value):
             spellings[name].add(value.strip() if isinstance(value, str) else name)
     groups = []
     for value, name in zip(values, names, strict=True):
-        groups.append(value.strip() if isinstance(value, str) and len(spellings[name]) > 1 else name)
+        if isinstance(value, str) and len(spellings[name]) > 1:
+            groups.append(value.strip())
+        else:
+            groups.append(name)
     return groups
 
 
-def _name(value: object, origin: str) -> str:
+def _group_name(value: object, origin: str) -> str:
     if is_blank(value):
         return _NO_GROUP
     if isinstance(value, list | tuple | dict):
         raise SettingError("group_by", f"{origin} has {value!r}, and a row can be in one group only")
-    return names[value] if isinstance(value, int) and (names := class_names(value)) else label_names(value)[0]
+    if isinstance(value, int):
+        names = class_names(value)  # a class label from a dataset knows the names of its classes
+        if names:
+            return names[value]
+    return label_names(value)[0]

@@ -9,18 +9,20 @@ Shard = Callable[[Sequence[float], int], Sequence[Sequence[int]]]
 
 
 def strided(costs: Sequence[float], world_size: int) -> list[list[int]]:
+    """Deal the units out to the ranks in turn."""
     return [list(range(rank, len(costs), world_size)) for rank in range(world_size)]
 
 
 def contiguous(costs: Sequence[float], world_size: int) -> list[list[int]]:
+    """Give each rank one block of consecutive units."""
     bounds = [len(costs) * rank // world_size for rank in range(world_size + 1)]
     return [list(range(bounds[rank], bounds[rank + 1])) for rank in range(world_size)]
 
 
 def balanced(costs: Sequence[float], world_size: int) -> list[list[int]]:
-    """The dearest unit first, each to the rank with the least work so far."""
+    """Give each unit, from the most costly down, to the rank with the least work so far."""
     shards: list[list[int]] = [[] for _ in range(world_size)]
-    loads = [(0.0, 0, rank) for rank in range(world_size)]
+    loads = [(0.0, 0, rank) for rank in range(world_size)]  # a heap of (total cost, number of units, rank)
     for position in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
         load, count, rank = loads[0]
         shards[rank].append(position)

@@ -33,5 +33,5 @@ class Presentation:
 
     @property
     def all_alerts(self) -> dict[str, str]:
-        """With the one for `truncated`, which every evaluator that generates may report."""
+        """The declared alerts and the one for `truncated`, which every evaluator that generates may report."""
         return {"truncated": _TRUNCATED, **self.alerts}

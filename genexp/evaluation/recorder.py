@@ -7,7 +7,7 @@ from genexp.evaluation.result import Result
 
 
 class Recorder:
-    """This one records nothing. tracking/recorder.py has the one for a run folder. Every rank calls its own alike."""
+    """The base class, which records nothing. tracking/recorder.py writes to a run folder. Every rank has a recorder."""
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator[Callable[[float], None]]:

@@ -16,7 +16,7 @@ from genexp import compat
 
 class Reduction:
     def plain(self, value: Any) -> Any:
-        """The value as it is stored in a samples file."""
+        """Return the value as it is stored in a samples file."""
         return value.tolist() if hasattr(value, "tolist") else value
 
     def total(self, values: Sequence[Any]) -> Any:
@@ -26,7 +26,7 @@ class Reduction:
         compat.adapt_two_step_reduction(cls)
 
     def resampler(self, values: Sequence[Any]) -> Callable[[np.ndarray], Any]:
-        """A function from how often each example was drawn to the total of that resample."""
+        """Return a function for the bootstrap, which takes how often each example was drawn and returns their total."""
         raise NotImplementedError
 
 
@@ -57,15 +57,18 @@ class Count(Reduction):
         return Counter(dict(sorted(counts.items(), key=repr)))  # so that ties don't depend on the rows' order
 
     def resampler(self, values: Sequence[Any]) -> Callable[[np.ndarray], Any]:
-        numbers: dict[Hashable, int] = {}
-        pairs = [
-            (row, numbers.setdefault(key, len(numbers))) for row, value in enumerate(values) for key in _keys(value)
-        ]
-        rows, keys = np.asarray(pairs, dtype=np.int64).reshape(-1, 2).T
+        # Every occurrence of a key is listed with its row and the key's id, so that NumPy can count a resample.
+        key_ids: dict[Hashable, int] = {}
+        occurrences = []
+        for row, value in enumerate(values):
+            for key in _keys(value):
+                key_id = key_ids.setdefault(key, len(key_ids))
+                occurrences.append((row, key_id))
+        rows, ids = np.asarray(occurrences, dtype=np.int64).reshape(-1, 2).T
 
         def total(draws: np.ndarray) -> Counter[Hashable]:
-            counts = np.bincount(keys, draws[rows], len(numbers)).astype(np.int64).tolist()
-            return Counter({key: count for key, count in zip(numbers, counts, strict=True) if count})
+            counts = np.bincount(ids, weights=draws[rows], minlength=len(key_ids)).astype(np.int64).tolist()
+            return Counter({key: count for key, count in zip(key_ids, counts, strict=True) if count})
 
         return total
 
@@ -78,15 +81,23 @@ class Gather(Reduction):
         return list(values)
 
     def resampler(self, values: Sequence[Any]) -> Callable[[np.ndarray], Any]:
-        return lambda draws: [values[row] for row in np.repeat(np.arange(len(values)), draws).tolist()]
+        def total(draws: np.ndarray) -> list[Any]:
+            drawn_rows = np.repeat(np.arange(len(values)), draws).tolist()
+            return [values[row] for row in drawn_rows]
+
+        return total
 
 
 def _exact_sum(numbers: Sequence[float]) -> float:
-    if all(isinstance(each, int) for each in numbers):
+    if all(isinstance(number, int) for number in numbers):
         return sum(numbers)
-    odd = [each for each in numbers if not math.isfinite(each)]
-    return float(sum(odd)) if odd else math.fsum(numbers)  # a NaN or an infinity is reported, not dropped
+    non_finite = [number for number in numbers if not math.isfinite(number)]
+    if non_finite:  # a NaN or an infinity is reported, not dropped
+        return float(sum(non_finite))
+    return math.fsum(numbers)
 
 
 def _keys(value: Any) -> list[Hashable]:
-    return [tuple(key) if isinstance(key, list) else key for key in (value if isinstance(value, list) else [value])]
+    """Return the keys that one row counts. A tuple comes back from a samples file as a list, and is restored."""
+    keys = value if isinstance(value, list) else [value]
+    return [tuple(key) if isinstance(key, list) else key for key in keys]

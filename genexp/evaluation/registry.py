@@ -32,15 +32,15 @@ _ADDED_BY_THE_ENGINE = {"n", "seconds", "too_long"}
 
 
 def build_evaluators(configs: Mapping[str, Any]) -> dict[str, Evaluator]:
-    """Evaluators by instance name, from instances or their configs. A null config removes a preset's instance."""
+    """Return the evaluators by name, given instances or configs. A config of None switches off a preset's evaluator."""
     evaluators = {}
     for name, config in configs.items():
         key = f"eval.{name}"
         if not re.fullmatch(r"\w[\w-]*", str(name)):
             raise SettingError(key, "an evaluator's name may hold only letters, digits, _ and -")
         if isinstance(config, Mapping) and not (config.get("type") or config.get("_target_")):
-            meant = get_close_matches(name, [each for each in configs if each != name], n=1)
-            hint = f". Or did you mean eval.{meant[0]}?" if meant else ""
+            close_matches = get_close_matches(name, [other_name for other_name in configs if other_name != name], n=1)
+            hint = f". Or did you mean eval.{close_matches[0]}?" if close_matches else ""
             raise SettingError(key, f"needs a `type` ({', '.join(BUILT_IN)}) or a `_target_`{hint}")
         if config is not None:
             evaluators[name] = config if isinstance(config, Evaluator) else _build(config, key)
@@ -60,7 +60,8 @@ def installed_class(type_name: Any, key: str) -> type[Evaluator]:
 
 def _build(config: Any, key: str) -> Evaluator:
     fields = convert(config, dict, key)
-    type_name, target = fields.pop("type", None), fields.pop("_target_", None)
+    type_name = fields.pop("type", None)
+    target = fields.pop("_target_", None)
     cls = installed_class(type_name, key) if target is None else _load_class(str(target), key)
     return build(cls, fields, key)
 

@@ -1,4 +1,4 @@
-"""Step 2: from one example and its prediction to its row of the samples file. No weights are held meanwhile."""
+"""Scoring: from an example and its prediction to its sample, which is one row of the samples file."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -19,11 +19,15 @@ from genexp.evaluation.server_limits import AsksServer, own_turn
 def score_all(
     evaluator: Evaluator, pairs: Sequence[tuple[Example, Any]], advance: Callable[[float], None]
 ) -> Iterator[Sample]:
-    """Every rank must call this, also with no pairs, since ranks that share a server may have to take turns."""
+    """Yield a sample for each pair of an example and its prediction.
+
+    Every rank must call this, even with no pairs, since ranks that share a server may have to take turns.
+    """
     turn = own_turn(evaluator.server) if isinstance(evaluator, AsksServer) else nullcontext()
     threads = evaluator.scoring_threads() if has(evaluator, ScoresInThreads) else 1
     with turn, ThreadPoolExecutor(threads) as pool:
-        for sample in (pool.map if threads > 1 else map)(lambda pair: score(evaluator, *pair), pairs):
+        map_pairs = pool.map if threads > 1 else map
+        for sample in map_pairs(lambda pair: score(evaluator, *pair), pairs):
             advance(1)
             yield sample
 
@@ -35,26 +39,32 @@ def score(evaluator: Evaluator, example: Example, prediction: Any) -> Sample:
             raise GenexpError(f"{type(evaluator).__name__} reduces {name!r}, and its `score` gave only {list(fields)}")
         fields[name] = reduction.plain(fields[name])
     heartbeat.beat()
-    return Sample({**_question(example), **evaluator.show(example, prediction), **fields})
+    return Sample({**_standard_columns(example), **evaluator.show(example, prediction), **fields})
 
 
 def question_text(example: Example) -> str | None:
-    return "\n\n".join(map(_as_text, example.messages)) if example.messages else example.prompt or example.text
+    """Return what the model was asked, as text for people to read."""
+    if example.messages:
+        return "\n\n".join(map(_message_text, example.messages))
+    return example.prompt or example.text
 
 
-def _question(example: Example) -> dict[str, Any]:
-    image: dict[str, Any] = {"image": str(example.image)} if example.image else {}
-    image |= {"more_images": list(map(str, example.more_images))} if example.more_images else {}
-    saved = example.row.get("prompt") if example.spec.prediction else None  # as in a samples file
-    return {
-        "index": example.index,
-        "prompt": question_text(example) or (saved if isinstance(saved, str) else None),
-        **image,
-        "prediction": None,
-        "references": list(example.references),
-    }
+def _standard_columns(example: Example) -> dict[str, Any]:
+    """Return the columns that every sample starts with. The evaluator's `show` fills in the prediction."""
+    prompt = question_text(example)
+    if not prompt:  # when a samples file is scored again, it has the prompt
+        saved_prompt = example.row.get("prompt") if example.spec.prediction else None
+        prompt = saved_prompt if isinstance(saved_prompt, str) else None
+    columns: dict[str, Any] = {"index": example.index, "prompt": prompt}
+    if example.image:
+        columns["image"] = str(example.image)
+    if example.more_images:
+        columns["more_images"] = list(map(str, example.more_images))
+    return columns | {"prediction": None, "references": list(example.references)}
 
 
-def _as_text(message: Message) -> str:
-    calls = "".join(f"\n{json.dumps(each['function'], ensure_ascii=False)}" for each in message.get("tool_calls", ()))
-    return f"{message['role']}: {message['content']}{calls}"
+def _message_text(message: Message) -> str:
+    lines = [f"{message['role']}: {message['content']}"]
+    for call in message.get("tool_calls", ()):
+        lines.append(json.dumps(call["function"], ensure_ascii=False))
+    return "\n".join(lines)

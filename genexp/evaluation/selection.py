@@ -47,7 +47,8 @@ class Selection:
     """Every rank sees the same metrics, so every rank decides alike. With no objective, no step is ever the best."""
 
     def __init__(self, objective: Objective | None = None, stopping: EarlyStopping | None = None) -> None:
-        self.objective, self._stopping = objective, stopping or EarlyStopping()
+        self.objective = objective
+        self._stopping = stopping or EarlyStopping()
         self.best_step: int | None = None
         self.best_value: float | None = None
         self.waited = 0
@@ -63,13 +64,16 @@ class Selection:
 
     def update(self, step: int, metrics: Mapping[str, float]) -> bool:
         """Return whether this step is the new best. A tie goes to the earlier step, unless that is step 0."""
-        objective, value = self.objective, self.value_in(metrics)
+        objective = self.objective
+        value = self.value_in(metrics)
         if objective is None or value is None:
             return False
         if self.best_value is None:
             gain = math.nan if math.isnan(value) else math.inf
+        elif objective.better == "higher":
+            gain = value - self.best_value
         else:
-            gain = value - self.best_value if objective.better == "higher" else self.best_value - value
+            gain = self.best_value - value
         self.waited = 0 if gain > self._stopping.min_delta else self.waited + 1
         is_best = gain > 0 or (gain == 0 and self.best_step == 0)
         if is_best:
@@ -93,4 +97,6 @@ class Selection:
         return {"best_step": self.best_step, "best_value": self.best_value, "waited": self.waited}
 
     def restore(self, state: SelectionState) -> None:
-        self.best_step, self.best_value, self.waited = state["best_step"], state["best_value"], state["waited"]
+        self.best_step = state["best_step"]
+        self.best_value = state["best_value"]
+        self.waited = state["waited"]

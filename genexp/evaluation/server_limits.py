@@ -1,4 +1,4 @@
-"""Keeping to a server's limit of requests at a time, over all ranks together."""
+"""Keeping the requests that all ranks together have open at a server within its `concurrency`."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from genexp.core import ranks
 class Server(Protocol):
     concurrency: int
     outage: str | None
+    """Why the server is taken to be down, or None while it answers."""
 
 
 class AsksServer:
@@ -22,14 +23,16 @@ class AsksServer:
 
 
 def own_share(concurrency: int) -> int:
-    """How many requests this rank may have open during its turn."""
+    """Return how many requests this rank may have open during its turn."""
     share, remainder = divmod(concurrency, ranks.world_size())
-    return max(1, share + (ranks.rank() < remainder))
+    if ranks.rank() < remainder:
+        share += 1
+    return max(1, share)
 
 
 @contextmanager
 def own_turn(server: Server) -> Iterator[None]:
-    """Every rank must enter this. Where there are more ranks than `concurrency`, that many are inside at a time."""
+    """Wait for this rank's turn at the server, which `concurrency` ranks have at a time. Every rank must enter this."""
     server.outage = None  # each evaluation tries afresh
     turn = ranks.rank() // server.concurrency
     last_turn = math.ceil(ranks.world_size() / server.concurrency) - 1
@@ -43,5 +46,6 @@ def own_turn(server: Server) -> Iterator[None]:
 
 
 def _end_turn(server: Server) -> None:
-    """Wait for all ranks. Later ones learn of an outage here, so they don't each sit out their retries."""
-    server.outage = next(filter(None, ranks.all_gather(server.outage)), None)
+    """Wait for all ranks, and share any outage, so that ranks with a later turn don't spend time on retries."""
+    outages = [outage for outage in ranks.all_gather(server.outage) if outage]
+    server.outage = outages[0] if outages else None

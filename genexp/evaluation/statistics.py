@@ -8,19 +8,21 @@ import numpy as np
 
 from genexp.core import heartbeat
 from genexp.core.errors import GenexpError, describe
-from genexp.evaluation.base import Estimate, Evaluator, Samples, Totals
+from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import OwnEstimate, has
+from genexp.evaluation.metric import Estimate, Samples, Totals
 
 log = logging.getLogger(__name__)
 
 
 def totals_of(evaluator: Evaluator, rows: Samples) -> Totals:
-    return {field: each.total([row[field] for row in rows]) for field, each in evaluator.reduce.items()} | {
-        "n": len(rows)
-    }
+    """Return each field reduced over the rows, and their number as `n`."""
+    totals = {field: reduction.total([row[field] for row in rows]) for field, reduction in evaluator.reduce.items()}
+    return totals | {"n": len(rows)}
 
 
 def metrics_of(evaluator: Evaluator, totals: Totals) -> dict[str, float]:
+    """Return the metrics in the order in which they are declared. A count stays an int."""
     declared = evaluator.metrics
     values = {name: totals[metric.mean_of] / totals["n"] for name, metric in declared.items() if metric.mean_of}
     values |= evaluator.compute(totals)
@@ -34,44 +36,58 @@ def metrics_of_rows(evaluator: Evaluator, rows: Samples) -> dict[str, float]:
 
 
 def bootstrap(evaluator: Evaluator, rows: Samples, resamples: int) -> dict[str, np.ndarray]:
-    """Each metric on resamples of the rows.
+    """Return each metric's value on every resample of the rows.
 
-    A metric is left out, with a warning, where resampling fails or plainly doesn't suit it.
+    A metric is left out, with a warning, if resampling fails or biases it.
     """
-    owner = type(evaluator).__name__
-    wanted = {name: metric for name, metric in evaluator.metrics.items() if metric.better and metric.interval}
-    found: dict[str, list[float]] = {name: [] for name in wanted}
-    resamplers = {field: each.resampler([row[field] for row in rows]) for field, each in evaluator.reduce.items()}
-    for draws in draws_of(len(rows), resamples):
-        with np.errstate(invalid="ignore"):
-            totals = {field: resample(draws) for field, resample in resamplers.items()} | {"n": len(rows)}
-        values = {name: totals[metric.mean_of] / len(rows) for name, metric in wanted.items() if metric.mean_of}
-        try:
-            values = metrics_of(evaluator, totals) if found.keys() - values.keys() else values
-        except Exception as error:
-            log.warning("%s.compute failed on a resample, so its metrics have no interval. %s", owner, describe(error))
-        found = {name: each for name, each in found.items() if name in values}
-        for name, each in found.items():
-            each.append(values[name])
-        heartbeat.beat()
-    resampled = {name: np.array(each) for name, each in found.items()}
+    resampled = _resample_metrics(evaluator, rows, resamples)
     for name, value in metrics_of_rows(evaluator, rows).items():
-        if name in resampled and not wanted[name].mean_of and _excludes(interval(resampled[name]), value):
+        if name not in resampled or evaluator.metrics[name].mean_of:
+            continue
+        if _is_outside(value, interval(resampled[name])):
             log.warning(
                 "%s has no interval for %r: resamples repeat rows, which shifts it. Metric(interval=False) says so.",
-                owner,
+                type(evaluator).__name__,
                 name,
             )
             del resampled[name]
     return resampled
 
 
-def _excludes(bounds: tuple[float, float], value: float) -> bool:
-    return (value < bounds[0] or value > bounds[1]) and not any(math.isclose(value, each) for each in bounds)
+def _resample_metrics(evaluator: Evaluator, rows: Samples, resamples: int) -> dict[str, np.ndarray]:
+    wanted = {name: metric for name, metric in evaluator.metrics.items() if metric.better and metric.interval}
+    series: dict[str, list[float]] = {name: [] for name in wanted}
+    resamplers = {
+        field: reduction.resampler([row[field] for row in rows]) for field, reduction in evaluator.reduce.items()
+    }
+    for draws in draws_of(len(rows), resamples):
+        with np.errstate(invalid="ignore"):
+            totals = {field: resample(draws) for field, resample in resamplers.items()} | {"n": len(rows)}
+        values = {name: totals[metric.mean_of] / len(rows) for name, metric in wanted.items() if metric.mean_of}
+        needs_compute = any(name not in values for name in series)
+        if needs_compute:
+            try:
+                values = metrics_of(evaluator, totals)
+            except Exception as error:
+                owner = type(evaluator).__name__
+                log.warning(
+                    "%s.compute failed on a resample, so its metrics have no interval. %s", owner, describe(error)
+                )
+                series = {name: series[name] for name in series if name in values}  # only the means go on
+        for name in series:
+            series[name].append(values[name])
+        heartbeat.beat()
+    return {name: np.array(series[name]) for name in series}
+
+
+def _is_outside(value: float, bounds: tuple[float, float]) -> bool:
+    """Whether the value lies outside the bounds by more than rounding."""
+    low, high = bounds
+    return (value < low or value > high) and not (math.isclose(value, low) or math.isclose(value, high))
 
 
 def interval(values: np.ndarray) -> tuple[float, float]:
-    """The central 95%."""
+    """Return the 95% confidence interval, given a metric's values on the resamples."""
     with np.errstate(invalid="ignore"):
         low, high = np.percentile(values, [2.5, 97.5])
     return float(low), float(high)
@@ -82,8 +98,11 @@ def standard_error(values: Sequence[float]) -> float:
 
 
 def estimate(evaluator: Evaluator, rows: Samples) -> Estimate:
-    if has(evaluator, OwnEstimate) and (own := evaluator.own_estimate(rows)):
-        return own
+    """Return the metrics of these rows, with the standard errors of the means and the bootstrap's resamples."""
+    if has(evaluator, OwnEstimate):
+        custom_estimate = evaluator.own_estimate(rows)
+        if custom_estimate:
+            return custom_estimate
     values = metrics_of_rows(evaluator, rows)
     if len(rows) < 2:
         return Estimate(values, {})
@@ -95,6 +114,9 @@ def estimate(evaluator: Evaluator, rows: Samples) -> Estimate:
 
 
 def draws_of(rows: int, resamples: int) -> Iterator[np.ndarray]:
-    """How often each row is drawn. This depends on the row count alone, so two evaluations' draws are paired."""
+    """Yield, for each resample, how often each row is drawn.
+
+    The draws depend only on the number of rows, so two evaluations of the same data can be compared pair by pair.
+    """
     generator = np.random.default_rng(0)
     return (np.bincount(generator.integers(rows, size=rows), minlength=rows) for _ in range(resamples))

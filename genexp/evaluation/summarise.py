@@ -1,4 +1,4 @@
-"""Step 3: from scored rows to metrics, intervals and tables. It needs neither ranks nor a model."""
+"""From scored samples to metrics, confidence intervals and tables. This needs neither ranks nor a model."""
 
 import logging
 import math
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from genexp.evaluation.base import Estimate, Evaluator, Metric, Samples, Table
+from genexp.evaluation.base import Evaluator, Table
 from genexp.evaluation.capabilities import AdaptsToSamples, has
+from genexp.evaluation.metric import Estimate, Metric, Samples
 from genexp.evaluation.statistics import estimate, interval, totals_of
 
 log = logging.getLogger(__name__)
@@ -24,35 +25,28 @@ class Summary(NamedTuple):
 
 
 def summarise(evaluator: Evaluator, samples: Samples, grouped: bool = False) -> Summary:
-    """The whole, then each group, their mean, and the rows that training hasn't seen."""
-    evaluator = summariser_of(evaluator, samples)
-    groups: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
-    for row in samples if grouped else ():
-        groups[row["group"]].append({**row, **row.get("within_group", {})})
-    unseen = [row for row in samples if not row.get("seen_in_training")]
-    subsets = {f"by/{name}/": groups[name] for name in sorted(groups)}
-    estimates = {prefix: _counted(evaluator, rows) for prefix, rows in {"": samples, **subsets}.items()}
-    if subsets:
-        estimates["macro/"] = _mean_of(evaluator, [estimates[prefix] for prefix in subsets])
-    if has_unseen := 0 < len(unseen) < len(samples):
-        estimates["unseen/"] = _counted(evaluator, unseen)
+    """Summarise all the samples, and under a prefix each subset of them.
 
-    # Where one of the evaluator's own metrics has a name that is derived here, it wins.
-    metrics, resampled = dict[str, float](), {}
-    for prefix, (values, draws) in estimates.items():
-        for name, value in values.items():
-            metrics.setdefault(prefix + name, value)
-        for name, resamples in draws.items():
-            if prefix and prefix + name in estimates[""].values:
-                continue
-            resampled[prefix + name] = resamples
-            low, high = f"{name}_ci_low", f"{name}_ci_high"
-            if low not in values and high not in values:
-                metrics[prefix + low], metrics[prefix + high] = interval(resamples)
-    declared = {
-        name: each for name, each in with_subsets(evaluator.metrics, groups, has_unseen).items() if name in metrics
-    }
-    return Summary(metrics, dict(evaluator.tables(totals_of(evaluator, samples))), declared, resampled)
+    The prefixes are `by/<group>/`, `macro/` for the mean of the groups, and `unseen/` for rows not trained on.
+    """
+    evaluator = summariser_of(evaluator, samples)
+    groups = _samples_by_group(samples) if grouped else {}
+    unseen = [sample for sample in samples if not sample.get("seen_in_training")]
+    has_unseen = 0 < len(unseen) < len(samples)
+
+    estimates = {"": _estimate_with_count(evaluator, samples)}
+    if groups:
+        by_group = {f"by/{name}/": _estimate_with_count(evaluator, groups[name]) for name in sorted(groups)}
+        estimates |= by_group
+        estimates["macro/"] = _macro_average(evaluator, list(by_group.values()))
+    if has_unseen:
+        estimates["unseen/"] = _estimate_with_count(evaluator, unseen)
+
+    metrics, resampled = _flatten_with_intervals(estimates)
+    possible = with_subsets(evaluator.metrics, groups, has_unseen)
+    declared = {name: metric for name, metric in possible.items() if name in metrics}
+    tables = dict(evaluator.tables(totals_of(evaluator, samples)))
+    return Summary(metrics, tables, declared, resampled)
 
 
 def summariser_of(evaluator: Evaluator, samples: Samples) -> Evaluator:
@@ -61,8 +55,12 @@ def summariser_of(evaluator: Evaluator, samples: Samples) -> Evaluator:
 
 
 def with_subsets(metrics: Mapping[str, Metric], groups: Iterable[str], unseen: bool) -> dict[str, Metric]:
-    prefixes = [f"by/{name}/" for name in sorted(groups)]
-    prefixes = ["macro/"] * bool(prefixes) + ["unseen/"] * unseen + prefixes
+    """Return the declared metrics, and a copy of them under each prefix that `summarise` will use."""
+    group_names = sorted(groups)
+    prefixes = ["macro/"] if group_names else []
+    if unseen:
+        prefixes.append("unseen/")
+    prefixes += [f"by/{name}/" for name in group_names]
     declared = dict(metrics)
     for prefix in prefixes:
         for name, metric in metrics.items():
@@ -70,21 +68,55 @@ def with_subsets(metrics: Mapping[str, Metric], groups: Iterable[str], unseen: b
     return declared
 
 
-def _counted(evaluator: Evaluator, rows: Samples) -> Estimate:
+def _samples_by_group(samples: Samples) -> dict[str, list[Mapping[str, Any]]]:
+    """Return each group's samples, with the scores that they have when the group alone is the corpus."""
+    groups: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
+    for sample in samples:
+        groups[sample["group"]].append({**sample, **sample.get("within_group", {})})
+    return groups
+
+
+def _flatten_with_intervals(estimates: Mapping[str, Estimate]) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+    """Return (metrics, resampled) under their full names, given the estimates by prefix.
+
+    Where the evaluator has a metric with a name that would be derived here, the evaluator's metric is kept.
+    """
+    metrics: dict[str, float] = {}
+    resampled = {}
+    for prefix, subset in estimates.items():
+        for name, value in subset.values.items():
+            metrics.setdefault(prefix + name, value)
+        for name, resamples in subset.resampled.items():
+            if prefix and prefix + name in estimates[""].values:
+                continue
+            resampled[prefix + name] = resamples
+            low_name, high_name = f"{name}_ci_low", f"{name}_ci_high"
+            if low_name not in subset.values and high_name not in subset.values:
+                metrics[prefix + low_name], metrics[prefix + high_name] = interval(resamples)
+    return metrics, resampled
+
+
+def _estimate_with_count(evaluator: Evaluator, rows: Samples) -> Estimate:
     values, resampled = estimate(evaluator, rows)
     if values.get("n", len(rows)) != len(rows):
         log.warning("%s's metric 'n' gives way to the number of rows. Give it another name.", type(evaluator).__name__)
     return Estimate(values | {"n": len(rows)}, resampled)
 
 
-def _mean_of(evaluator: Evaluator, groups: list[Estimate]) -> Estimate:
-    """Each group is resampled by itself. One that has a single row counts as certain."""
+def _macro_average(evaluator: Evaluator, groups: list[Estimate]) -> Estimate:
+    """Return each metric's unweighted mean over the groups that have it, and that mean on every resample."""
     macro = Estimate({}, {})
     for name in evaluator.metrics:
-        if having := [each for each in groups if name in each.values]:
-            macro.values[name] = math.fsum(each.values[name] for each in having) / len(having)
-        if any(name in each.resampled for each in having):
-            # Groups of one size have the same draws. Shifting those keeps the groups independent.
-            draws = (np.roll(each.resampled.get(name, each.values[name]), at) for at, each in enumerate(having))
-            macro.resampled[name] = np.asarray(sum(draws)) / len(having)
+        with_metric = [group for group in groups if name in group.values]
+        if with_metric:
+            macro.values[name] = math.fsum(group.values[name] for group in with_metric) / len(with_metric)
+        if any(name in group.resampled for group in with_metric):
+            rotated = []
+            for position, group in enumerate(with_metric):
+                # A group of one row has no resamples, and adds its value to all of them.
+                resamples = group.resampled.get(name, group.values[name])
+                # Groups of equal size get the same random draws, which would correlate their resamples.
+                # Rotating each group's resamples by a different offset averages independent ones instead.
+                rotated.append(np.roll(resamples, position))
+            macro.resampled[name] = np.asarray(sum(rotated)) / len(with_metric)
     return macro

@@ -35,12 +35,14 @@ class Task:
         return with_subsets(self.evaluator.metrics, set(self.groups), 0 < len(self.seen) < len(self.examples))
 
     def having_seen(self, seen: frozenset[int]) -> "Task":
+        """Return a copy that knows which of its examples occur in the training data."""
         return replace(self, seen=seen, counts=self.counts | {"seen_in_training": len(seen)})
 
     def source_columns(self, index: int) -> dict[str, Any]:
         """Return the columns of an example's sample that come from the data, and not from the evaluator."""
         example = self.examples[index]
-        row, columns = Row(example.row, example.origin), _own_id(example)
+        row = Row(example.row, example.origin)
+        columns = _id_column(example)
         for name in (*self.evaluator.keep_columns, *self.group_columns):
             columns[name] = cell(row, name)
         if self.groups:
@@ -58,12 +60,12 @@ def fingerprints_of(tasks: Iterable[Task]) -> dict[str, dict[str, str]]:
     return {f"eval.{task.name}.data": fingerprint(task.examples) for task in tasks}
 
 
-def _own_id(example: Example) -> dict[str, Any]:
+def _id_column(example: Example) -> dict[str, Any]:
     """Return {"id": the row's id}, or nothing if it has none. The column's name is matched as any other's is."""
     columns = matching_columns("id", example.row)
     value = example.row[columns[0]] if columns else None
     if is_blank(value) or isinstance(value, list | tuple | Mapping):
         return {}
-    if isinstance(value, float) and value.is_integer():  # pandas writes whole numbers so, once one is missing
+    if isinstance(value, float) and value.is_integer():  # pandas writes 7 as 7.0 in a column with a missing value
         return {"id": int(value)}
     return {"id": value if isinstance(value, str | int | float) else str(value)}

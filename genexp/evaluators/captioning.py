@@ -8,8 +8,9 @@ from genexp.core.errors import SettingError
 from genexp.core.requests import Generation
 from genexp.data.example import Example
 from genexp.data.spec import CAPTION_COLUMNS
-from genexp.evaluation.base import GenerationEvaluator, Metric, Totals
+from genexp.evaluation.base import GenerationEvaluator
 from genexp.evaluation.capabilities import OneExamplePerImage, ScoresAgainstCorpus, UsualColumns
+from genexp.evaluation.metric import Metric, Totals
 from genexp.evaluation.reductions import Sum
 from genexp.metrics import captions, ptb
 
@@ -42,13 +43,15 @@ class Captioning(UsualColumns, OneExamplePerImage, ScoresAgainstCorpus, Generati
 
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
         # CIDEr weighs n-grams by all the references, so every rank counts the whole corpus, once.
-        cider = captions.Cider([self._tokens(each) for each in example.references] for example in examples)
+        cider = captions.Cider(self._reference_tokens(example) for example in examples)
         return [replace(example, context=cider) for example in examples]
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
-        candidate, references = self._tokens(prediction.text), [self._tokens(each) for each in example.references]
+        candidate = self._tokens(prediction.text)
+        references = self._reference_tokens(example)
+        cider = example.context
         return {
-            "cider": example.context(candidate, references),
+            "cider": cider(candidate, references),
             "bleu_counts": captions.bleu_counts(candidate, references),
             "rouge_l": captions.rouge_l(candidate, references),
             "truncated": prediction.truncated,
@@ -56,6 +59,9 @@ class Captioning(UsualColumns, OneExamplePerImage, ScoresAgainstCorpus, Generati
 
     def compute(self, totals: Totals) -> Mapping[str, float]:
         return {f"bleu{order}": score for order, score in enumerate(captions.bleu_scores(totals["bleu_counts"]), 1)}
+
+    def _reference_tokens(self, example: Example) -> list[list[str]]:
+        return [self._tokens(reference) for reference in example.references]
 
     def _tokens(self, caption: str) -> list[str]:
         return ptb.tokenize(caption) if self.tokenize == "ptb" else caption.split()

@@ -1,4 +1,4 @@
-"""Sequence classification, single- or multi-label. Ranks exchange counts, never logits."""
+"""Accuracy, F1 and Matthews correlation of a sequence classifier, single- or multi-label."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,9 @@ from genexp.data.example import Example
 from genexp.data.labels import LEFT_UNLABELLED, UNLABELLED, class_names, label_names, minus_one_is_a_class
 from genexp.data.row import is_blank
 from genexp.data.spec import label_columns
-from genexp.evaluation.base import Evaluator, Metric, Table, Totals
+from genexp.evaluation.base import Evaluator, Table
 from genexp.evaluation.capabilities import LeavesOutRows, ScoresSavedPredictions, UsualColumns
+from genexp.evaluation.metric import Metric, Totals
 from genexp.evaluation.reductions import Count, Sum
 from genexp.metrics import classes
 
@@ -24,9 +25,11 @@ log = logging.getLogger(__name__)
 
 
 class _Truth(NamedTuple):
+    """An example's `context`."""
+
     labels: list[str]
     decisions: int
-    """With several labels a row, how many classes get a yes or a no; otherwise 0."""
+    """In multi-label classification, the number of classes, each of which gets a yes or a no. Otherwise 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,36 +49,43 @@ class Classification(UsualColumns, LeavesOutRows, ScoresSavedPredictions, Evalua
 
     def left_out(self, examples: Sequence[Example], codec: Any) -> Mapping[int, str]:
         if codec is not None:
-            return {each.index: LEFT_UNLABELLED for each in examples if codec.is_unlabelled(each)}
-        names = {name for each in examples for name in label_names(each.label)}
-        if minus_one_is_a_class(names) or any(label_names(each.prediction) == [UNLABELLED] for each in examples):
+            return {example.index: LEFT_UNLABELLED for example in examples if codec.is_unlabelled(example)}
+        # The label -1 usually marks an unlabelled row, unless the labels or the predictions use it as a class.
+        names = {name for example in examples for name in label_names(example.label)}
+        if minus_one_is_a_class(names) or any(label_names(example.prediction) == [UNLABELLED] for example in examples):
             return {}
-        return {each.index: LEFT_UNLABELLED for each in examples if label_names(each.label) == [UNLABELLED]}
+        return {example.index: LEFT_UNLABELLED for example in examples if label_names(example.label) == [UNLABELLED]}
 
     def prepare(self, examples: Sequence[Example], codec: Any) -> Sequence[Example]:
         if codec is not None and codec.regression:
             raise GenexpError("this model predicts a score. Use `type: regression`, or list classes in `model.labels`.")
-        if codec is not None:
-            labels = [codec.true_classes(example) for example in examples]
-            unseen = {name for names in labels for name in names} - set(codec.classes)
-            if unseen:
-                log.warning(
-                    "%s: the model has no class for the labels %s, so their %d rows are always wrong. "
-                    "To give it one, list all the classes in `model.labels`.",
-                    self.data.source,
-                    sorted(unseen),
-                    sum(not unseen.isdisjoint(names) for names in labels),
-                )
-            decisions = len(codec.classes) + len(unseen) if codec.multi_label else 0
-        else:
-            labels = [_named(example.label, example) for example in examples]
-            seen = {name for each in (*labels, *map(self.saved_prediction, examples)) for name in each}
-            # A samples file knows the model's class count; other files reveal only the classes they use.
-            multi_label = any(isinstance(example.label, list) for example in examples)
-            decisions = max(len(seen), _classes_in_samples(examples[0])) if multi_label else 0
-        return [
-            replace(example, context=_Truth(each, decisions)) for example, each in zip(examples, labels, strict=True)
-        ]
+        truths = self._truths_from_data(examples) if codec is None else self._truths_for_model(examples, codec)
+        return [replace(example, context=truth) for example, truth in zip(examples, truths, strict=True)]
+
+    def _truths_for_model(self, examples: Sequence[Example], codec: Any) -> list[_Truth]:
+        labels_by_row = [codec.true_classes(example) for example in examples]
+        unknown_labels = set().union(*labels_by_row) - set(codec.classes)
+        if unknown_labels:
+            log.warning(
+                "%s: the model has no class for the labels %s, so their %d rows are always wrong. "
+                "To give it one, list all the classes in `model.labels`.",
+                self.data.source,
+                sorted(unknown_labels),
+                sum(not unknown_labels.isdisjoint(labels) for labels in labels_by_row),
+            )
+        decisions = len(codec.classes) + len(unknown_labels) if codec.multi_label else 0
+        return [_Truth(labels, decisions) for labels in labels_by_row]
+
+    def _truths_from_data(self, examples: Sequence[Example]) -> list[_Truth]:
+        labels_by_row = [_as_class_names(example.label, example) for example in examples]
+        predictions = [self.saved_prediction(example) for example in examples]
+        decisions = 0
+        is_multi_label = any(isinstance(example.label, list) for example in examples)
+        if is_multi_label:
+            # A samples file records the model's number of classes. Other files reveal only the classes that they use.
+            used_classes = set().union(*labels_by_row, *predictions)
+            decisions = max(len(used_classes), _classes_in_samples(examples[0]))
+        return [_Truth(labels, decisions) for labels in labels_by_row]
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
         return [codec.prompt(example)]
@@ -84,13 +94,14 @@ class Classification(UsualColumns, LeavesOutRows, ScoresSavedPredictions, Evalua
         return model.classify(requests)
 
     def saved_prediction(self, example: Example) -> list[str]:
-        names = [] if is_blank(example.prediction) else _named(example.prediction, example)
+        names = [] if is_blank(example.prediction) else _as_class_names(example.prediction, example)
         if len(names) != 1 and not isinstance(example.label, list):
             raise GenexpError(f"{example.origin}: expected one predicted label, got {example.prediction!r}")
         return names
 
     def score(self, example: Example, prediction: list[str]) -> Mapping[str, Any]:
         labels, decisions = example.context
+        # Each pair is (true class, predicted class). In multi-label, None marks the side that lacks the class.
         pairs: list[tuple[str | None, str | None]]
         if decisions:
             names = sorted({*labels, *prediction})
@@ -107,14 +118,15 @@ class Classification(UsualColumns, LeavesOutRows, ScoresSavedPredictions, Evalua
 
     def compute(self, totals: Totals) -> Mapping[str, float]:
         counts = list(classes.per_class(totals["pairs"]).values())
-        if decisions := round(totals["decisions"]):
+        decisions = round(totals["decisions"])
+        if decisions:  # multi-label
             mcc = classes.matthews_of_decisions(counts, decisions)
             return classes.f1_scores(counts, decisions // totals["n"]) | {"mcc": mcc}
         return classes.f1_scores(counts, len(counts)) | {"mcc": classes.matthews(counts)}
 
     def tables(self, totals: Totals) -> Mapping[str, Table]:
         counts = classes.per_class(totals["pairs"])
-        report = [[name, each.precision, each.recall, each.f1, each.support] for name, each in counts.items()]
+        report = [[name, count.precision, count.recall, count.f1, count.support] for name, count in counts.items()]
         tables = {"per_class": Table(["class", "precision", "recall", "f1", "support"], report)}
         if not totals["decisions"]:
             cells = [[label, prediction, count] for (label, prediction), count in totals["pairs"].items()]
@@ -128,11 +140,16 @@ def _classes_in_samples(example: Example) -> int:
     return int(example.row["decisions"] or 0) if is_sample else 0
 
 
-def _named(label: Any, example: Example) -> list[str]:
-    """Where the data has names for its classes, a number stands for its name."""
-    known = class_names(example.label)
-    spelled = {name.casefold(): name for name in known} | {str(number): name for number, name in enumerate(known)}
-    return [
-        name if name in known and not class_names(label) else spelled.get(name.casefold(), name)
-        for name in label_names(label)
-    ]
+def _as_class_names(label: Any, example: Example) -> list[str]:
+    """Return the classes in a label or a prediction. If the data names its classes, they are spelled as it does."""
+    known_names = class_names(example.label)
+    name_by_spelling = {name.casefold(): name for name in known_names}
+    name_by_spelling |= {str(number): name for number, name in enumerate(known_names)}
+    names = []
+    for name in label_names(label):
+        # A dataset's class label is always a number to look up, even if some class has that number as its name.
+        if name in known_names and not class_names(label):
+            names.append(name)
+        else:
+            names.append(name_by_spelling.get(name.casefold(), name))
+    return names

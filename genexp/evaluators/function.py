@@ -1,4 +1,4 @@
-"""A metric that is one function of the user's."""
+"""The evaluator that scores each answer by calling the user's `function(prediction, references, row)`."""
 
 import functools
 import inspect
@@ -12,12 +12,14 @@ from genexp.core.requests import Generation
 from genexp.core.settings import convert
 from genexp.core.user_code import load_named
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric, Samples
+from genexp.evaluation.base import GenerationEvaluator
 from genexp.evaluation.capabilities import AdaptsToSamples, MetricsKnownLate, ReadsWholeRow, UsesOutsideResources
+from genexp.evaluation.metric import Metric, Samples
 from genexp.evaluation.reductions import Reduction, Sum
 
 Better = Literal["higher", "lower"] | None
-_TAKEN = frozenset(
+# These are columns of the samples file, or metrics that genexp adds.
+_RESERVED_NAMES = frozenset(
     "index id prompt prediction predictions references reasoning image group truncated n seconds too_long "
     "seen_in_training within_group".split()
 )
@@ -28,12 +30,12 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
     function: Any
     better: Better = "higher"
     keys: tuple[str, ...] | dict[str, Any] | None = None
-    """Those of the dict that it returns, or each with its own `better`."""
+    """The keys of the dict that the function returns: a list, or a mapping from each key to its `better`."""
 
     def check(self) -> None:
         for key, better in self._directions.items():
             convert(better, Better, f"keys.{key}")
-            if key in _TAKEN:
+            if key in _RESERVED_NAMES:
                 raise SettingError(
                     "keys" if self.keys else "function", f"genexp uses the name {key!r} itself. Choose another."
                 )
@@ -48,8 +50,8 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
 
     @property
     def metrics(self) -> Mapping[str, Metric]:
-        own = {key: Metric(better, mean_of=key if self.keys else None) for key, better in self._directions.items()}
-        return own | {"truncated": Metric(None, mean_of="truncated")}
+        declared = {key: Metric(better, mean_of=key if self.keys else None) for key, better in self._directions.items()}
+        return declared | {"truncated": Metric(None, mean_of="truncated")}
 
     def expected_metric(self, name: str) -> Metric | None:
         if name not in self.metrics and not self.keys:
@@ -60,57 +62,69 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
         return self.metrics.get(name)
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
-        each_sample = [self._values(text, example) for text in prediction.texts]
-        for values in each_sample:
-            self._check_keys(list(values), list(self.keys or each_sample[0]), example.origin)
-        means = {key: sum(each[key] for each in each_sample) / len(each_sample) for key in each_sample[0]}
-        return {**means, "truncated": prediction.truncated} | ({} if self.keys else {"keys": list(means)})
+        values_by_text = [self._values(text, example) for text in prediction.texts]
+        first_keys = list(values_by_text[0])
+        for values in values_by_text:
+            self._check_keys(list(values), list(self.keys or first_keys), example.origin)
+        fields: dict[str, Any] = {}
+        for key in first_keys:
+            fields[key] = sum(values[key] for values in values_by_text) / len(values_by_text)
+        fields["truncated"] = prediction.truncated
+        if not self.keys:
+            fields["keys"] = first_keys  # `for_samples` learns the metrics' names from this
+        return fields
 
     def for_samples(self, samples: Samples) -> "Function":
+        """If the config lists no `keys`, return a copy with those that the function returned."""
         if self.keys:
             return self
-        for row in samples:
-            self._check_keys(row["keys"], samples[0]["keys"], f"the row with index {row['index']}")
+        for sample in samples:
+            self._check_keys(sample["keys"], samples[0]["keys"], f"the row with index {sample['index']}")
         return replace(self, keys=tuple(samples[0]["keys"]))
 
-    def _check_keys(self, given: list[str], expected: list[str], where: str) -> None:
-        if set(given) != set(expected) or not given:
-            raise GenexpError(f"{where}: {self._name} returned the keys {given}, not {expected or 'any'}")
+    def _check_keys(self, returned: list[str], expected: list[str], where: str) -> None:
+        if set(returned) != set(expected) or not returned:
+            raise GenexpError(f"{where}: {self._name} returned the keys {returned}, not {expected or 'any'}")
 
     def _values(self, text: str, example: Example) -> dict[str, float]:
+        """Call the function on one generated text, and return its numbers by metric name."""
         try:
             result = self._call(text, list(example.references), dict(example.row))
         except Exception as error:
             raise GenexpError(f"{example.origin}: {self._name} raised {describe(error)}") from error
-        only = next(iter(self.keys)) if self.keys and len(self.keys) == 1 else self._name
+        if not isinstance(result, Mapping):
+            metric_name = next(iter(self.keys)) if self.keys and len(self.keys) == 1 else self._name
+            result = {metric_name: result}
         values = {}
-        for key, value in result.items() if isinstance(result, Mapping) else [(only, result)]:
-            number = value.item() if getattr(value, "ndim", None) == 0 else value
+        for key, value in result.items():
+            number = value.item() if getattr(value, "ndim", None) == 0 else value  # a NumPy or torch scalar
             if not isinstance(number, numbers.Real):
                 raise GenexpError(
                     f"{example.origin}: {self._name} gave {value!r} for {key!r}, not a number or a boolean"
                 )
-            if key in _TAKEN or (key == "keys" and not self.keys):
+            if key in _RESERVED_NAMES or (key == "keys" and not self.keys):
                 raise GenexpError(f"{example.origin}: {self._name} returned {key!r}, a name that genexp uses itself")
             values[str(key)] = float(number)
         return values
 
     @functools.cached_property
     def _call(self) -> Callable[..., Any]:
-        return (
-            self.function
-            if callable(self.function)
-            else load_named(str(self.function), "function", "function", callable)
-        )
+        if callable(self.function):
+            return self.function
+        return load_named(str(self.function), key="function", kind="function", fits=callable)
 
     @property
     def _name(self) -> str:
-        return str(
-            getattr(self._call, "__name__", "score")
-            if callable(self.function)
-            else self.function.replace(":", ".").rpartition(".")[2]
-        ).strip("<>")
+        """The function's name, which is also the metric's unless there are `keys`."""
+        if callable(self.function):
+            name = getattr(self._call, "__name__", "score")
+        else:
+            name = self.function.replace(":", ".").rpartition(".")[2]
+        return str(name).strip("<>")  # a lambda's name is "<lambda>"
 
     @property
     def _directions(self) -> Mapping[str, Any]:
-        return self.keys if isinstance(self.keys, dict) else dict.fromkeys(self.keys or (self._name,), self.better)
+        """Each metric's `better`."""
+        if isinstance(self.keys, dict):
+            return self.keys
+        return dict.fromkeys(self.keys or (self._name,), self.better)

@@ -1,4 +1,4 @@
-"""Another model grades each answer by a rubric."""
+"""LLM as a judge: a model behind an OpenAI-compatible server grades each answer by a rubric."""
 
 import functools
 import hashlib
@@ -16,8 +16,9 @@ from genexp.data.example import Example
 from genexp.data.fields import Field
 from genexp.data.named_columns import columns_named_by
 from genexp.data.row import Row
-from genexp.evaluation.base import GenerationEvaluator, Metric, Samples, Totals
+from genexp.evaluation.base import GenerationEvaluator
 from genexp.evaluation.capabilities import AdaptsToSamples, NamesColumns, ScoresInThreads, UsesOutsideResources
+from genexp.evaluation.metric import Metric, Samples, Totals
 from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Sum
 from genexp.evaluation.score import question_text
@@ -75,7 +76,7 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
 
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
         for example in examples:
-            self._messages(example, "")  # a rubric that fails does so now
+            self._messages(example, "")  # a rubric that can't be rendered raises now, and not after generating
         with own_turn(self.server):
             try:
                 self.server.check()
@@ -91,13 +92,15 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
         def verdict_in(reply: str) -> Verdict:
             return read_verdict(reply, prediction.text, (self.scale[0], self.scale[1]))
 
-        score, failed = None, False
+        score = None
+        failed = False
         messages = self._messages(example, prediction.text)
         try:
             reply = self.server.ask(messages, is_usable=lambda reply: verdict_in(reply).score is not None)
             score, reason = verdict_in(reply)
         except (Refused, Unreachable) as error:
-            reason, failed = str(error), isinstance(error, Unreachable)
+            reason = str(error)
+            failed = isinstance(error, Unreachable)
         counts = {
             "graded": int(score is not None),
             "unparsed": int(score is None and not failed),
@@ -115,22 +118,21 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
         return self
 
     def compute(self, totals: Totals) -> Mapping[str, float]:
-        """The rows that were graded before a server failed are no fair sample."""
-        return {"score": totals["points"] / totals["graded"] if totals["graded"] and not totals["failed"] else math.nan}
+        """The score is NaN if the server failed on any row, since the rows graded until then are no fair sample."""
+        if totals["failed"] or not totals["graded"]:
+            return {"score": math.nan}
+        return {"score": totals["points"] / totals["graded"]}
 
     def _messages(self, example: Example, answer: str) -> list[dict[str, str]]:
-        # The answer can't close a tag that is named after its own hash.
+        # The tag's name holds the answer's hash, so the answer can't contain the closing tag and pose as instructions.
         tag = f"answer-{hashlib.sha256(answer.encode(errors='replace')).hexdigest()[:12]}"
-        given = {
+        variables: dict[str, Any] = {
             "prediction": f"<{tag}>\n{answer}\n</{tag}>",
             "prompt": question_text(example) or example.row.get("prompt") or "",
-            **(
-                {"references": list(example.references), "reference": example.references[0]}
-                if example.references
-                else {}
-            ),
         }
-        rubric = self._rubric(Row({**example.row, **given}, example.origin))
+        if example.references:
+            variables |= {"references": list(example.references), "reference": example.references[0]}
+        rubric = self._rubric(Row({**example.row, **variables}, example.origin))
         instructions = _INSTRUCTIONS.format(tag=tag, low=self.scale[0], high=self.scale[1])
         return [{"role": "system", "content": instructions}, {"role": "user", "content": str(rubric)}]
 
@@ -141,10 +143,10 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
     @functools.cached_property
     def server(self) -> ChatClient:
         request = {"model": self.model, "temperature": 0} | self.request
-        given = {name: value for name, value in request.items() if value is not None}
+        request = {name: value for name, value in request.items() if value is not None}
         return ChatClient(
             self.base_url,
-            given,
+            request,
             api_key=self.api_key,
             concurrency=self.concurrency,
             timeout=self.timeout,

@@ -19,8 +19,9 @@ from genexp.data.cache import cache_folder
 
 _TRIAL = [{"role": "user", "content": "Say OK."}]
 _STATUSES_ABOUT_THE_REQUEST = (400, 413, 422)
-_STATUSES_TO_RETRY = (408, 409, 429)  # and all from 500 on
+_STATUSES_TO_RETRY = (408, 409, 429)  # server errors are retried too
 _FORBIDDEN = 403
+_FIRST_SERVER_ERROR = 500
 _LONGEST_WAIT_SECONDS = 60
 _LARGEST_REPLY_BYTES = 32 * 2**20
 
@@ -38,7 +39,7 @@ class _Unclear(GenexpError):
 
 
 class ChatClient:
-    """Any number of threads may call `ask`. The caller keeps to `concurrency`, as `evaluation/turns.py` does."""
+    """Any number of threads may call `ask`. The caller keeps to `concurrency`, with evaluation/server_limits.py."""
 
     def __init__(
         self,
@@ -63,12 +64,16 @@ class ChatClient:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_serve, args=(self._loop, self._openai), name="genexp-client", daemon=True).start()
         weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False
-        self._base_url, self._request, self._cache_name = base_url, dict(request), cache_name
-        self._timeout, self._retries = timeout, retries
+        self._base_url = base_url
+        self._request = dict(request)
+        self._cache_name = cache_name
+        self._timeout = timeout
+        self._retries = retries
+        # Identical requests take the same lock, so that the later ones find the first one's reply in the cache.
         self._locks_by_request: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self.concurrency = concurrency
         self.outage: str | None = None
-        """Once one request has used up its retries, the others don't wait for theirs."""
+        """Why the server is taken to be down. Once a request has used up its retries, later ones fail at once."""
 
     def check(self) -> None:
         """Raise unless the server answers a trial request with these settings.
@@ -156,12 +161,14 @@ class ChatClient:
             except _Unclear:
                 raise
             except openai.APIStatusError as error:
-                failure, headers, status = error, error.response.headers, error.status_code
+                failure = error
+                headers = error.response.headers
+                status = error.status_code
                 if status in _STATUSES_ABOUT_THE_REQUEST:
                     raise Refused(_message(error)) from None
                 if status == _FORBIDDEN:
                     raise _Unclear(_message(error)) from None
-                if status < 500 and status not in _STATUSES_TO_RETRY:
+                if status < _FIRST_SERVER_ERROR and status not in _STATUSES_TO_RETRY:
                     raise Unreachable(_message(error)) from error
             except TimeoutError:
                 failure = GenexpError(f"no complete reply within the `timeout` of {self._timeout:g} seconds")
@@ -176,6 +183,7 @@ class ChatClient:
 
 
 def _serve(loop: asyncio.AbstractEventLoop, client: Any) -> None:
+    """Run the event loop until its `ChatClient` is garbage-collected, then close the connections."""
     loop.run_forever()
     loop.run_until_complete(client.close())
     loop.close()
@@ -192,17 +200,18 @@ async def _read(open_response: Callable[[], Any], timeout: float) -> bytes:
 
 
 def _seconds_before_retry(tries: int, headers: Mapping[str, str]) -> float:
-    """What the server asks for, or else exponential backoff with jitter."""
+    """Return the wait that the server asks for, or else exponential backoff with jitter."""
     for header, seconds_per_unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
             seconds = float(headers[header]) * seconds_per_unit
             if seconds > 0:
                 return min(seconds, _LONGEST_WAIT_SECONDS)
-    return 2.0 ** min(tries - 2, 3) * random.Random().uniform(0.75, 1)
+    backoff = 2.0 ** min(tries - 2, 3)  # 0.5, 1, 2, 4, and from then on 8 seconds
+    return backoff * random.Random().uniform(0.75, 1)
 
 
 def _as_text(content: Any) -> str:
-    """A message's content as text that can be saved. Of a list of parts, those with reasoning are left out."""
+    """Return a message's content as text that can be saved. Parts that aren't text, such as reasoning, are left out."""
     if content is None:
         return ""
     if isinstance(content, list):

@@ -11,8 +11,9 @@ from genexp.core.errors import GenexpError
 from genexp.core.requests import Encoded
 from genexp.data.choices import chosen, chosen_in_column, correct_choices
 from genexp.data.example import Example
-from genexp.evaluation.base import Evaluator, Metric
+from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import ScoresSavedPredictions, UsualColumns
+from genexp.evaluation.metric import Metric
 from genexp.evaluation.reductions import Sum
 
 if TYPE_CHECKING:
@@ -39,35 +40,43 @@ class MultipleChoice(UsualColumns, ScoresSavedPredictions, Evaluator):
                 )
         positions = correct_choices(examples)
         prepared = [replace(example, context=position) for example, position in zip(examples, positions, strict=True)]
-        if codec is None and (picks := chosen_in_column(examples)):
+        picks = chosen_in_column(examples) if codec is None else None
+        if picks:
             pairs = zip(prepared, picks, strict=True)
             prepared = [replace(example, prediction=_scores_for(picked, example)) for example, picked in pairs]
-        numbered = all(each.context and str(each.label) == str(each.context) for each in prepared)
-        if numbered and len(prepared) > 2 and "{" not in (self.data.label or ""):
+        self._warn_if_labels_may_count_from_one(prepared)
+        return prepared
+
+    def _warn_if_labels_may_count_from_one(self, examples: Sequence[Example]) -> None:
+        """Each example's `context` is the position of its correct choice."""
+        are_positions_above_zero = all(
+            example.context and str(example.label) == str(example.context) for example in examples
+        )
+        label_is_template = "{" in (self.data.label or "")
+        if are_positions_above_zero and len(examples) > 2 and not label_is_template:
             advice = "If they count from 1, write {{ label | int - 1 }}."
             log.warning(
-                "%s: labels count from 0, and none of these %d is 0. %s", self.data.source, len(prepared), advice
+                "%s: labels count from 0, and none of these %d is 0. %s", self.data.source, len(examples), advice
             )
-        return prepared
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[list[Encoded]]:
         return [[codec.choice(example, choice) for choice in example.choices]]
 
     def predict(self, model: Model, requests: Sequence[list[Encoded]]) -> Sequence[list[float]]:
-        return [[-each.nll for each in choices] for choices in model.loglikelihood(requests)]
+        return [[-choice.nll for choice in choices] for choices in model.loglikelihood(requests)]
 
     def saved_prediction(self, example: Example) -> list[float]:
-        """A log-likelihood per choice, or the chosen one, given as a label is."""
+        """Return a score per choice. The data has either the log-likelihoods, or a choice written like a label."""
         if not isinstance(example.prediction, list):
             return _scores_for(chosen(example, example.prediction), example)
         if len(example.prediction) != len(example.choices):
             raise GenexpError(f"{example.origin}: {len(example.prediction)} scores for {len(example.choices)} choices")
-        return [float(each) for each in example.prediction]
+        return [float(score) for score in example.prediction]
 
     def score(self, example: Example, prediction: list[float]) -> Mapping[str, Any]:
         if any(map(math.isnan, prediction)):
             return dict.fromkeys(self.reduce, math.nan)
-        per_character = [each / len(choice) for each, choice in zip(prediction, example.choices, strict=True)]
+        per_character = [score / len(choice) for score, choice in zip(prediction, example.choices, strict=True)]
         return {
             "accuracy": int(_best(prediction) == example.context),
             "accuracy_norm": int(_best(per_character) == example.context),
@@ -84,6 +93,7 @@ class MultipleChoice(UsualColumns, ScoresSavedPredictions, Evaluator):
 
 
 def _scores_for(picked: int, example: Example) -> list[float]:
+    """Return stand-in log-likelihoods under which the picked choice wins."""
     return [0.0 if position == picked else -1.0 for position in range(len(example.choices))]
 
 

@@ -11,15 +11,16 @@ from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import IGNORED_LABEL, Encoded, Likelihood
 from genexp.data.example import Example
-from genexp.evaluation.base import Evaluator, Metric, Totals
+from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import UsualColumns
+from genexp.evaluation.metric import Metric, Totals
 from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Sum
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
 
-_LARGEST_EXPONENT = 709
+_LARGEST_EXPONENT = 709  # math.exp overflows above this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,11 @@ class Perplexity(UsualColumns, Evaluator):
         return [likelihood for (likelihood,) in model.loglikelihood([[request] for request in requests])]
 
     def join(self, outputs: Sequence[Likelihood]) -> Likelihood:
-        return Likelihood(*map(sum, zip(*outputs, strict=True)))
+        return Likelihood(
+            nll=sum(output.nll for output in outputs),
+            tokens=sum(output.tokens for output in outputs),
+            correct=sum(output.correct for output in outputs),
+        )
 
     def score(self, example: Example, prediction: Likelihood) -> Mapping[str, Any]:
         return {
@@ -90,7 +95,9 @@ class Perplexity(UsualColumns, Evaluator):
 
 
 def _scored_bytes(example: Example, codec: "Codec") -> int:
+    """Return the size in UTF-8 of the text that is scored, for `bits_per_byte`."""
     if example.text is not None:
         return len(example.text.encode())
-    labels = np.concatenate([np.asarray(each.labels) for each in codec.pairs(example, example.references[0])])
-    return max(1, len(codec.decode(labels[labels != IGNORED_LABEL].tolist()).encode()))
+    labels = np.concatenate([np.asarray(pair.labels) for pair in codec.pairs(example, example.references[0])])
+    scored_text = codec.decode(labels[labels != IGNORED_LABEL].tolist())
+    return max(1, len(scored_text.encode()))

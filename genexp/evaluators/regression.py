@@ -1,4 +1,4 @@
-"""A predicted score against the true one."""
+"""Correlation and mean squared error between the numbers that a regression model predicts and the true ones."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +10,9 @@ from genexp.core.requests import Encoded
 from genexp.data.example import Example
 from genexp.data.labels import number_in
 from genexp.data.spec import label_columns
-from genexp.evaluation.base import Evaluator, Metric, Totals
+from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import ScoresSavedPredictions, UsualColumns
+from genexp.evaluation.metric import Metric, Totals
 from genexp.evaluation.reductions import Gather, Sum
 from genexp.metrics.correlation import pearson, spearman
 
@@ -32,7 +33,7 @@ class Regression(UsualColumns, ScoresSavedPredictions, Evaluator):
     def prepare(self, examples: Sequence[Example], codec: Any) -> Sequence[Example]:
         if codec is not None and not codec.regression:
             raise GenexpError("this model predicts classes. For a regression head, set `model.regression: true`.")
-        return [replace(each, context=number_in(each.label, "label", each.origin)) for each in examples]
+        return [replace(example, context=number_in(example.label, "label", example.origin)) for example in examples]
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
         return [codec.prompt(example)]
@@ -51,5 +52,5 @@ class Regression(UsualColumns, ScoresSavedPredictions, Evaluator):
         return {"references": [str(example.context)]}
 
     def compute(self, totals: Totals) -> Mapping[str, float]:
-        series = totals["prediction"], totals["label"]
-        return {"pearson": pearson(*series), "spearman": spearman(*series)}
+        predictions, labels = totals["prediction"], totals["label"]
+        return {"pearson": pearson(predictions, labels), "spearman": spearman(predictions, labels)}

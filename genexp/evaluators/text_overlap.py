@@ -1,4 +1,4 @@
-"""Overlap with reference texts, for translation and summaries."""
+"""BLEU, chrF and ROUGE against reference texts, for translation and summaries."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 from genexp.core.errors import SettingError
 from genexp.core.requests import Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric, Totals
+from genexp.evaluation.base import GenerationEvaluator
 from genexp.evaluation.capabilities import LeavesOutRows, ScoresAgainstCorpus
+from genexp.evaluation.metric import Metric, Totals
 from genexp.evaluation.reductions import Sum
 from genexp.metrics import overlap, scripts
 
@@ -41,7 +42,9 @@ class TextOverlap(LeavesOutRows, ScoresAgainstCorpus, GenerationEvaluator):
 
     def left_out(self, examples: Sequence[Example], codec: object) -> Mapping[int, str]:
         reason = "end in a tool call with no text, and are left out. `type: tool_calls` scores those"
-        return {each.index: reason for each in examples if each.tool_calls and not each.references[0].strip()}
+        return {
+            example.index: reason for example in examples if example.tool_calls and not example.references[0].strip()
+        }
 
     def prepare(self, examples: Sequence[Example], codec: object) -> Sequence[Example]:
         references = [reference for example in examples for reference in example.references]
@@ -53,9 +56,11 @@ class TextOverlap(LeavesOutRows, ScoresAgainstCorpus, GenerationEvaluator):
         return [replace(example, context=_Corpus(tokenizer)) for example in examples]
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
-        text, references = prediction.text.strip(), example.references
-        # A subclass may have a `prepare` of its own.
-        tokenizer = example.context.tokenizer if isinstance(example.context, _Corpus) else self.tokenize or "13a"
+        text = prediction.text.strip()
+        references = example.references
+        tokenizer = self.tokenize or "13a"
+        if isinstance(example.context, _Corpus):  # it isn't if a subclass has replaced `prepare`
+            tokenizer = example.context.tokenizer
         return {
             "bleu_counts": overlap.counts(overlap.sacrebleu_metric("bleu", tokenizer), text, references),
             "chrf_counts": overlap.counts(overlap.sacrebleu_metric("chrf"), text, references),

@@ -1,4 +1,4 @@
-"""Does the model call the right tools, with the right arguments?"""
+"""The evaluator that checks whether the model calls the right tools, with the right arguments."""
 
 import logging
 import re
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Encoded, Generate, Generation
 from genexp.data.example import Example
-from genexp.evaluation.base import GenerationEvaluator, Metric
+from genexp.evaluation.base import GenerationEvaluator
 from genexp.evaluation.capabilities import RightOrWrong, UsualColumns
+from genexp.evaluation.metric import Metric
 from genexp.evaluation.reductions import Sum
 from genexp.evaluation.saved_answers import expected_calls, with_calls, with_reference_calls
 from genexp.metrics.calls import same_calls, same_names
@@ -38,7 +39,9 @@ class ToolCalls(UsualColumns, RightOrWrong, GenerationEvaluator):
         return {**super().usual_columns(with_model), **conversation}
 
     def prepare(self, examples: Sequence[Example], codec: "Codec | None") -> Sequence[Example]:
-        examples = [with_reference_calls(with_reference_calls(each, codec)) for each in examples]  # or as plain JSON
+        # A reference's text may spell out its calls in the model's syntax, or else as plain JSON.
+        examples = [with_reference_calls(example, codec) for example in examples]
+        examples = [with_reference_calls(example) for example in examples]
         for example in examples:
             if not expected_calls(example) and _seems_to_call(example):
                 raise GenexpError(
@@ -46,39 +49,47 @@ class ToolCalls(UsualColumns, RightOrWrong, GenerationEvaluator):
                     "Give it as `tool_calls`, or as JSON objects with a `name` and `arguments`."
                 )
         if not any(map(expected_calls, examples)):
-            if not any(each.tools for each in examples):
+            if not any(example.tools for example in examples):
                 raise GenexpError("no row has tools, or ends with an assistant's turn that has `tool_calls`")
             log.warning("%s: no answer calls a tool, so a model that never does scores 1.", self.data.source)
         return examples
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[Encoded]:
-        return [replace(each, tools=each.tools or ()) for each in super().requests(example, codec)]
+        # An answer is searched for calls only if `tools` isn't None, and here every answer must be.
+        return [replace(prompt, tools=prompt.tools or ()) for prompt in super().requests(example, codec)]
 
     def saved_prediction(self, example: Example) -> Generation:
         return with_calls(super().saved_prediction(example))
 
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
-        # A reference that spells its calls as plain JSON teaches the model to.
-        answers = (prediction if example.tool_calls else with_calls(prediction)).answers
-        each_sample = [_scores(answer, expected_calls(example)) for answer in answers]
-        means = (sum(column) / len(column) for column in zip(*each_sample, strict=True))
+        if not example.tool_calls:
+            # The reference may spell its calls as plain JSON, and a model that was trained on such data does too.
+            prediction = with_calls(prediction)
+        scores_by_answer = [_scores(answer, expected_calls(example)) for answer in prediction.answers]
+        means = (sum(column) / len(column) for column in zip(*scores_by_answer, strict=True))
         return {**dict(zip(_SCORES, means, strict=True)), "truncated": prediction.truncated}
 
     def is_right(self, example: Example, answer: Answer, reference: str | None) -> bool:
-        # Where the reference calls nothing, an empty answer is rightly right. `prepare` warns if that is every row.
+        # An answer that wasn't made from a reference, such as the empty one, deserves full marks where no call is
+        # expected. That is no fault in the row, so it isn't reported. `prepare` warns if no row expects a call.
         if reference is None and not expected_calls(example):
             return False
         return bool(self.score(example, Generation.of([answer], 0))["call_accuracy"])
 
 
 def _seems_to_call(example: Example) -> bool:
-    name = "|".join(re.escape(each["function"]["name"]) for each in example.tools or ()) or "(?!)"
-    ways = (".*<tool_call>", rf"\W*({name})[({{]", rf"""\s*[\[{{].*['"]({name}|arguments)['"]""")
-    return any(re.match("|".join(ways), each, re.DOTALL) for each in example.references)
+    """Whether a reference's text looks like a tool call, in any syntax."""
+    tool_names = [re.escape(tool["function"]["name"]) for tool in example.tools or ()]
+    any_tool = "|".join(tool_names) or "(?!)"  # with no tools, this matches nothing
+    has_tag = ".*<tool_call>"
+    starts_like_code = rf"\W*({any_tool})[({{]"
+    starts_like_json = rf"""\s*[\[{{].*['"]({any_tool}|arguments)['"]"""
+    pattern = f"{has_tag}|{starts_like_code}|{starts_like_json}"
+    return any(re.match(pattern, reference, re.DOTALL) for reference in example.references)
 
 
 def _scores(answer: Answer, expected: list[dict[str, Any]]) -> tuple[bool, bool, bool]:
-    """Where the reference answers in words, it is right to call nothing."""
+    """Return the values of `_SCORES` for one answer. Where the reference calls nothing, calling nothing is right."""
     parsed = not (answer.malformed or answer.unfinished) and bool(answer.tool_calls or not expected)
     return (
         parsed and same_calls(answer.tool_calls, expected),

@@ -1,6 +1,8 @@
-"""lm-eval's aggregations, for tasks and for groups, with genexp's intervals."""
+"""Aggregating documents' scores as lm-eval does, for its tasks and groups, with genexp's confidence intervals.
 
-import itertools
+A "key" here is lm-eval's name for a score, `metric,filter`, such as `acc,none`.
+"""
+
 import math
 import numbers
 from collections import defaultdict
@@ -11,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from genexp.core import heartbeat
-from genexp.evaluation.base import Estimate, Metric, Samples
+from genexp.evaluation.metric import Estimate, Metric, Samples
 from genexp.evaluation.statistics import draws_of, standard_error
 from genexp.evaluators.harness.loading import Loaded, filters_of
 
@@ -20,85 +22,124 @@ _SLOW = ("bleu", "chrf", "chrf++", "ter")
 _DIRECTIONS: dict[object, Any] = {True: "higher", False: "lower"}
 
 
+# For each task, its values by key. Beside them lies `sample_len`, by which lm-eval weights the task in a group.
+_ByTask = Mapping[str, Mapping[str, Any]]
+
+
 def metric_name(owner: str, key: str) -> str:
-    """`key` is lm-eval's `metric,filter`."""
-    metric, _, filter_ = key.rpartition(",")
-    return f"{owner}/{metric}" if filter_ == "none" else f"{owner}/{filter_}/{metric}"
+    """Return genexp's name for a score of `owner`, which is a task or a group."""
+    metric, _, filter_name = key.rpartition(",")
+    return f"{owner}/{metric}" if filter_name == "none" else f"{owner}/{filter_name}/{metric}"
 
 
 def declared_metrics(loaded: Loaded, samples: Samples = ()) -> dict[str, Metric]:
-    """The groups come first, because they are the headline."""
-    by_task = {
-        name: {
-            f"{metric},{each.name}": Metric(_DIRECTIONS.get(task.higher_is_better().get(metric)))
-            for each, metric in itertools.product(filters_of(task), task.aggregation())
-        }
-        for name, task in loaded.tasks.items()
-    }
-    for row in samples:
-        for key in row["scores"]:
-            by_task[row["task"]].setdefault(key, Metric())
-    known = {key: metric for metrics in by_task.values() for key, metric in metrics.items()}
+    """Return the metrics, with any that only the samples reveal. The groups' come first, as the main results."""
+    by_task = {name: _task_metrics(task) for name, task in loaded.tasks.items()}
+    for sample in samples:
+        for key in sample["scores"]:
+            by_task[sample["task"]].setdefault(key, Metric())
+    by_key = {key: metric for metrics in by_task.values() for key, metric in metrics.items()}
+
+    # Aggregating dummy values shows which keys each group reports.
     zeros = {name: dict.fromkeys(metrics, 0.0) | {"sample_len": 1} for name, metrics in by_task.items()}
-    declared = {metric_name(group, key): known[key] for group, key, _ in _of_groups(loaded, zeros)}
-    return declared | {
-        metric_name(name, key): each for name, metrics in by_task.items() for key, each in metrics.items()
-    }
+    declared = {metric_name(group, key): by_key[key] for group, key, _ in _group_values(loaded, zeros)}
+    for name, metrics in by_task.items():
+        for key, metric in metrics.items():
+            declared[metric_name(name, key)] = metric
+    return declared
+
+
+def _task_metrics(task: Any) -> dict[str, Metric]:
+    metrics = {}
+    for task_filter in filters_of(task):
+        for metric in task.aggregation():
+            better = _DIRECTIONS.get(task.higher_is_better().get(metric))
+            metrics[f"{metric},{task_filter.name}"] = Metric(better)
+    return metrics
 
 
 def estimate(loaded: Loaded, samples: Samples, resamples: int) -> Estimate:
+    """Return every task's and group's metrics, and their values on the bootstrap's resamples."""
+    scores_by_task: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for sample in samples:
+        for key, score in sample["scores"].items():
+            scores_by_task[sample["task"]][key].append(tuple(score) if isinstance(score, list) else score)
+
+    values: dict[str, dict[str, Any]] = {}
+    resampled: dict[str, dict[str, Any]] = {}
+    for position, (name, scores_by_key) in enumerate(scores_by_task.items()):
+        # Tasks of equal size get the same random draws, which would correlate their resamples within a group.
+        # Rotating each task's resamples by a different offset combines independent ones instead.
+        values[name], resampled[name] = _estimate_task(loaded.tasks[name], scores_by_key, resamples, offset=position)
+
+    all_are_resampled = all(resampled[name].keys() >= scores_by_task[name].keys() for name in resampled)
+    named_resamples = _by_metric_name(loaded, resampled, with_groups=all_are_resampled)
+    return Estimate(_by_metric_name(loaded, values, with_groups=True), named_resamples if len(samples) > 1 else {})
+
+
+def _estimate_task(
+    task: Any, scores_by_key: Mapping[str, list[Any]], resamples: int, offset: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return one task's (values, resampled values) by key. The resampled values are rotated by `offset`."""
     from lm_eval.api.metrics import mean
 
-    items: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    for row in samples:
-        for key, value in row["scores"].items():
-            items[row["task"]][key].append(tuple(value) if isinstance(value, list) else value)
-    values: dict[str, dict[str, Any]] = {}
-    draws: dict[str, dict[str, Any]] = {}
-    for number, (name, by_key) in enumerate(items.items()):
-        values[name], draws[name] = ({"sample_len": max(map(len, by_key.values()))} for _ in range(2))
-        for key, found in by_key.items():
-            metric, _, filter_ = key.rpartition(",")
-            aggregate = loaded.tasks[name].aggregation().get(metric, mean)
-            if not isinstance(value := _aggregated(aggregate, found), numbers.Real):
-                continue
-            values[name][key] = float(value)
-            stderr_key = f"{metric}_stderr,{filter_}"
-            if aggregate is mean and len(found) > 1 and stderr_key not in by_key:  # a task's own metric wins
-                values[name][stderr_key] = standard_error(found)
-            if resamples and metric not in _SLOW:
-                # Tasks of one size have the same draws. Shifting those keeps a group's tasks independent.
-                with suppress(Exception):  # a failed interval costs only the interval
-                    resampled = _resampled(None if aggregate is mean else aggregate, found, resamples)
-                    draws[name][key] = np.roll(resampled, number)
-            heartbeat.beat()
-    complete = {name: each for name, each in draws.items() if each.keys() >= items[name].keys() - {"sample_len"}}
-    all_draws = _flat(loaded, draws, with_groups=len(complete) == len(draws))
-    return Estimate(_flat(loaded, values, with_groups=True), all_draws if len(samples) > 1 else {})
+    document_count = max(map(len, scores_by_key.values()))
+    values: dict[str, Any] = {"sample_len": document_count}
+    resampled: dict[str, Any] = {"sample_len": document_count}
+    for key, scores in scores_by_key.items():
+        metric, _, filter_name = key.rpartition(",")
+        aggregate = task.aggregation().get(metric, mean)
+        value = _aggregated(aggregate, scores)
+        if not isinstance(value, numbers.Real):
+            continue
+        values[key] = float(value)
+        stderr_key = f"{metric}_stderr,{filter_name}"
+        if aggregate is mean and len(scores) > 1 and stderr_key not in scores_by_key:  # a task's own metric wins
+            values[stderr_key] = standard_error(scores)
+        if resamples and metric not in _SLOW:
+            with suppress(Exception):  # if resampling fails, the metric is still reported, without an interval
+                series = (
+                    _resample_mean(scores, resamples) if aggregate is mean else _resample(aggregate, scores, resamples)
+                )
+                resampled[key] = np.roll(series, offset)
+        heartbeat.beat()
+    return values, resampled
 
 
-def _aggregated(aggregate: Callable[..., float], items: Sequence[Any]) -> float:
+def _aggregated(aggregate: Callable[..., float], scores: Sequence[Any]) -> float:
     try:
-        return aggregate(items)
+        return aggregate(scores)
     except OverflowError:  # a perplexity per word, of a poor model or of text with no spaces
         return math.inf
 
 
-def _resampled(aggregate: Callable[..., float] | None, items: Sequence[Any], resamples: int) -> np.ndarray:
-    if aggregate is None:
-        numbers = np.asarray(items, dtype=np.float64)
-        return np.array([each @ numbers / len(items) for each in draws_of(len(items), resamples)])
-    rows = (np.repeat(np.arange(len(items)), each).tolist() for each in draws_of(len(items), resamples))
-    return np.array([_aggregated(aggregate, [items[at] for at in each]) for each in rows], dtype=np.float64)
+def _resample_mean(scores: Sequence[float], resamples: int) -> np.ndarray:
+    vector = np.asarray(scores, dtype=np.float64)
+    return np.array([draws @ vector / len(scores) for draws in draws_of(len(scores), resamples)])
 
 
-def _flat(loaded: Loaded, by_task: Mapping[str, Mapping[str, Any]], with_groups: bool) -> dict[str, Any]:
-    of_tasks = ((name, key, value) for name, each in by_task.items() for key, value in each.items() if "," in key)
-    found = itertools.chain(_of_groups(loaded, by_task) if with_groups else (), of_tasks)
-    return {metric_name(owner, key): value for owner, key, value in found}
+def _resample(aggregate: Callable[..., float], scores: Sequence[Any], resamples: int) -> np.ndarray:
+    values = []
+    for draws in draws_of(len(scores), resamples):
+        drawn_rows = np.repeat(np.arange(len(scores)), draws).tolist()
+        values.append(_aggregated(aggregate, [scores[row] for row in drawn_rows]))
+    return np.array(values, dtype=np.float64)
 
 
-def _of_groups(loaded: Loaded, by_task: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str, Any]]:
+def _by_metric_name(loaded: Loaded, by_task: _ByTask, with_groups: bool) -> dict[str, Any]:
+    named = {}
+    if with_groups:
+        for group, key, value in _group_values(loaded, by_task):
+            named[metric_name(group, key)] = value
+    for task, values in by_task.items():
+        for key, value in values.items():
+            if "," in key:  # this leaves out `sample_len`
+                named[metric_name(task, key)] = value
+    return named
+
+
+def _group_values(loaded: Loaded, by_task: _ByTask) -> Iterator[tuple[str, str, Any]]:
+    """Yield (group, key, value) for each number that lm-eval aggregates over a group's tasks."""
     for name, group in loaded.groups.items():
         for key, value in group.aggregate(by_task).items():
             if "," in key and not isinstance(value, str):

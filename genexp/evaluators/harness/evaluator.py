@@ -1,4 +1,8 @@
-"""The evaluator that hosts lm-eval's tasks. A document is an example."""
+"""The evaluator that runs lm-eval's tasks.
+
+Each of a task's documents becomes an example. An "instance" is lm-eval's word for one of a document's requests, such
+as the log-likelihood of one choice.
+"""
 
 import copy
 import functools
@@ -10,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError, SettingError, describe
@@ -18,7 +22,7 @@ from genexp.core.requests import Generate, Generation
 from genexp.core.settings import MayChange, build
 from genexp.data.example import Example
 from genexp.data.spec import DataSpec
-from genexp.evaluation.base import Estimate, Evaluator, Metric, Samples
+from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import (
     AdaptsToSamples,
     BringsExamples,
@@ -27,7 +31,7 @@ from genexp.evaluation.capabilities import (
     OwnEstimate,
     UsesOutsideResources,
 )
-from genexp.evaluation.metric import Better
+from genexp.evaluation.metric import Better, Estimate, Metric, Samples
 from genexp.evaluation.presentation import Presentation
 from genexp.evaluators.harness import aggregation
 from genexp.evaluators.harness.loading import Loaded, build_requests, filters_of, load_tasks
@@ -44,6 +48,8 @@ Outputs = dict[int, list[Any]]
 
 
 class _Document(NamedTuple):
+    """An example's `context`."""
+
     task: Any
     instances: list[Any]
     tokeniser: Tokeniser
@@ -60,7 +66,7 @@ class LmEval(
     chat: bool = False
     template_args: dict[str, Any] = field(default_factory=dict)
     generate: dict[str, Any] = field(default_factory=dict)
-    """In place of the tasks' own settings."""
+    """Generation settings that override those of the tasks."""
     unsafe_code: bool = False
     data: DataSpec = field(default_factory=DataSpec)
 
@@ -99,18 +105,22 @@ class LmEval(
         return Metric("lower" if name.endswith(_LOWER_IS_BETTER) else "higher")
 
     def true_direction(self, name: str) -> Better | None:
-        """It loads the tasks. `name` may be a subset's metric."""
-        return next((each.better for own, each in self._metrics.items() if f"/{name}".endswith(f"/{own}")), None)
+        """This loads the tasks. `name` may have a subset's prefix, such as `macro/`."""
+        for declared_name, metric in self._metrics.items():
+            if name == declared_name or name.endswith(f"/{declared_name}"):
+                return metric.better
+        return None
 
     def own_examples(self, codec: "Codec") -> Sequence[Example]:
         from genexp.core.randomness import random_state_kept
 
-        tokeniser, examples = Tokeniser(codec, self.chat, self.template_args, self.generate), list[Example]()
+        tokeniser = Tokeniser(codec, self.chat, self.template_args, self.generate)
+        examples: list[Example] = []
         with random_state_kept():
             for task in self._loaded.tasks.values():
                 build_requests(task, self.num_fewshot, self.limit, tokeniser.chat_text if self.chat else None)
                 documents = defaultdict(list)
-                for instance in sorted(task.instances, key=lambda each: (each.doc_id, each.idx)):
+                for instance in sorted(task.instances, key=lambda instance: (instance.doc_id, instance.idx)):
                     documents[instance.doc_id].append(instance)
                 _warn_of_missing_gold(task, [instances[0] for instances in documents.values()])
                 for instances in documents.values():
@@ -125,15 +135,19 @@ class LmEval(
         return super().cost(request) + (options.max_new_tokens * options.num_return_sequences if options else 0)
 
     def predict(self, model: Model, requests: Sequence[Request]) -> Sequence[tuple[int, Any]]:
-        alike: dict[Generate | None, list[int]] = defaultdict(list)
+        """Return (the instance's number, its output) for each request."""
+        positions_by_options: dict[Generate | None, list[int]] = defaultdict(list)
         for position, request in enumerate(requests):
-            alike[request.options].append(position)
+            positions_by_options[request.options].append(position)
         outputs: dict[int, Any] = {}
-        for options, positions in alike.items():
-            encoded = [requests[at].encoded for at in positions]
-            found = model.generate(encoded, options) if options else model.loglikelihood([[each] for each in encoded])
-            outputs.update(zip(positions, found if options else (each[0] for each in found), strict=True))
-        return [(request.instance, outputs[at]) for at, request in enumerate(requests)]
+        for options, positions in positions_by_options.items():
+            sequences = [requests[position].encoded for position in positions]
+            if options:
+                outputs.update(zip(positions, model.generate(sequences, options), strict=True))
+            else:
+                results = model.loglikelihood([[sequence] for sequence in sequences])
+                outputs.update(zip(positions, [likelihoods[0] for likelihoods in results], strict=True))
+        return [(request.instance, outputs[position]) for position, request in enumerate(requests)]
 
     def join(self, outputs: Sequence[tuple[int, Any]]) -> Outputs:
         joined: Outputs = {}
@@ -142,58 +156,60 @@ class LmEval(
         return joined
 
     def score(self, example: Example, prediction: Outputs) -> Mapping[str, Any]:
-        task, instances = example.context.task, list(map(copy.copy, example.context.instances))
+        task = example.context.task
+        instances = [copy.copy(instance) for instance in example.context.instances]  # lm-eval's filters write to them
         for number, instance in enumerate(instances):
-            instance.resps, instance.filtered_resps = _responses(instance, prediction[number]), {}
-        scores, extracted = dict[str, Any](), {}
+            instance.resps = _responses(instance, prediction[number])
+            instance.filtered_resps = {}
+        scores: dict[str, Any] = {}
+        extracted = {}
         try:
-            for each in filters_of(task):
-                each.apply(instances)
-                extracted[each.name] = [instance.filtered_resps[each.name] for instance in instances]
-                results = task.process_results(instances[0].doc, extracted[each.name])
-                scores |= {f"{metric},{each.name}": value for metric, value in results.items()}
+            for task_filter in filters_of(task):
+                task_filter.apply(instances)
+                extracted[task_filter.name] = [instance.filtered_resps[task_filter.name] for instance in instances]
+                results = task.process_results(instances[0].doc, extracted[task_filter.name])
+                scores |= {f"{metric},{task_filter.name}": value for metric, value in results.items()}
         except Exception as error:
             raise GenexpError(f"{example.origin}: the task's scoring raised {describe(error)}") from error
         scores = _plain(scores)
-        # The report calls a row right or wrong by its first share, so one of errors is turned round.
-        shares = (
-            1 - float(each) if task.higher_is_better().get(key.rpartition(",")[0]) is False else each
-            for key, each in scores.items()
-            if isinstance(each, numbers.Real) and 0 <= float(each) <= 1
-        )
         return {
             "task": task.task_name,
             "doc_id": instances[0].doc_id,
             "scores": scores,
             "responses": _plain(extracted),
-            "score": next(shares, None),
+            "score": _main_score(task, scores),
         }
 
     def show(self, example: Example, prediction: Outputs) -> Mapping[str, Any]:
-        if written := [each[0] for each in prediction.values() if isinstance(each[0], Generation)]:
-            reasoning = {"reasoning": written[0].reasoning} if written[0].reasoning else {}
-            return {"prediction": written[0].text, **reasoning, "truncated": written[0].truncated}
+        generations = [outputs[0] for outputs in prediction.values() if isinstance(outputs[0], Generation)]
+        if generations:
+            first = generations[0]
+            reasoning = {"reasoning": first.reasoning} if first.reasoning else {}
+            return {"prediction": first.text, **reasoning, "truncated": first.truncated}
         task, instances, _ = example.context
         if task.OUTPUT_TYPE != "multiple_choice":
             return {}
         choices = task.doc_to_choice(instances[0].doc)
-        return {"prediction": str(choices[min(range(len(choices)), key=lambda at: prediction[at][0].nll)])}
+        likeliest = min(range(len(choices)), key=lambda number: prediction[number][0].nll)
+        return {"prediction": str(choices[likeliest])}
 
     def for_samples(self, samples: Samples) -> "LmEval":
         """Some tasks name their metrics only as they score, as with pass@1."""
         scored = copy.copy(self)
-        vars(scored)["_metrics"] = aggregation.declared_metrics(self._loaded, samples)
+        vars(scored)["_metrics"] = aggregation.declared_metrics(self._loaded, samples)  # replaces the cached property
         return scored
 
     def own_estimate(self, samples: Samples) -> Estimate:
-        found = aggregation.estimate(self._loaded, samples, self.bootstrap)
-        if truncated := [row["truncated"] for row in samples if "truncated" in row]:
-            found.values["truncated"] = sum(truncated) / len(truncated)
-        return found
+        estimate = aggregation.estimate(self._loaded, samples, self.bootstrap)
+        truncated = [sample["truncated"] for sample in samples if "truncated" in sample]
+        if truncated:
+            estimate.values["truncated"] = sum(truncated) / len(truncated)
+        return estimate
 
     @property
     def _names(self) -> list[str]:
-        return [each.strip() for each in (self.tasks.split(",") if isinstance(self.tasks, str) else self.tasks)]
+        names = self.tasks.split(",") if isinstance(self.tasks, str) else self.tasks
+        return [name.strip() for name in names]
 
     @property
     def _folders(self) -> Sequence[str]:
@@ -208,14 +224,28 @@ class LmEval(
         return aggregation.declared_metrics(self._loaded)
 
 
+def _main_score(task: Any, scores: Mapping[str, Any]) -> float | None:
+    """Return the first score between 0 and 1, by which the report calls a row right or wrong.
+
+    An error rate is subtracted from 1, so that 1 always means right.
+    """
+    for key, score in scores.items():
+        if isinstance(score, numbers.Real) and 0 <= float(score) <= 1:
+            metric = key.rpartition(",")[0]
+            is_error_rate = task.higher_is_better().get(metric) is False
+            return 1 - float(score) if is_error_rate else cast(float, score)
+    return None
+
+
 def _has_gold(task: Any, doc: Mapping[str, Any]) -> bool:
     """Whether a multiple-choice document's right answer is among its choices."""
     choices = task.doc_to_choice(doc)
     gold = task.doc_to_text(doc) if getattr(task, "multiple_input", False) else task.doc_to_target(doc)
-    return all(
-        0 <= answer < len(choices) if isinstance(answer, int) else answer in choices
-        for answer in (gold if isinstance(gold, list) else [gold])
-    )
+    for answer in gold if isinstance(gold, list) else [gold]:
+        is_a_choice = 0 <= answer < len(choices) if isinstance(answer, int) else answer in choices
+        if not is_a_choice:
+            return False
+    return True
 
 
 def _warn_of_missing_gold(task: Any, instances: Sequence[Any]) -> None:
@@ -233,15 +263,21 @@ def _warn_of_missing_gold(task: Any, instances: Sequence[Any]) -> None:
 
 
 def _example(index: int, spec: DataSpec, document: _Document) -> Example:
-    task, first = document.task, document.instances[0]
-    target, asked = task.doc_to_target(first.doc), str(task.doc_to_text(first.doc))
+    task = document.task
+    first = document.instances[0]
+    target = task.doc_to_target(first.doc)
+    question = str(task.doc_to_text(first.doc))
     if task.OUTPUT_TYPE == "loglikelihood_rolling":
-        asked, target = first.args[0], []
-    elif getattr(task, "multiple_input", False):  # the choices are contexts, and the text is the right one's number
-        asked = task.doc_to_choice(first.doc)[int(asked)] if _has_gold(task, first.doc) else first.args[0]
+        question = first.args[0]
+        target = []
+    elif getattr(task, "multiple_input", False):
+        # In such a task the choices are contexts, and `doc_to_text` gives the position of the right one.
+        question = task.doc_to_choice(first.doc)[int(question)] if _has_gold(task, first.doc) else first.args[0]
     elif task.OUTPUT_TYPE == "multiple_choice" and isinstance(target, int):
         target = task.doc_to_choice(first.doc)[target] if _has_gold(task, first.doc) else []
-    cells = (each for each in first.doc.values() if isinstance(each, str) and (each.strip() in asked or asked in each))
+    # Training data may hold the question without the task's template, so the column that it came from counts too.
+    texts = [value for value in first.doc.values() if isinstance(value, str)]
+    source_texts = [text for text in texts if text.strip() in question or question in text]
     return Example(
         index=index,
         origin=f"{task.task_name}, document {first.doc_id}",
@@ -249,19 +285,22 @@ def _example(index: int, spec: DataSpec, document: _Document) -> Example:
         row={"task": task.task_name, **first.doc},
         prompt=first.args[0],
         references=tuple(map(str, target if isinstance(target, list) else [target])),
-        questions=(asked, max(cells, key=len, default="")),
+        questions=(question, max(source_texts, key=len, default="")),
         context=document,
     )
 
 
 def _responses(instance: Any, outputs: list[Any]) -> list[Any]:
+    """Return an instance's outputs as lm-eval's own model class would give them: one response per repeat."""
     if instance.request_type == "generate_until":
         return list(outputs[0].texts) * (instance.repeats // len(outputs[0].texts))
-    likelihood = -sum(each.nll for each in outputs)
-    is_rolling = instance.request_type == "loglikelihood_rolling"
-    return [likelihood if is_rolling else (likelihood, outputs[0].correct == outputs[0].tokens)] * instance.repeats
+    loglikelihood = -sum(output.nll for output in outputs)
+    if instance.request_type == "loglikelihood_rolling":
+        return [loglikelihood] * instance.repeats
+    is_greedy = outputs[0].correct == outputs[0].tokens
+    return [(loglikelihood, is_greedy)] * instance.repeats
 
 
 def _plain(value: Any) -> Any:
-    """As a samples file gives it back."""
-    return json.loads(json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)))
+    """Return the value as it would be read back from a samples file."""
+    return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from genexp.core.errors import GenexpError, SettingError, describe, unknown
 
-_SEED = 1234
+_SEED = 1234  # lm-eval's default for NumPy and for few-shot sampling
 
 
 class Loaded(NamedTuple):
@@ -19,12 +19,13 @@ class Loaded(NamedTuple):
 
 
 def load_tasks(names: Sequence[str], folders: Sequence[str], unsafe_code: bool) -> Loaded:
-    """lm-eval's own tasks take long to index, so they are left out where the user's folders have all that is needed."""
-    paths = tuple(Path(each).expanduser().resolve() for each in folders)
-    if not paths or not all(_is_complete(name, _manager(paths, False).task_index) for name in names):
-        manager = _manager(paths, True)
-    else:
-        manager = _manager(paths, False)
+    """Load the named tasks and groups, from the user's `folders` or from those that come with lm-eval."""
+    paths = tuple(Path(folder).expanduser().resolve() for folder in folders)
+    # lm-eval's bundled tasks take long to index, so they are left out where the user's folders have all that is needed.
+    folders_suffice = bool(paths) and all(
+        _is_in_index(name, _manager(paths, with_bundled_tasks=False).task_index) for name in names
+    )
+    manager = _manager(paths, with_bundled_tasks=not folders_suffice)
     for name in names:
         if name not in manager.task_index:
             raise SettingError("tasks", unknown("task", name, manager.all_tasks))
@@ -43,11 +44,13 @@ def load_tasks(names: Sequence[str], folders: Sequence[str], unsafe_code: bool) 
 
 
 def build_requests(task: Any, shots: int | None, limit: float | None, chat: Callable[..., str] | None) -> None:
-    """As rank 0 of 1, because lm-eval's few-shot prompts change with the number of ranks."""
+    """Build all of `task.instances` as a single rank, since lm-eval's few-shot prompts change with the world size."""
     from lm_eval.evaluator_utils import get_sample_size
 
     if task.get_config("num_fewshot") != 0:  # a task that says 0 has nothing to take shots from
-        task.set_config(key="num_fewshot", value=task.get_config("num_fewshot") or 0 if shots is None else shots)
+        if shots is None:
+            shots = task.get_config("num_fewshot") or 0
+        task.set_config(key="num_fewshot", value=shots)
     task.set_fewshot_seed(seed=_SEED)
     try:
         task.build_all_requests(
@@ -63,22 +66,27 @@ def build_requests(task: Any, shots: int | None, limit: float | None, chat: Call
 
 
 def filters_of(task: Any) -> list[Any]:
-    """`apply_filters` takes all of a task's documents at once, and a rank has only some."""
+    """Return the task's filters. Its public `apply_filters` needs all documents at once, and a rank has only some."""
     return list(task._filters)
 
 
 @functools.cache
-def _manager(folders: tuple[Path, ...], with_own_tasks: bool) -> Any:
+def _manager(folders: tuple[Path, ...], with_bundled_tasks: bool) -> Any:
     from lm_eval.tasks import TaskManager
 
-    return TaskManager(include_path=list(folders), include_defaults=with_own_tasks)
+    return TaskManager(include_path=list(folders), include_defaults=with_bundled_tasks)
 
 
-def _is_complete(member: Any, index: dict[str, Any]) -> bool:
-    if not isinstance(member, str):
-        return isinstance(member.get("task"), str) and _is_complete(member["task"], index)
-    members = (index[member].cfg or {}).get("task") if member in index else None
-    return member in index and (not isinstance(members, list) or all(_is_complete(each, index) for each in members))
+def _is_in_index(entry: Any, index: dict[str, Any]) -> bool:
+    """Whether the index has this task, or this group and all its members. `entry` is a name or a member's config."""
+    if not isinstance(entry, str):
+        return isinstance(entry.get("task"), str) and _is_in_index(entry["task"], index)
+    if entry not in index:
+        return False
+    members = (index[entry].cfg or {}).get("task")
+    if not isinstance(members, list):
+        return True
+    return all(_is_in_index(member, index) for member in members)
 
 
 def _refuse_code(name: str, runs_code: object, allowed: bool) -> None:
