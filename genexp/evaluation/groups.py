@@ -39,7 +39,7 @@ def groups_of(examples: Sequence[Example], field: str) -> list[str]:
 def _keep_spellings_apart(values: Sequence[object], names: Sequence[str]) -> list[str]:
     """Return the group names, with texts left as typed wherever normalising would merge different ones.
 
-    The text "3.0" is normally named "3", as the number is. But the versions "3.1" and "3.10" must stay two groups.
+    The text "3.0" is normally named "3", as the number is. But if the text "3" occurs too, they stay two groups.
     """
     spellings = defaultdict(set)
     for value, name in zip(values, names, strict=True):
