@@ -2,10 +2,13 @@
 
 import csv
 import json
+import math
 import re
+import sys
 
 import pytest
 import yaml
+from torch.distributed.checkpoint import FileSystemReader
 
 from genexp.app import preview
 from genexp.data.spec import DataSpec
@@ -15,7 +18,7 @@ from tests.support.browser import column
 from tests.support.commands import command
 from tests.support.docs import code_blocks, commands_in, save_files
 from tests.support.harness import write_group, write_rows, write_task
-from tests.support.jobs import run
+from tests.support.jobs import merged, run
 from tests.support.judge import mock_judge
 from tests.support.models import texts
 from tests.support.templates import codec_of, family_tokenizer
@@ -23,8 +26,8 @@ from tests.support.templates import codec_of, family_tokenizer
 pytestmark = pytest.mark.slow
 
 QUESTIONS = [
-    {"question": text, "choices": {"text": ["xq", "ac", "ll", "20"], "label": [*"ABCD"]}, "answerKey": "ABCD"[at % 4]}
-    for at, text in enumerate(texts(range(3, 19)))
+    {"question": text, "choices": {"text": ["xq", "ac", "ll", "20"], "label": [*"ABCD"]}, "answerKey": "ABCD"[row % 4]}
+    for row, text in enumerate(texts(range(3, 19)))
 ]
 
 
@@ -44,8 +47,8 @@ def test_the_tutorial(tmp_path, open_report):
     tiny = ["model.name=generated:gpt2", "wandb.mode=disabled", "launch.device=cpu"]
     tiny.append(f"eval.science.include_path={local_benchmarks(tmp_path / 'tasks')}")
     previewed, _, listing, _, compared, _ = (
-        command(*each, *(tiny if "+experiment=two_tasks" in each else []), cwd=tmp_path)
-        for each in commands_in("docs/tutorial.md")
+        command(*arguments, *(tiny if "+experiment=two_tasks" in arguments else []), cwd=tmp_path)
+        for arguments in commands_in("docs/tutorial.md")
     )
     jobs, chosen = runs_in(tmp_path / "runs/rates"), RunFolder(tmp_path / "runs/rates/2")
     assert "66.7%" in previewed
@@ -64,46 +67,151 @@ def test_the_tutorial(tmp_path, open_report):
     assert column(page, "samples", 1) == [str(a["index"]) for a, b in pairs if b["score"] < a["score"]] != []
 
 
-EXAMPLES = [
-    pytest.param(page, values, id=f"{page}-{number}")
-    for page in ("evaluators", "benchmarks", "own-code", "data")
-    for number, values in enumerate(map(yaml.safe_load, code_blocks(f"docs/{page}.md", "yaml")))
-    if values.keys() <= {"eval", "select", "trainer", "model", "data"}
+ROWS = [
+    {
+        "question": f"What is {number}?",
+        "answer": f"#### {number}",
+        "topic": "ab"[number % 2],
+        "level": number % 5,
+        "text": "Hi",
+        "category": "x",
+    }
+    for number in range(20)
 ]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+ONE_STEP = {
+    "model": {"name": "generated:gpt2"},
+    "launch": {"device": "cpu"},
+    "wandb": {"mode": "disabled"},
+    "trainer": {"max_steps": 1, "logging_steps": 1, "eval_on_start": False},
+}
 
 
-@pytest.mark.parametrize(("page", "values"), EXAMPLES)
-def test_each_config_example_runs(tmp_path, monkeypatch, page, values):
+def config_examples():
+    """Return the pages' YAML examples, each under its page and the name of its first evaluator or key."""
+    examples = {}
+    for page in ("evaluators", "benchmarks", "own-code", "data", "chat"):
+        for block in code_blocks(f"docs/{page}.md", "yaml"):
+            values = yaml.safe_load(block)
+            first_key = next(iter(values.get("eval") or next(iter(values.values()))))
+            assert (page, first_key) not in examples
+            examples[page, first_key] = values
+    return examples
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch):
+    """Return a function that runs a page's example for one step, in a folder with the files that the examples name."""
     monkeypatch.chdir(tmp_path)
-    save_files(f"docs/{page}.md", tmp_path)
-    rows = [
-        {
-            "question": f"What is {n}?",
-            "answer": f"#### {n}",
-            "topic": "ab"[n % 2],
-            "level": n % 5,
-            "text": "Hi",
-            "category": "x",
-        }
-        for n in range(20)
-    ]
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    write_rows(tmp_path / "chats.jsonl", [{"messages": chat}] * 20)
+    write_rows(tmp_path / "chats.jsonl", [{"messages": CHAT}] * 20)
     for name in ("train", "test"):
-        write_rows(tmp_path / f"{name}.jsonl", rows)
+        write_rows(tmp_path / f"{name}.jsonl", ROWS)
         with (tmp_path / f"{name}.csv").open("w", newline="") as stream:
-            csv.writer(stream).writerows([rows[0], *(row.values() for row in rows)])
-    tasks = local_benchmarks(tmp_path / "tasks")
-    with mock_judge(lambda _: "3") as server:
-        values = json.loads(json.dumps(values).replace("http://localhost:8000/v1", server.url))
-        for each in values.get("eval", {}).values():
-            each |= {"include_path": tasks} if each.get("type") == "lm_eval" else {}
-            each.get("generate", {}).update(max_new_tokens=4)
-        base = {"model": {"name": "generated:gpt2"}, "launch": {"device": "cpu"}, "wandb": {"mode": "disabled"}}
-        base |= {"data": {"path": "train.csv"}} if "data" not in values else {}
-        done = run(tmp_path / "run", values, {"trainer": {"max_steps": 1, "eval_on_start": False}}, base=base)
-    assert done.results()["step"] == 1
-    assert all(done.latest_metrics()[f"eval/{name}/n"] for name in values.get("eval", ()))
+            csv.writer(stream).writerows([ROWS[0], *(row.values() for row in ROWS)])
+
+    def run_example(page, first_key, changes=None, folder="run", **options):
+        save_files(f"docs/{page}.md", tmp_path)
+        values = config_examples()[page, first_key]
+        for evaluator in values.get("eval", {}).values():
+            evaluator.get("generate", {}).update(max_new_tokens=4)
+        base = ONE_STEP if "data" in values else merged(ONE_STEP, {"data": {"path": "train.csv"}})
+        return run(tmp_path / folder, values, changes or {}, base=base, **options)
+
+    return run_example
+
+
+def predictions(done, name, step=1):
+    return [sample["prediction"] for sample in done.samples(name, step)]
+
+
+def test_every_config_example_has_a_test_below():
+    assert set(config_examples()) == {
+        *(("evaluators", name) for name in ("gsm8k", "sums", "brief", "helpful", "qa")),
+        *(("own-code", name) for name in ("callbacks", "mine", "qa")),
+        *(("data", name) for name in ("path", "mix")),
+        ("benchmarks", "bench"),
+        ("chat", "answers"),
+    }
+
+
+def test_the_few_shot_example_takes_three_shots_out_of_its_rows(run_example):
+    samples = run_example("evaluators", "gsm8k").samples("gsm8k", 1)
+    assert [sample["prompt"].count("Question:") for sample in samples] == [4] * 17
+
+
+def test_the_maths_example_draws_eight_samples(run_example):
+    done = run_example("evaluators", "sums")
+    assert [len(sample["predictions"]) for sample in done.samples("sums", 1)] == [8] * 20
+    assert {"eval/sums/pass@1", "eval/sums/pass@8", "eval/sums/majority"} <= done.latest_metrics().keys()
+
+
+def test_the_function_example_gives_its_metric(run_example):
+    done = run_example("evaluators", "brief")
+    brief_answers = [text for text in predictions(done, "brief") if len(text.split()) <= 20]
+    assert done.latest_metrics()["eval/brief/is_brief"] == len(brief_answers) / 20 > 0
+
+
+def test_the_judge_example_sends_its_rubric_and_reports_the_mean_verdict(run_example):
+    with mock_judge(lambda rubric: "5" if "Question: What is 7?" in rubric else "1") as server:
+        done = run_example("evaluators", "helpful", {"eval": {"helpful": {"base_url": server.url}}})
+    assert done.latest_metrics()["eval/helpful/score"] == (5 + 19 * 1) / 20
+
+
+def test_the_groups_example_selects_on_the_mean_of_its_groups(run_example):
+    done = run_example("evaluators", "qa")
+    assert [done.latest_metrics()[f"eval/qa/by/{topic}/n"] for topic in "ab"] == [10, 10]
+    assert done.results()["best"]["metric"] == "eval/qa/macro/exact_match"
+
+
+def test_the_benchmark_example_scores_ten_documents_of_each_task(run_example, tmp_path):
+    local_tasks = {"eval": {"bench": {"include_path": local_benchmarks(tmp_path / "tasks")}}}
+    done = run_example("benchmarks", "bench", local_tasks)
+    assert done.latest_metrics()["eval/bench/n"] == 20
+    assert "eval/bench/arc_easy/acc" in done.latest_metrics()
+    assert done.results()["best"]["metric"] == "eval/bench/mmlu/acc"
+
+
+def test_the_training_example_uses_its_callback_optimizer_and_loss(run_example, tmp_path):
+    def print_to_a_file():
+        sys.stdout = (tmp_path / "printed.txt").open("w", buffering=1)
+
+    changes = {"trainer": {"save_steps": 1}, "eval": {"held": {"type": "perplexity", "data": {"path": "test.csv"}}}}
+    done = run_example("own-code", "callbacks", changes, before=print_to_a_file)
+    assert re.search(r"^runs \{.*held/perplexity", (tmp_path / "printed.txt").read_text(), re.MULTILINE)
+
+    optimizer_state = FileSystemReader(done / "checkpoints/checkpoint-1/optimizer").read_metadata().state_dict_metadata
+    assert any("momentum_buffer" in key for key in optimizer_state)  # SGD's, where AdamW has `exp_avg`
+
+    # A new model's logits are all near 0, so their logsumexp is near the logarithm of the vocabulary's size.
+    without_z_loss = run_example("own-code", "callbacks", {"trainer": {"loss": {"weight": 0.0}}}, folder="plain")
+    vocabulary_size = json.loads((done / "model/config.json").read_text())["vocab_size"]
+    z_loss = done.events()[0]["train/loss"] - without_z_loss.events()[0]["train/loss"]
+    assert z_loss == pytest.approx(1e-4 * math.log(vocabulary_size) ** 2, rel=0.2)
+
+
+def test_the_evaluator_class_example_counts_words(run_example):
+    done = run_example("own-code", "mine")
+    words = " ".join(predictions(done, "mine")).lower().split()
+    assert done.latest_metrics()["eval/mine/words"] == len(words) / 20 > 0
+    assert done.latest_metrics()["eval/mine/distinct"] == len(set(words)) / len(words)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_the_back_end_example_answers_in_place_of_a_model(run_example, chat):
+    done = run_example("own-code", "qa", {"model": {"name": "never/loaded"}, "eval": {"qa": {"data": {"chat": chat}}}})
+    assert predictions(done, "qa", step=0) == [f"is {number}?" for number in range(20)]
+
+
+# The mix takes 95% of the 20 chats, and the 8 rows whose level is above 2.
+@pytest.mark.parametrize(("first_key", "rows"), [("path", 20), ("mix", 19 + 8)])
+def test_the_data_examples_train_on_the_rows_that_they_pick(run_example, first_key, rows):
+    assert run_example("data", first_key).results()["train_rows"] == rows
+
+
+def test_the_chat_example_trains_on_conversations_and_scores_pairs(run_example):
+    done = run_example("chat", "answers")
+    assert done.results()["train_rows"] == 20
+    assert [sample["references"] for sample in done.samples("answers", 1)] == [[row["answer"]] for row in ROWS]
 
 
 def test_the_documented_previews_are_real():
@@ -116,7 +224,7 @@ def test_the_documented_previews_are_real():
 
 @pytest.mark.reference
 def test_the_readmes_benchmark_command_runs(tmp_path):
-    (arguments,) = (each for each in commands_in("README.md") if "eval=[mmlu,gsm8k]" in each)
+    (arguments,) = (words for words in commands_in("README.md") if "eval=[mmlu,gsm8k]" in words)
     local = [f"eval.{name}.include_path={local_benchmarks(tmp_path / 'tasks')}" for name in ("mmlu", "gsm8k_harness")]
     tiny = ["model.name=generated:gpt2", "data.max_length=64", "trainer.max_steps=1", "trainer.eval_on_start=false"]
     command(

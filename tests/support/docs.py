@@ -5,6 +5,13 @@ import shlex
 
 from tests.support.jobs import ROOT
 
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+
+
+def prose(page):
+    """Return a page's text without its code blocks."""
+    return re.sub(r"^```.*?^```", "", (ROOT / page).read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+
 
 def code_blocks(page, language):
     return re.findall(
