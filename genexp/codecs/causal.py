@@ -34,7 +34,9 @@ class CausalCodec(Codec):
         text = self._without_joining_space(example, self.prompt_text(example))
         ids = self.prompt_ids(example, text)
         cut = self.must_cut(example, len(ids), limit)
-        return self.encoded(example, self._keep_end(ids, ids, limit), cut=cut, notes=self._notes(example))
+        if cut:
+            ids = _keep_end(ids, limit, keep_first=self._starts_with_bos(ids))
+        return self.encoded(example, ids, cut=cut, notes=self._notes(example))
 
     def pair(self, example: Example, target: str, *, training: bool = False) -> Encoded:
         return self.pairs(example, target, training=training)[-1]
@@ -43,13 +45,15 @@ class CausalCodec(Codec):
         if example.messages:
             limit = self._limit(example, training)
             return ChatSequences(self).answered(example, _answer(example, target), limit, training)
-        ids, answer = self._tokens(example, target, training=True)
-        if not training:  # lm-eval's split, where that leaves the tokens as training has them
-            scored = self._tokens(example, target, training=False)
-            ids, answer = scored if scored[0] + scored[1] == ids + answer else (ids, answer)
+        prompt, answer = self._tokens(example, target, training=True)
+        if not training:
+            # lm-eval puts the boundary before a prompt's trailing white space. We do too, if no token changes by it.
+            scored_prompt, scored_answer = self._tokens(example, target, training=False)
+            if scored_prompt + scored_answer == prompt + answer:
+                prompt, answer = scored_prompt, scored_answer
         elif self.eos_id is not None and answer[-1:] != [self.eos_id]:
             answer.append(self.eos_id)
-        return [self._joined(example, ids, answer, self._limit(example, training))]
+        return [self._joined(example, prompt, answer, self._limit(example, training))]
 
     def choice(self, example: Example, text: str) -> Encoded:
         limit = self._limit(example, training=False)
@@ -58,20 +62,28 @@ class CausalCodec(Codec):
         return self._joined(example, *self._tokens(example, text, training=False), limit)
 
     def _limit(self, example: Example, training: bool) -> int:
-        return self.max_length(example) + (not training)  # the last token of a scored text is never an input
+        limit = self.max_length(example)
+        return limit if training else limit + 1  # The last token of a scored text is predicted, but never read.
 
     def _tokens(self, example: Example, target: str, training: bool) -> tuple[list[int], list[int]]:
+        """Return (the prompt's token ids, the answer's token ids)."""
         prompt, answer = self.split_text(example, target, training)
         ids = self.prompt_ids(example, prompt)
         return ids, self.continuation(example, prompt, ids, answer)
 
     def _joined(self, example: Example, prompt: list[int], answer: list[int], limit: int) -> Encoded:
-        ids, labels = prompt + answer, [IGNORED_LABEL] * len(prompt) + answer
-        if cut := self.must_cut(example, len(ids), limit):
-            # The prompt's start goes first. An answer that would crowd out the prompt loses its end.
-            kept = min(len(prompt), limit // 2) if len(answer) >= limit - 1 else 0
-            end = len(prompt) + limit - kept if kept else len(ids)
-            ids, labels = self._keep_end(ids, ids[:end], limit), self._keep_end(ids, labels[:end], limit)
+        """Return the prompt and the answer as one sequence of at most `limit` tokens, with labels on the answer."""
+        ids = prompt + answer
+        labels = [IGNORED_LABEL] * len(prompt) + answer
+        cut = self.must_cut(example, len(ids), limit)
+        if cut:
+            # The prompt's start goes first. But an answer that would crowd out the whole prompt loses its end,
+            # so that the prompt can keep up to half of the room.
+            reserved = min(len(prompt), limit // 2) if len(answer) >= limit - 1 else 0
+            end = len(prompt) + limit - reserved if reserved else len(ids)
+            keep_first = self._starts_with_bos(ids)
+            ids = _keep_end(ids[:end], limit, keep_first)
+            labels = _keep_end(labels[:end], limit, keep_first)
             labels[0] = IGNORED_LABEL
         return self.encoded(example, ids, labels, cut=cut, notes=self._notes(example))
 
@@ -88,7 +100,8 @@ class CausalCodec(Codec):
         if stride > window:
             raise GenexpError(f"`stride` is {stride}, more than the window of {window}")
         ids = np.asarray([self.start_id, *self.tokenize(example.text or "")], dtype=np.int32)
-        windows, scored = [], 1
+        windows = []
+        scored = 1  # The position of the first token that no window scores yet. The start token is never scored.
         while scored < len(ids):
             end = min(len(ids), scored + (window if scored == 1 else stride))
             start = max(0, end - window - 1)
@@ -99,24 +112,26 @@ class CausalCodec(Codec):
         return windows
 
     def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
-        return self.padded_inputs([each.ids for each in batch], left=True)
+        return self.padded_inputs([sequence.ids for sequence in batch], left=True)
 
     def training_inputs(self, batch: Sequence[Encoded]) -> Inputs:
-        labels = pad([each.labels for each in batch], IGNORED_LABEL)
-        return self.padded_inputs([each.ids for each in batch]) | {"labels": labels}
+        labels = pad([sequence.labels for sequence in batch], IGNORED_LABEL)
+        return self.padded_inputs([sequence.ids for sequence in batch]) | {"labels": labels}
 
     def scoring_inputs(self, batch: Sequence[Encoded]) -> tuple[Inputs, torch.Tensor]:
-        labels = pad([each.labels for each in batch], IGNORED_LABEL)
-        return self.padded_inputs([each.ids[:-1] for each in batch]), labels[:, 1:]
+        labels = pad([sequence.labels for sequence in batch], IGNORED_LABEL)
+        return self.padded_inputs([sequence.ids[:-1] for sequence in batch]), labels[:, 1:]
 
     @functools.cached_property
     def lead(self) -> list[int]:
         """The special tokens that the tokenizer puts before a text."""
-        plain, special = self.tokenize("a"), self.tokenize("a", special=True)
+        plain = self.tokenize("a")
+        special = self.tokenize("a", special=True)
         return special[: special.index(plain[0])] if plain[0] in special else []
 
     @property
     def start_id(self) -> int:
+        """The token that stands before a text with no context, so that its first token can be predicted."""
         return int(first_set(self.tokenizer.bos_token_id, self.eos_id, self.pad_id))
 
     def prompt_ids(self, example: Example, text: str) -> list[int]:
@@ -127,6 +142,7 @@ class CausalCodec(Codec):
         return ids or [self.start_id]
 
     def split_text(self, example: Example, target: str, training: bool) -> tuple[str, str]:
+        """Return the texts of the prompt and of the answer, which includes the separator."""
         prompt = self.prompt_text(example)
         if example.messages:
             return prompt, self.chat.answer(example.messages, target, example.image is not None, example.origin)
@@ -136,7 +152,7 @@ class CausalCodec(Codec):
         return kept, prompt[len(kept) :] + answer
 
     def _without_joining_space(self, example: Example, prompt: str) -> str:
-        """A space that parts the prompt from the answer starts the answer, where tokens begin with their space."""
+        """Drop a prompt's trailing spaces if they stand in for a separator, and the answer's first token holds them."""
         return prompt.rstrip(" ") if not example.spec.separator and self._tokens_hold_spaces else prompt
 
     def _notes(self, example: Example) -> tuple[str, ...]:
@@ -144,26 +160,31 @@ class CausalCodec(Codec):
 
     @functools.cached_property
     def _tokens_hold_spaces(self) -> bool:
+        """Whether a space belongs to the token of the next word, as in GPT-2's " the"."""
         spaced = self.tokenize("a ")
         return self.tokenize("a the")[: len(spaced)] != spaced
 
     def continuation(self, example: Example, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
-        """The answer's tokens in context, unless a token would span the join and alter the prompt's."""
+        """Return the answer's tokens after the prompt. If one token would span both, the answer is tokenised alone."""
         whole = self.prompt_ids(example, prompt + answer)
         if len(whole) > len(prompt_ids) and whole[: len(prompt_ids)] == prompt_ids:
             return whole[len(prompt_ids) :]
         return self.tokenize(answer)
 
-    def _keep_end(self, ids: list[int], values: list[int], limit: int) -> list[int]:
-        """The last `limit` values. A leading BOS stays, because models lean on it."""
-        if len(values) <= limit:
-            return values
-        keep = int(ids[0] == self.tokenizer.bos_token_id)
-        return values[:keep] + values[len(values) - limit + keep :]
+    def _starts_with_bos(self, ids: list[int]) -> bool:
+        return bool(ids[0] == self.tokenizer.bos_token_id)
+
+
+def _keep_end(values: list[int], limit: int, keep_first: bool) -> list[int]:
+    """Return the last `limit` values. `keep_first` is for a leading BOS, which models rely on."""
+    if len(values) <= limit:
+        return values
+    first = values[:1] if keep_first else []
+    return first + values[len(values) - limit + len(first) :]
 
 
 def _answer(example: Example, target: str) -> Message:
-    """A conversation's own last turn is more than its text."""
-    return (
-        example.answer if example.answer and target in example.references else {"role": "assistant", "content": target}
-    )
+    """Return the turn to learn. For the row's own answer that is the whole turn, with its reasoning and its calls."""
+    if example.answer and target in example.references:
+        return example.answer
+    return {"role": "assistant", "content": target}

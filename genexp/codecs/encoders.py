@@ -45,26 +45,35 @@ class Seq2SeqCodec(Codec):
         return replace(pair, labels=labels[:-1]) if len(labels) > 1 and labels[-1] == self.eos_id else pair
 
     def _set_languages(self, example: Example) -> dict[str, int] | None:
-        """Tell a multilingual tokenizer the row's languages. Returns how its decoder starts."""
-        given = {"source_language": example.spec.source_language, "target_language": example.spec.target_language}
-        if not self._own_languages:
-            for key in filter(given.get, given):
-                raise SettingError(f"data.{key}", "this model's tokenizer has no language codes")
+        """Tell a multilingual tokenizer the row's languages. Return the `generate` option that selects the target's."""
+        codes = {"source_language": example.spec.source_language, "target_language": example.spec.target_language}
+        if not self._default_languages:
+            for key, code in codes.items():
+                if code:
+                    raise SettingError(f"data.{key}", "this model's tokenizer has no language codes")
             return None
-        for (key, code), own, name in zip(given.items(), self._own_languages, ("src_lang", "tgt_lang"), strict=True):
-            if not (code := code or own):
-                raise SettingError(f"data.{key}", "a multilingual model needs this, as one of its tokenizer's codes")
-            if code not in self._languages:
-                raise SettingError(f"data.{key}", unknown("language", code, self._languages))
-            if getattr(self.tokenizer, name) != code:
-                setattr(self.tokenizer, name, code)
-        language = self._languages[self.tokenizer.tgt_lang]
-        leads = self.tokenizer(text_target="a")["input_ids"][0] == language
-        return {"forced_bos_token_id" if leads else "decoder_start_token_id": language}
+        default_source, default_target = self._default_languages
+        self._set_language("source_language", "src_lang", example.spec.source_language or default_source)
+        self._set_language("target_language", "tgt_lang", example.spec.target_language or default_target)
+        language_id = self._languages[self.tokenizer.tgt_lang]
+        # NLLB's targets begin with their language's token. mBART's end with it, and its decoder starts from it.
+        begins_target = self.tokenizer(text_target="a")["input_ids"][0] == language_id
+        return {"forced_bos_token_id" if begins_target else "decoder_start_token_id": language_id}
+
+    def _set_language(self, key: str, attribute: str, code: str | None) -> None:
+        if not code:
+            raise SettingError(f"data.{key}", "a multilingual model needs this, as one of its tokenizer's codes")
+        if code not in self._languages:
+            raise SettingError(f"data.{key}", unknown("language", code, self._languages))
+        if getattr(self.tokenizer, attribute) != code:
+            setattr(self.tokenizer, attribute, code)
 
     @functools.cached_property
-    def _own_languages(self) -> tuple[str | None, ...]:
-        """As the tokenizer came, or else as the model was set up to translate."""
+    def _default_languages(self) -> tuple[str | None, ...]:
+        """The (source, target) that the tokenizer came with, or () if it has no language codes.
+
+        If it came without a target, the model's config may name one. This is cached before any row changes them.
+        """
         if not hasattr(self.tokenizer, "tgt_lang"):
             return ()
         starts = [getattr(self.config, name, None) for name in ("forced_bos_token_id", "decoder_start_token_id")]
@@ -73,11 +82,14 @@ class Seq2SeqCodec(Codec):
 
     @functools.cached_property
     def _languages(self) -> dict[str, int]:
+        """The token id of each language code."""
         codes = getattr(self.tokenizer, "lang_code_to_id", None) or self.tokenizer.get_added_vocab()
         return {code: token for code, token in codes.items() if code[0].isalpha()}
 
 
 class ClassifierCodec(Codec):
+    """Inputs and labels for a sequence classifier. A class's position is the index of its logit."""
+
     kind = "classifier"
     continues_prompt = False
 
@@ -86,7 +98,7 @@ class ClassifierCodec(Codec):
         self.regression = config.num_labels == 1
         self.classes = [str(config.id2label[position]) for position in range(config.num_labels)]
         self._positions = {"".join(label_names(name)): position for position, name in enumerate(self.classes)}
-        self._numbers = [number for number in map(as_number, self.classes) if number is not None]
+        self._numeric_classes = [number for number in map(as_number, self.classes) if number is not None]
         self._matched: dict[tuple[str, ...], list[int]] = {(): []}
         self.multi_label = config.problem_type == "multi_label_classification"
 
@@ -96,10 +108,12 @@ class ClassifierCodec(Codec):
         return self.encoded(example, tokens["input_ids"], type_ids=type_ids, cut=cut)
 
     def labelled(self, example: Example) -> Encoded:
-        labels = (
-            [number_in(example.label, "label", example.origin)] if self.regression else self.class_positions(example)
-        )
-        return replace(self.prompt(example), labels=np.asarray(labels))
+        """Return the input with its label for training: a number for regression, or else the classes' positions."""
+        if self.regression:
+            labels = np.asarray([number_in(example.label, "label", example.origin)])
+        else:
+            labels = np.asarray(self.class_positions(example))
+        return replace(self.prompt(example), labels=labels)
 
     def is_unlabelled(self, example: Example) -> bool:
         return not self.regression and label_names(example.label) == [UNLABELLED] and UNLABELLED not in self._positions
@@ -108,7 +122,8 @@ class ClassifierCodec(Codec):
         """Return the positions of the row's classes. A label that the model has no class for is refused."""
         positions = []
         for name in self._label_names(example):
-            if (position := self._position(name, example)) is None:
+            position = self._position(name, example)
+            if position is None:
                 raise self._unknown_label(name, example)
             positions.append(position)
         return positions
@@ -120,10 +135,15 @@ class ClassifierCodec(Codec):
         """
         names = []
         for name in self._label_names(example):
-            position, number = self._position(name, example), as_number(name)
+            position = self._position(name, example)
+            number = as_number(name)
             if position is not None:
                 names.append(self.classes[position])
-            elif self._numbers and number is not None and min(self._numbers) < number < max(self._numbers):
+            elif (
+                self._numeric_classes
+                and number is not None
+                and min(self._numeric_classes) < number < max(self._numeric_classes)
+            ):
                 names.append(name)
             else:
                 raise self._unknown_label(name, example)
@@ -135,12 +155,16 @@ class ClassifierCodec(Codec):
         return label_names(example.label)
 
     def _position(self, name: str, example: Example) -> int | None:
-        """A label is a class's name. It can be a position only where no class has a number for its name."""
-        if named := self._by_name(class_names(example.label)):
-            return named[int(name)] if name.isdecimal() and int(name) < len(named) else None
+        """Return the position of a label's class, or None if the model has no such class.
+
+        If the dataset names its classes, the label is an index into those names. Otherwise it is a class's name, or it
+        is a position, provided that no class has a number for its name.
+        """
+        if dataset_positions := self._by_name(class_names(example.label)):
+            return dataset_positions[int(name)] if name.isdecimal() and int(name) < len(dataset_positions) else None
         if name in self._positions:
             return self._positions[name]
-        if not self._numbers and name.isdecimal() and int(name) < len(self.classes):
+        if not self._numeric_classes and name.isdecimal() and int(name) < len(self.classes):
             return int(name)
         return None
 
@@ -157,13 +181,14 @@ class ClassifierCodec(Codec):
         return self._matched[names]
 
     def _match(self, names: tuple[str, ...]) -> list[int]:
-        own = {name.casefold(): position for position, name in enumerate(self.classes)} | self._positions
-        positions = [own.get(name, own.get(name.casefold())) for name in names]
+        """Match the dataset's classes to the model's by name, or else in order. `_by_name` describes the result."""
+        position_of = {name.casefold(): position for position, name in enumerate(self.classes)} | self._positions
+        positions = [position_of.get(name, position_of.get(name.casefold())) for name in names]
         if None not in positions:
             return [position for position in positions if position is not None]
         if all(name in (str(position), f"LABEL_{position}") for position, name in enumerate(self.classes)):
             return []  # The model's classes have no names to go by.
-        if len(self._numbers) == len(self.classes) != len(names):
+        if len(self._numeric_classes) == len(self.classes) != len(names):
             return []  # It was trained on some of the dataset's numbers.
         if any(matched not in (None, position) for position, matched in enumerate(positions)):
             raise GenexpError(
@@ -176,14 +201,14 @@ class ClassifierCodec(Codec):
     def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
         inputs = super().prompt_inputs(batch)
         if batch[0].type_ids is not None:
-            inputs["token_type_ids"] = pad([each.type_ids for each in batch], 0)
+            inputs["token_type_ids"] = pad([sequence.type_ids for sequence in batch], 0)
         return inputs
 
     def training_inputs(self, batch: Sequence[Encoded]) -> Inputs:
         if self.regression:
-            scores = torch.tensor([np.asarray(each.labels)[0] for each in batch], dtype=torch.float32)
+            scores = torch.tensor([np.asarray(sequence.labels)[0] for sequence in batch], dtype=torch.float32)
             return self.prompt_inputs(batch) | {"labels": scores}
         targets = torch.zeros(len(batch), len(self.classes))
-        for row, each in enumerate(batch):
-            targets[row, np.asarray(each.labels).tolist()] = 1
+        for row, sequence in enumerate(batch):
+            targets[row, np.asarray(sequence.labels).tolist()] = 1
         return self.prompt_inputs(batch) | {"labels": targets if self.multi_label else targets.argmax(dim=1)}

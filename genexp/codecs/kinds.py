@@ -26,6 +26,7 @@ _VISION_CODECS: dict[str, type[Codec]] = {
 
 
 def kind_of(config: PreTrainedConfig, class_names: list[str]) -> Kind:
+    """`class_names` are the model's class and its bases, or the `architectures` in its config."""
     if any(name.endswith("ForSequenceClassification") for name in class_names):
         return "classifier"
     if config.model_type in _VISION_CODECS or getattr(config, "vision_config", None) is not None:
@@ -45,6 +46,7 @@ def make_codec(kind: Kind, config: PreTrainedConfig, processor: Processor, date:
 
 
 def codec_for(model: PreTrainedModel, processor: Processor) -> Codec:
+    """Return the codec for a loaded model, which may be wrapped for distributed training or have an adapter."""
     inner = base_of(unwrap(model))
     kind = kind_of(inner.config, [cls.__name__ for cls in type(inner).__mro__])
     return make_codec(kind, inner.config, processor)

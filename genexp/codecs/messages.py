@@ -26,12 +26,13 @@ class MessageRequest:
 
 
 class MessageCodec:
-    """It stands in for a `Codec` in an evaluator's `requests`, and can only make prompts."""
+    """A stand-in for a `Codec` in an evaluator's `requests`. It makes prompts, and refuses all that needs tokens."""
 
     def prompt(self, example: Example, room: int = 0) -> MessageRequest:
+        text = example.prompt or example.text or ""
         return MessageRequest(
             messages=example.messages,
-            text=None if example.messages else example.prompt or example.text or "",
+            text=None if example.messages else text,
             tools=example.tools,
             template_args=example.template_args,
             images=example.images,

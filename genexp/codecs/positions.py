@@ -33,8 +33,9 @@ _COUNT_FROM_PADDING = frozenset(
 def declared_positions(config: PreTrainedConfig) -> int | None:
     """The config's own figure, or None if it states no limit."""
     # A saved config may carry keys that its architecture ignores, such as BLOOM's `seq_length` and T5's `n_positions`.
-    own_settings = inspect.signature(type(config)).parameters
-    for name in ("max_position_embeddings", *(name for name in _OTHER_NAMES if name in own_settings)):
+    parameters = inspect.signature(type(config)).parameters
+    other_names = [name for name in _OTHER_NAMES if name in parameters]
+    for name in ("max_position_embeddings", *other_names):
         positions = getattr(config, name, None)
         if isinstance(positions, int) and positions > 0:  # XLNet writes -1 for no limit
             return positions

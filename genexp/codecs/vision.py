@@ -1,6 +1,6 @@
 """Inputs for vision-language models. Images are decoded here, one batch at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ class PlaceholderCodec(CausalCodec):
     """Models whose processor expands an image placeholder in the prompt, such as SmolVLM and LLaVA."""
 
     kind = "vision"
-    scoring_inputs = Codec.scoring_inputs
+    scoring_inputs = Codec.scoring_inputs  # CausalCodec's version would leave out the images.
 
     @property
     def image_token(self) -> str:
@@ -37,16 +37,18 @@ class PlaceholderCodec(CausalCodec):
     def encoded(
         self, example: Example, ids: Sequence[int], labels: Sequence[int] | None = None, **more: Any
     ) -> Encoded:
+        """Also record the prompt's text up to its last image, which the processor will expand for each batch."""
         encoded = super().encoded(example, ids, labels, **more)
         if example.image is None:
-            if any(IMAGE_TAG in each["content"] for each in example.messages or ()):
+            if any(IMAGE_TAG in message["content"] for message in example.messages or ()):
                 raise GenexpError(f"{example.origin}: has an {IMAGE_TAG} tag and no image. Set `image` to its column.")
             return encoded
         text = self.prompt_text(example)
-        if (places := text.count(self.image_token)) != len(example.images):
-            cause = " The chat template drops images." if example.messages and not places else ""
+        placeholders = text.count(self.image_token)
+        if placeholders != len(example.images):
+            cause = " The chat template drops images." if example.messages and not placeholders else ""
             raise GenexpError(
-                f"{example.origin}: the prompt holds {self.image_token} {places} times, "
+                f"{example.origin}: the prompt holds {self.image_token} {placeholders} times, "
                 f"for {len(example.images)} images.{cause}"
             )
         text = text[: text.rindex(self.image_token) + len(self.image_token)]
@@ -60,50 +62,58 @@ class PlaceholderCodec(CausalCodec):
 
     def training_inputs(self, batch: Sequence[Encoded]) -> Inputs:
         inputs, lengths = self._inputs(batch, left=False)
-        tails = [np.asarray(each.labels)[each.image_text_tokens :] for each in batch]
-        labels = [
-            [IGNORED_LABEL] * (length - len(tail)) + list(tail) for length, tail in zip(lengths, tails, strict=True)
-        ]
+        labels = []
+        for sequence, length in zip(batch, lengths, strict=True):
+            after_images = list(np.asarray(sequence.labels)[sequence.image_text_tokens :])
+            labels.append([IGNORED_LABEL] * (length - len(after_images)) + after_images)
         return inputs | {"labels": pad(labels, IGNORED_LABEL)}
 
     def _inputs(self, batch: Sequence[Encoded], left: bool) -> tuple[Inputs, list[int]]:
-        """The processor expands each prompt up to its last image; the tokens after that are already known."""
-        seeing = [each for each in batch if each.image is not None]
-        inputs: Inputs = {}
-        heads: dict[str, Any] = {}
-        if seeing:
-            inputs = dict(
-                self.processor(
-                    text=[each.image_text for each in seeing],
-                    images=[[load_image(path, each.origin) for path in each.images] for each in seeing],
-                    add_special_tokens=not seeing[0].chat,
-                    padding=True,
-                    return_tensors="pt",
-                )
-            )
-            present = inputs.pop("attention_mask").bool()
-            for name in [name for name in inputs if name == "input_ids" or name.endswith("type_ids")]:
-                heads[name] = iter([row[mask].tolist() for row, mask in zip(inputs.pop(name), present, strict=True)])
+        """Return the padded inputs, and each sequence's length with its images expanded.
+
+        A sequence's head runs through its last image, and comes from the processor. Its tail is already tokenised.
+        """
+        inputs, heads = self._process_heads([sequence for sequence in batch if sequence.image is not None])
         columns: dict[str, list[list[int]]] = {name: [] for name in ("input_ids", *heads)}
-        for each in batch:
-            tail = each.ids[each.image_text_tokens :].tolist()
+        for sequence in batch:
+            tail = sequence.ids[sequence.image_text_tokens :].tolist()
             for name, rows in columns.items():
-                head = next(heads[name]) if each.image is not None else []
+                head = next(heads[name]) if sequence.image is not None else []
                 rows.append(head + (tail if name == "input_ids" else [0] * len(tail)))
             if self.positions and len(columns["input_ids"][-1]) > self.positions:
                 raise GenexpError(
-                    f"{each.origin}: with its image, the text is over the model's {self.positions} tokens"
+                    f"{sequence.origin}: with its image, the text is over the model's {self.positions} tokens"
                 )
         ids = columns.pop("input_ids")
         inputs |= {name: pad(rows, 0, left=left) for name, rows in columns.items()}
-        return inputs | self.padded_inputs(ids, left=left), list(map(len, ids))
+        return inputs | self.padded_inputs(ids, left=left), [len(row) for row in ids]
+
+    def _process_heads(self, batch: Sequence[Encoded]) -> tuple[Inputs, dict[str, Iterator[list[int]]]]:
+        """Return the image inputs, and the unpadded rows of each input that has a value per token, by its name."""
+        if not batch:
+            return {}, {}
+        inputs = dict(
+            self.processor(
+                text=[sequence.image_text for sequence in batch],
+                images=[[load_image(path, sequence.origin) for path in sequence.images] for sequence in batch],
+                add_special_tokens=not batch[0].chat,
+                padding=True,
+                return_tensors="pt",
+            )
+        )
+        masks = inputs.pop("attention_mask").bool()
+        heads = {}
+        for name in list(inputs):
+            if name == "input_ids" or name.endswith("type_ids"):
+                heads[name] = iter([row[mask].tolist() for row, mask in zip(inputs.pop(name), masks, strict=True)])
+        return inputs, heads
 
 
 class GitCodec(CausalCodec):
-    """The text follows the image's features, and holds no placeholder."""
+    """Models such as GIT, whose text follows the image's features and holds no placeholder."""
 
     kind = "vision"
-    scoring_inputs = Codec.scoring_inputs
+    scoring_inputs = Codec.scoring_inputs  # CausalCodec's version would leave out the images.
 
     def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
         return super().prompt_inputs(batch) | _pixels(self.processor, batch)
@@ -112,7 +122,8 @@ class GitCodec(CausalCodec):
         return super().training_inputs(batch) | _pixels(self.processor, batch)
 
     def max_length(self, example: Example) -> int:
-        return super().max_length(example) - 1  # these models read the last token of a scored text too
+        # CausalCodec allows a scored text one token more, which it never feeds to the model. Here that token is fed.
+        return super().max_length(example) - 1
 
 
 class BlipCodec(GitCodec):
@@ -122,7 +133,9 @@ class BlipCodec(GitCodec):
         return [self.config.text_config.bos_token_id, *self.tokenize(text)]
 
     def prompt_inputs(self, batch: Sequence[Encoded]) -> Inputs:
-        return super().prompt_inputs([replace(each, ids=np.append(each.ids, self.pad_id)) for each in batch])
+        return super().prompt_inputs(
+            [replace(sequence, ids=np.append(sequence.ids, self.pad_id)) for sequence in batch]
+        )
 
     def new_tokens(self, output: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         return output[:, inputs["input_ids"].shape[1] - 1 :]
@@ -154,10 +167,10 @@ class ImageEncoderCodec(Codec):
 
 def _images(batch: Sequence[Encoded]) -> list[Any]:
     images = []
-    for each in batch:
-        if each.image is None or each.more_images:
-            raise GenexpError(f"{each.origin}: this model needs an image in every row, and only one")
-        images.append(load_image(each.image, each.origin))
+    for sequence in batch:
+        if sequence.image is None or sequence.more_images:
+            raise GenexpError(f"{sequence.origin}: this model needs an image in every row, and only one")
+        images.append(load_image(sequence.image, sequence.origin))
     return images
 
 

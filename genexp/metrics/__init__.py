@@ -1,1 +1,1 @@
-"""Metrics as pure functions."""
+"""The arithmetic of the metrics, as pure functions that know nothing of models, ranks or runs."""

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 EXTRACT_SECONDS = 3
 
-# A pattern that takes digits and commas also takes the comma that follows the number.
+# The groups are the sign and the digits. Punctuation may follow, since a user's pattern such as [\d,.]+ picks it up.
 _NUMBER = re.compile(r"([-+]?)[$€£]?((?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?)\s?%?[.,;:]*")
 _PUNCTUATION = regex.compile(rf"[\p{{P}}{regex.escape(string.punctuation)}]")
 _ARTICLE = regex.compile(r"\b(a|an|the)\b")
@@ -48,13 +48,13 @@ def token_f1(prediction: str, reference: str) -> float:
     return 2 * (Counter(predicted) & Counter(expected)).total() / (len(predicted) + len(expected))
 
 
-def most_common(given: Sequence[T], same: Callable[[T, T], bool]) -> T:
-    """Of answers that are given equally often, the first."""
-    votes: dict[int, int] = {}
-    for position, answer in enumerate(given):
-        first = next((each for each in votes if same(answer, given[each])), position)
+def most_common(answers: Sequence[T], same: Callable[[T, T], bool]) -> T:
+    """Return the answer with the most votes, where `same` says which answers are equal. A tie goes to the earliest."""
+    votes: dict[int, int] = {}  # by the position at which an answer first appears
+    for position, answer in enumerate(answers):
+        first = next((earlier for earlier in votes if same(answer, answers[earlier])), position)
         votes[first] = votes.get(first, 0) + 1
-    return given[max(votes, key=votes.__getitem__)]
+    return answers[max(votes, key=votes.__getitem__)]
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

@@ -22,36 +22,48 @@ class Cider:
     """Scores single images against the n-gram frequencies of the whole corpus's references."""
 
     def __init__(self, corpus: Iterable[Sequence[Tokens]]) -> None:
-        self._images_with: Counter[Ngram] = Counter()
+        self._document_frequency: Counter[Ngram] = Counter()
         self._images = 0
         for references in corpus:
-            self._images_with.update({gram for each in references for order in ORDERS for gram in ngrams(each, order)})
+            image_ngrams: set[Ngram] = set()
+            for reference in references:
+                for order in ORDERS:
+                    image_ngrams.update(ngrams(reference, order))
+            self._document_frequency.update(image_ngrams)
             self._images += 1
 
     def __call__(self, candidate: Tokens, references: Sequence[Tokens]) -> float:
         total = 0.0
         for order in ORDERS:
-            ours = self._weights(candidate, order)
+            candidate_weights = self._weights(candidate, order)
             for reference in references:
-                theirs = self._weights(reference, order)
+                reference_weights = self._weights(reference, order)
                 overlap = sum(
-                    min(weight, theirs[gram]) * theirs[gram] for gram, weight in ours.items() if gram in theirs
+                    min(weight, reference_weights[gram]) * reference_weights[gram]
+                    for gram, weight in candidate_weights.items()
+                    if gram in reference_weights
                 )
                 if overlap:
                     length_penalty = math.exp(-((len(candidate) - len(reference)) ** 2) / (2 * _CIDER_SIGMA**2))
-                    total += length_penalty * overlap / math.hypot(*ours.values()) / math.hypot(*theirs.values())
+                    total += (
+                        length_penalty
+                        * overlap
+                        / math.hypot(*candidate_weights.values())
+                        / math.hypot(*reference_weights.values())
+                    )
         return 10 * total / len(ORDERS) / len(references)
 
     def _weights(self, tokens: Tokens, order: int) -> dict[Ngram, float]:
+        """Return the TF-IDF weight of each n-gram, where a document is all the references of one image."""
         return {
-            gram: count * math.log(self._images / max(1, self._images_with[gram]))
+            gram: count * math.log(self._images / max(1, self._document_frequency[gram]))
             for gram, count in ngrams(tokens, order).items()
         }
 
 
 def bleu_counts(candidate: Tokens, references: Sequence[Tokens]) -> list[int]:
     """The candidate's length, the closest reference's, then matched and proposed n-grams of each order."""
-    closest = min((len(each) for each in references), key=lambda length: (abs(length - len(candidate)), length))
+    closest = min(map(len, references), key=lambda length: (abs(length - len(candidate)), length))
     counts = [len(candidate), closest]
     for order in ORDERS:
         proposed = ngrams(candidate, order)
@@ -64,9 +76,13 @@ def bleu_counts(candidate: Tokens, references: Sequence[Tokens]) -> list[int]:
 
 def bleu_scores(counts: Sequence[float]) -> list[float]:
     """BLEU-1 to BLEU-4 from `bleu_counts` summed over the corpus."""
-    ratio = (counts[0] + _TINY) / (counts[1] + _SMALL)
+    candidate_length, reference_length, *ngram_counts = counts
+    ratio = (candidate_length + _TINY) / (reference_length + _SMALL)
     brevity = math.exp(1 - 1 / ratio) if ratio < 1 else 1.0
-    precisions = [(counts[2 * order] + _TINY) / (counts[2 * order + 1] + _SMALL) for order in ORDERS]
+    precisions = [
+        (matched + _TINY) / (proposed + _SMALL)
+        for matched, proposed in zip(ngram_counts[::2], ngram_counts[1::2], strict=False)
+    ]
     return [brevity * math.prod(precisions[:order]) ** (1 / order) for order in ORDERS]
 
 
@@ -81,10 +97,12 @@ def rouge_l(candidate: Tokens, references: Sequence[Tokens]) -> float:
 
 
 def _longest_common_subsequence(left: Tokens, right: Tokens) -> int:
-    previous = [0] * (len(right) + 1)
-    for token in left:
-        current = [0]
-        for position, other in enumerate(right):
-            current.append(previous[position] + 1 if token == other else max(previous[position + 1], current[-1]))
-        previous = current
-    return previous[-1]
+    previous_row = [0] * (len(right) + 1)
+    for left_token in left:
+        row = [0]
+        for position, right_token in enumerate(right):
+            row.append(
+                previous_row[position] + 1 if left_token == right_token else max(previous_row[position + 1], row[-1])
+            )
+        previous_row = row
+    return previous_row[-1]

@@ -11,6 +11,8 @@ Pairs = Mapping[tuple[str | None, str | None], int]
 
 @dataclass
 class ClassCounts:
+    """The counts for one class. `support` is how many rows truly have it."""
+
     correct: int = 0
     predicted: int = 0
     support: int = 0
@@ -33,17 +35,19 @@ def per_class(pairs: Pairs) -> dict[str, ClassCounts]:
     for (label, prediction), count in pairs.items():
         if label is not None:
             classes[label].support += count
-            classes[label].correct += count * (label == prediction)
+            if label == prediction:
+                classes[label].correct += count
         if prediction is not None:
             classes[prediction].predicted += count
     return dict(sorted(classes.items()))
 
 
 def pooled(classes: Collection[ClassCounts]) -> ClassCounts:
+    """Return the sum of the classes' counts."""
     return ClassCounts(
-        correct=sum(each.correct for each in classes),
-        predicted=sum(each.predicted for each in classes),
-        support=sum(each.support for each in classes),
+        correct=sum(counts.correct for counts in classes),
+        predicted=sum(counts.predicted for counts in classes),
+        support=sum(counts.support for counts in classes),
     )
 
 
@@ -51,17 +55,18 @@ def f1_scores(classes: Collection[ClassCounts], class_count: int) -> dict[str, f
     total = pooled(classes)
     return {
         "f1_micro": total.f1,
-        "f1_macro": _ratio(sum(each.f1 for each in classes), class_count),
-        "f1_weighted": _ratio(sum(each.f1 * each.support for each in classes), total.support),
+        "f1_macro": _ratio(sum(counts.f1 for counts in classes), class_count),
+        "f1_weighted": _ratio(sum(counts.f1 * counts.support for counts in classes), total.support),
     }
 
 
 def matthews(classes: Collection[ClassCounts]) -> float:
+    """Return the Matthews correlation coefficient, for any number of classes."""
     total = pooled(classes)
     rows = total.support
-    covariance = total.correct * rows - sum(each.predicted * each.support for each in classes)
-    predicted_spread = rows**2 - sum(each.predicted**2 for each in classes)
-    label_spread = rows**2 - sum(each.support**2 for each in classes)
+    covariance = total.correct * rows - sum(counts.predicted * counts.support for counts in classes)
+    predicted_spread = rows**2 - sum(counts.predicted**2 for counts in classes)
+    label_spread = rows**2 - sum(counts.support**2 for counts in classes)
     return _ratio(covariance, math.sqrt(predicted_spread * label_spread))
 
 
@@ -69,7 +74,8 @@ def matthews_of_decisions(classes: Collection[ClassCounts], decisions: int) -> f
     """For several labels a row: the coefficient over every yes-or-no decision, one per row and class."""
     yes = pooled(classes)
     agreed_no = decisions - yes.predicted - yes.support + yes.correct
-    return matthews([yes, ClassCounts(agreed_no, decisions - yes.predicted, decisions - yes.support)])
+    no = ClassCounts(correct=agreed_no, predicted=decisions - yes.predicted, support=decisions - yes.support)
+    return matthews([yes, no])
 
 
 def _ratio(part: float, whole: float) -> float:

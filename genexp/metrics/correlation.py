@@ -8,7 +8,7 @@ import numpy as np
 
 def pearson(left: Sequence[float] | np.ndarray, right: Sequence[float] | np.ndarray) -> float:
     """NaN if either series is constant."""
-    if not (np.ptp(left) and np.ptp(right)):
+    if np.ptp(left) == 0 or np.ptp(right) == 0:
         return math.nan
     return float(np.corrcoef(left, right)[0, 1])
 
@@ -19,5 +19,7 @@ def spearman(left: Sequence[float], right: Sequence[float]) -> float:
 
 def _ranks(values: Sequence[float]) -> np.ndarray:
     """Equal values share the mean of their ranks."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts - 1) / 2)[places]
+    _, group_of_value, group_sizes = np.unique(values, return_inverse=True, return_counts=True)
+    highest_ranks = group_sizes.cumsum()
+    mean_ranks = highest_ranks - (group_sizes - 1) / 2
+    return mean_ranks[group_of_value]

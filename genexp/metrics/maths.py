@@ -12,17 +12,20 @@ _BETWEEN_PARTS = regex.compile(
     r"(?:[\s$,;&*]|\\[()\[\],; \\]|\\q?quad|\\text\s*\{|\}|and\b|or\b|\\?\w++(?:\{\w+\})?\s*=)*+", regex.IGNORECASE
 )
 
+# Maths in LaTeX's delimiters: $$...$$, $...$, \(...\) or \[...\].
 _DELIMITED = r"\$\$[^$]+\$\$|(?<![\\\d])\$(?:\\\$|[^$\n])+(?<!\\)\$|\\\(.+?\\\)|\\\[.+?\\\]"
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|mod|gcd|lcm|max|min|det|lim|inf"
 _SHORT_WORDS = "am|an|as|at|be|by|do|he|if|in|is|it|my|no|of|on|or|so|to|up|we"
 _LETTER = r"[\p{L}\p{M}]"
 # A word of prose: letters that are no function's name, and that no operator makes a product of variables.
 _WORD = (
+    # No letter, digit or operator stands before it.
     rf"(?<!{_LETTER}|[\d^_(]|[+*/^] ?(?<!\*\* ?)|[\d ]- ?(?<!^ *- ))(?!(?:{_FUNCTIONS})\b)"
     rf"(?:{_LETTER}{{3,}}+|(?i:{_SHORT_WORDS})\b)"
+    # No operator, digit or parenthesis follows it.
     rf"(?! ?[+^_]| ?/(?! ?{_LETTER}{{3}})| ?\*(?!\*)| ?- ?\d|[(\d])"
     rf"|(?<=[\d/])(?!(?:{_FUNCTIONS})\b)[a-z]{{4,}}+"  # a unit, as in 18/hour
-    r"|[^\P{L}\p{Latin}\p{Greek}\p{Common}]++"
+    r"|[^\P{L}\p{Latin}\p{Greek}\p{Common}]++"  # letters of a script that maths doesn't use
 )
 # Commands and groups are matched only to be skipped, so the words in \text{square feet} aren't prose.
 _NOT_BARE_MATHS = regex.compile(rf"{_DELIMITED}|(?:\\[a-zA-Z]++|\\[$\\]|{_BRACES})(*SKIP)(*FAIL)|{_WORD}", regex.DOTALL)
@@ -35,12 +38,14 @@ _MAY_BE_EULERS_NUMBER = regex.compile(r"(?<![\d.])\d+e[-+][1-9](?!\d)")  # 2e-1 
 # math-verify rounds to 6 decimals, which would make all very small numbers equal.
 _VERY_SMALL_OR_LARGE = regex.compile(r"(?<!\d)0?\.0000|10\s*(?:\^|\*\*)\s*[{(]?\s*(?:-|\+?\d\d)")
 _EXACT_DIGITS = 400
+# The words after the number in \boxed{18 dollars}.
 _UNIT_IN_A_BOX = regex.compile(rf"(?<=[\d}}]) +(?!(?:{_FUNCTIONS})\b)[a-zA-Z]{{4,}}(?: [a-zA-Z]+)*\s*$")
 _MOST_BOXES = 50  # a model that loops writes thousands
 
 
 class Expression(NamedTuple):
     parsed: list[Any]
+    """All that math-verify read the answer as: SymPy expressions and their source texts."""
     text: str
 
     def equals(self, reference: "Expression") -> bool:
@@ -54,15 +59,18 @@ class Expression(NamedTuple):
 
 
 def read_expression(text: str) -> Expression:
-    """The last boxed answer, or else the last expression."""
-    text = final[1] if (final := _FINAL_NUMBER.search(text)) else text.strip()
+    """Return the text's last boxed answer, or else its last expression."""
+    final_number = _FINAL_NUMBER.search(text)
+    text = final_number[1] if final_number else text.strip()
     text = regex.sub(r"(?<=\d ?)pi\b", r"\\pi", text)
     boxed = _from_last_boxes(text)
     answer = boxed or text
     readings = [_E_NOTATION.sub(_as_power_of_ten, answer)]
     if _MAY_BE_EULERS_NUMBER.search(answer) and (boxed or not _is_prose(answer)):
         readings.insert(0, answer)
-    parsed = [value for reading in readings for value in _parse(reading)]
+    parsed = []
+    for reading in readings:
+        parsed += _parse(reading)
     return Expression(parsed, str(parsed[-1]) if parsed else text)
 
 
@@ -77,7 +85,10 @@ def _parse(text: str) -> list[Any]:
 
 
 def _is_prose(text: str) -> bool:
-    """Whether the expression has to be looked for. A name or "no solution" is the answer itself, and so is "1 or 2"."""
+    """Whether the text is sentences in which the expression has to be looked for.
+
+    A name, "no solution" and "1 or 2" are no prose, because each is the answer itself.
+    """
     if regex.fullmatch(r"[a-zA-Z]+(?: [a-zA-Z]+){0,2}", text):
         return False
     return any(word[0] not in ("and", "or") for word in _NOT_BARE_MATHS.finditer(text))
@@ -85,7 +96,8 @@ def _is_prose(text: str) -> bool:
 
 def _with_delimiters(prose: str) -> str:
     """Put the maths that stands between the words into delimiters, where it has none."""
-    pieces, position = [], 0
+    pieces = []
+    position = 0
     for word in _NOT_BARE_MATHS.finditer(prose):
         pieces.append(_delimited(prose[position : word.start()]))
         pieces.append(word[0] if word[0].isascii() else f" {word[0]} ")  # a number is found only after a space
@@ -94,6 +106,7 @@ def _with_delimiters(prose: str) -> str:
 
 
 def _delimited(between_words: str) -> str:
+    """Put each sentence's part of the text into delimiters, if it is more than arithmetic."""
     pieces = []
     for piece in _SENTENCE_END.split(between_words.replace(r"\$", "")):
         if _MORE_THAN_ARITHMETIC.search(piece):
@@ -107,7 +120,9 @@ def _from_last_boxes(text: str) -> str | None:
     contents: list[str] = []
     end = 0
     for box in list(_BOX.finditer(text))[-_MOST_BOXES:]:
-        closing = _closing_brace(text, box.end()) if box.start() >= end else None
+        if box.start() < end:  # This box is inside the previous one.
+            continue
+        closing = _closing_brace(text, box.end())
         if closing is None or not text[box.end() : closing].strip():
             continue
         if not _BETWEEN_PARTS.fullmatch(text[end : box.start()]):
@@ -123,6 +138,7 @@ def _from_last_boxes(text: str) -> str | None:
 
 
 def _closing_brace(text: str, start: int) -> int | None:
+    """Return the position of the brace that closes a group whose content begins at `start`, or None."""
     depth = 1
     for brace in regex.finditer(r"\\.|[{}]", text, pos=start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)

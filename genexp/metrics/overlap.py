@@ -13,6 +13,7 @@ import regex
 from genexp.metrics import scripts
 
 ROUGE_TYPES = {"rouge1": "rouge1", "rouge2": "rouge2", "rouge_l": "rougeL"}
+_MIN_HAN_SHARE_OF_CHINESE = 0.9
 
 
 @functools.cache
@@ -29,20 +30,21 @@ def tokenizer_for(references: Sequence[str]) -> str:
         return "13a"
     characters = "".join(scripts.unspaced_characters(corpus))
     # Japanese has Han characters too, but a third or more of it is kana, which `zh` doesn't split.
-    is_chinese = len(regex.findall(r"\p{Han}", characters)) > 0.9 * len(characters)
+    is_chinese = len(regex.findall(r"\p{Han}", characters)) > _MIN_HAN_SHARE_OF_CHINESE * len(characters)
     return "zh" if is_chinese else "char"
 
 
 def counts(metric: Any, prediction: str, references: Sequence[str]) -> list[int]:
+    """Return one example's statistics, which `corpus_score` takes once they are summed over all examples."""
     return list(metric._extract_corpus_statistics([prediction], [[reference] for reference in references])[0])
 
 
 def corpus_score(metric: Any, totals: Sequence[float]) -> float:
-    return float(metric._compute_score_from_stats([round(each) for each in totals]).score)
+    return float(metric._compute_score_from_stats([round(total) for total in totals]).score)
 
 
 def rouge(prediction: str, references: Sequence[str], stem: bool) -> dict[str, float]:
-    """Each F-measure against the reference that it is best for."""
+    """Return the F-measure of each ROUGE type, against whichever reference gives the highest."""
     scores = _rouge_scorer(stem).score_multi(references, prediction)
     return {name: float(scores[rouge_type].fmeasure) for name, rouge_type in ROUGE_TYPES.items()}
 

@@ -28,9 +28,8 @@ _PLAIN_FORMS = str.maketrans(
     {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": "-", "\u2014": " - "}
 )
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
-_DROPPED = frozenset(
-    ".,?!:;-'\"`\u2026\u3001\u3002\uff0c\uff01\uff1f\uff1a\uff1b\u0964"
-)  # also the Chinese and Hindi stops
+# The escapes are the ellipsis, and the punctuation of Chinese and Hindi.
+_DROPPED = frozenset(".,?!:;-'\"`\u2026\u3001\u3002\uff0c\uff01\uff1f\uff1a\uff1b\u0964")
 
 
 def tokenize(caption: str) -> list[str]:

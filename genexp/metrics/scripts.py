@@ -1,4 +1,7 @@
-"""Words in any script. Chinese, Japanese and Thai put no spaces between them, so a character stands for a word."""
+"""Splitting text into words in any writing system.
+
+Chinese, Japanese, Thai and some others put no spaces between words, so there each character counts as a word.
+"""
 
 import regex
 

@@ -1,16 +1,20 @@
-"""Reading a judge's verdict. A reply that leaves any doubt has no score, which is counted and shown."""
+"""Reading the score from a judge model's reply, which may be JSON, a bare number or prose.
+
+A reply that leaves any doubt gets no score. The judge evaluator counts such replies and shows them.
+"""
 
 import json
 import re
 from typing import NamedTuple
 
-# A number with a decimal point or a decimal comma, and what it is out of.
+# A number with a decimal point or a decimal comma, and what it is out of: "4", "4,5", "80%", "4/5", "4 out of 5".
 _DIGITS = r"\d++(?:\.\d++|,\d\d?+(?!\d))?+"
 _SCORE = rf"(?P<score>-?{_DIGITS})(?P<percent> ?%)?+(?:\** ?(?:/|out of) ?(?P<out_of>{_DIGITS}))?+"
 # A number that goes on, as in "4-5", "4 or 5", "4 1/2" and "4e2", is no score.
-_WHOLE = r"(?![.,:]\d|(?:[-\u2013~]| ?[/+] ?| | or | to )\d| [-\u2013] \d++\s*+(?:[.,]|$)|\w)"
+_NUMBER_ENDS = r"(?![.,:]\d|(?:[-\u2013~]| ?[/+] ?| | or | to )\d| [-\u2013] \d++\s*+(?:[.,]|$)|\w)"
 # Nor is one that its sentence goes on to talk about, as in "5 would need more steps".
 _NO_VERB_FOLLOWS = r"(?![*\"']*+ (?:would|could|should|is|means|needs|requires|if|out)\b)"
+# After a score in running text comes no lower-case word, except one that starts a reason, as in "4 because".
 _CLAUSE_ENDS = (
     r"(?:(?=[*\"']*+ (?:because|since|as|for|due|given|based|with|and|but|overall|points?|stars?|on)\b)"
     r"|(?![*\"']*+ (?-i:[a-z])))"
@@ -18,11 +22,20 @@ _CLAUSE_ENDS = (
 _MARKUP = r"[\"'*_`\s]{0,20}+"
 _FLAGS = re.IGNORECASE | re.MULTILINE
 
+# "**4/5**"
 _BARE = re.compile(rf"\**{_SCORE}\**\.?")
-_LABELLED = re.compile(rf"(?:\b(?:score|rating){_MARKUP}[:=]{_MARKUP}|\[\[){_SCORE}{_WHOLE}{_NO_VERB_FOLLOWS}", _FLAGS)
-_IN_WORDS = re.compile(rf"\b(?:score|rating){_MARKUP}(?:is|of)\b:?{_MARKUP}{_SCORE}{_WHOLE}{_CLAUSE_ENDS}", _FLAGS)
+# "Score: 4" or "[[4]]"
+_LABELLED = re.compile(
+    rf"(?:\b(?:score|rating){_MARKUP}[:=]{_MARKUP}|\[\[){_SCORE}{_NUMBER_ENDS}{_NO_VERB_FOLLOWS}", _FLAGS
+)
+# "The score is 4" or "a rating of 4"
+_IN_WORDS = re.compile(
+    rf"\b(?:score|rating){_MARKUP}(?:is|of)\b:?{_MARKUP}{_SCORE}{_NUMBER_ENDS}{_CLAUSE_ENDS}", _FLAGS
+)
+# "I would give it a 4"
 _AWARDED = re.compile(
-    rf"\bI(?:'d| would| will)? (?:give|rate|award|assign)\b[a-z ]{{1,30}}+\**{_SCORE}{_WHOLE}{_CLAUSE_ENDS}", _FLAGS
+    rf"\bI(?:'d| would| will)? (?:give|rate|award|assign)\b[a-z ]{{1,30}}+\**{_SCORE}{_NUMBER_ENDS}{_CLAUSE_ENDS}",
+    _FLAGS,
 )
 # After one of these in its clause, a score is one that the answer doesn't get.
 _NOT_AWARDED = re.compile(
@@ -39,9 +52,9 @@ class Verdict(NamedTuple):
 
 
 def read_verdict(reply: str, judged: str, scale: tuple[float, float]) -> Verdict:
-    """The score is None if it is missing, off the scale or given two ways.
+    """Return the verdict in `reply`, whose score is None if it is missing, off the scale or given in two ways.
 
-    A score inside a quotation of the answer under judgement is that answer's, not the judge's.
+    `judged` is the answer under judgement. If the judge quotes it, a score inside the quotation doesn't count.
     """
     reply = reply.rpartition("</think>")[2].strip()
     if reply.startswith("<think>"):  # cut off before its verdict
@@ -51,8 +64,8 @@ def read_verdict(reply: str, judged: str, scale: tuple[float, float]) -> Verdict
     if bare := _BARE.fullmatch(reply):
         return Verdict(_on_scale(bare, scale), reply)
     answer_states_a_score = any(pattern.search(judged) for pattern in (_LABELLED, _IN_WORDS, _AWARDED))
-    own_words = reply.replace(judged.strip(), "") if answer_states_a_score else reply
-    return Verdict(_from_prose(own_words, scale), reply)
+    judges_words = reply.replace(judged.strip(), "") if answer_states_a_score else reply
+    return Verdict(_from_prose(judges_words, scale), reply)
 
 
 def _from_json(reply: str, scale: tuple[float, float]) -> Verdict | None:
@@ -74,23 +87,27 @@ def _from_json(reply: str, scale: tuple[float, float]) -> Verdict | None:
 
 
 def _from_prose(text: str, scale: tuple[float, float]) -> float | None:
-    labelled, in_words = _statements(_LABELLED, text), _statements(_IN_WORDS, text)
+    """Return the score on which all statements agree. "I would give it a 4" can contradict one, but isn't enough."""
+    labelled = _statements(_LABELLED, text)
+    in_words = _statements(_IN_WORDS, text)
     scores = {_on_scale(statement, scale) for statement in (*labelled, *in_words, *_statements(_AWARDED, text))}
     if len(scores) != 1 or not (labelled or in_words):
         return None
     if not labelled:
         # Without a label, as in "a score of 4", any other number on the scale may be the real verdict.
         for number in re.finditer(_SCORE, text):
-            if (other := _on_scale(number, scale)) is not None:
-                scores.add(other)
+            score = _on_scale(number, scale)
+            if score is not None:
+                scores.add(score)
     return scores.pop() if len(scores) == 1 else None
 
 
 def _statements(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    """Return the pattern's matches, without those that are denied or hypothetical, as in "not a score of 5"."""
     statements = []
     for match in pattern.finditer(text):
-        # A label has only its own word before it, as in "Maximum score: 5".
         before = text[max(0, match.start() - _LONGEST_CLAUSE) : match.start()]
+        # Only the word just before a label can qualify it, as in "Maximum score: 5".
         if pattern is _LABELLED:
             before = before.rstrip(" ").rpartition(" ")[2]
         if not _NOT_AWARDED.search(before):
@@ -99,6 +116,7 @@ def _statements(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
 
 
 def _on_scale(match: re.Match[str], scale: tuple[float, float]) -> float | None:
+    """Return the matched score, or None if it is off the scale or is out of another maximum than the scale's."""
     out_of = "100" if match["percent"] else match["out_of"]
     if out_of and float(out_of.replace(",", ".")) != scale[1]:
         return None

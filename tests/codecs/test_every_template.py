@@ -131,19 +131,21 @@ def _check_reading(codec, context, written, message, tools, without_reasoning):
 
 
 def check_generation_marks(codec):
-    """A training template says itself which tokens are the assistant's."""
+    """A training template says itself which tokens are the assistant's. Ours are the same, but for white space."""
     tokenizer, messages = codec.tokenizer, CONVERSATIONS["single"]
-    if not marks(next(plain_renderings(tokenizer, messages, None))) or codec.chat.template.dialect.parts:
-        messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
     theirs = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
-    marked = tokenizer.decode(list(itertools.compress(theirs["input_ids"], theirs["assistant_masks"])))
-    spec = DataSpec(rows=[{"messages": CONVERSATIONS["single"]}], messages="messages")
-    (ours,) = (with_loss(each, tokenizer) for each in training_sequences(spec, codec))
+    (ours,) = training_sequences(DataSpec(rows=[{"messages": messages}], messages="messages"), codec)
 
-    def bare(text):
-        return re.sub(r"</?think>|<\|endoftext\|>|\s", "", text)
+    # The model stops at the end of its turn. After that, a template may still write a line break and EOS.
+    length = len(ours.ids)
+    assert ours.ids.tolist() == theirs["input_ids"][:length]
+    assert tokenizer.decode(theirs["input_ids"][length:]).strip() in ("", tokenizer.eos_token)
 
-    assert bare(ours) in bare(marked)
+    visible = [position for position in range(length) if tokenizer.decode([ours.ids[position]]).strip()]
+    marked = [position for position in visible if theirs["assistant_masks"][position]]
+    assert [position for position in visible if ours.labels[position] != IGNORED_LABEL] == marked
+    assert ours.labels[marked].tolist() == ours.ids[marked].tolist()
+    assert "BY_TEXT1" in with_loss(ours, tokenizer)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -175,5 +177,5 @@ def test_each_pairing_is_right_or_truly_refused():
 @pytest.mark.parametrize(
     "family", ["qwen3", "qwen3_5_think", "gptoss", "glm4moe", "llama3", "gemma3", "phi3", "cohere2"]
 )
-def test_the_loss_lies_within_a_templates_own_generation_marks(family):
+def test_the_loss_is_on_the_tokens_that_a_template_marks_as_generated(family):
     check_generation_marks(codec_of(family_tokenizer(f"{family}_training")))

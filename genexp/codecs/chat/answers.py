@@ -1,4 +1,8 @@
-"""Taking what a chat model wrote apart into its reasoning, its answer and its tool calls."""
+"""Taking what a chat model wrote apart into its reasoning, its answer and its tool calls.
+
+For Qwen3, `<think>Hm.</think>Let me look.<tool_call>{"name": "tide", "arguments": {}}</tool_call>` has the reasoning
+"Hm.", the text "Let me look." and one call. Other templates have other marks, which are learned from probes.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from genexp.codecs.chat.calls import PROBE_CALLS, Found, Syntax, Tools, learn_syntax
+from genexp.codecs.chat.calls import PROBE_CALLS, ParsedCalls, Syntax, Tools, learn_syntax
 from genexp.codecs.chat.fixed_text import FixedText, probe_conversations, without_empty_answer
 from genexp.codecs.chat.marks import Reasoning
 from genexp.codecs.chat.template import ANSWER, REASONING, REPLY, TAG, VALUE, Conversation, probe
@@ -35,15 +39,21 @@ class _Taught(NamedTuple):
 
     written: str
     in_reasoning: bool
+    """Whether the prompt had opened the reasoning already."""
 
 
 class AnswerReader:
     def __init__(self, chat: ChatTemplate, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._chat, self._tokenizer = chat, tokenizer
+        self._chat = chat
+        self._tokenizer = tokenizer
         self._round_trips: dict[Hashable, tuple[str, ...]] = {}
 
     def read(self, written: str, in_reasoning: bool, tools: Tools | None, is_whole: bool) -> Answer:
-        """`written` has its special tokens. Calls are looked for only where the conversation has `tools`."""
+        """Return the parts of `written`, which is a generation decoded with its special tokens.
+
+        `in_reasoning` says that the prompt opened the reasoning, and `is_whole` that the generation has ended.
+        Calls are looked for only if `tools` is not None.
+        """
         answer = self._taken_apart(written, in_reasoning, tools, is_whole)
         has_calls = bool(answer.tool_calls or answer.malformed)
         fixed = self._fixed_text[has_calls]
@@ -52,14 +62,15 @@ class AnswerReader:
         text = fixed.removed_from(answer.text, is_whole)
         return answer._replace(text=self._without_special_tokens(text.rstrip() if has_calls else text))
 
-    def calls(self, text: str, tools: Tools) -> Found:
-        found = self._syntax.read(text, tools)
-        if not found.calls and getattr(self._tokenizer, "response_template", None):
+    def calls(self, text: str, tools: Tools) -> ParsedCalls:
+        """Read calls in the template's syntax. If there are none, try the tokenizer's own response parser."""
+        parsed = self._syntax.read(text, tools)
+        if not parsed.calls and getattr(self._tokenizer, "response_template", None):
             with suppress(Exception):  # it raises on a malformed call, which the first reading has judged already
                 message = self._tokenizer.parse_response(text + self._chat.end_of_turn, prefix="")
                 if calls := read_calls(message.get("tool_calls")):
-                    return Found(message.get("content") or "", [each["function"] for each in calls], False)
-        return found
+                    return ParsedCalls(message.get("content") or "", [call["function"] for call in calls], False)
+        return parsed
 
     def fixed_start(self, written: str) -> str:
         """Return the template's own words at the start of an answer, without the white space that follows them."""
@@ -71,12 +82,15 @@ class AnswerReader:
 
         Returns a note if only the words beside the calls are lost, because the calls can still be scored.
         """
-        messages, calls = example.messages or (), PROBE_CALLS[: len(example.tool_calls)]
+        messages = example.messages or ()
+        calls = PROBE_CALLS[: len(example.tool_calls)]
         answer: Message = {"role": "assistant", "content": ANSWER}
         if calls:
-            answer |= {"tool_calls": calls, "content": ANSWER if any(map(str.strip, example.references)) else ""}
+            has_words = any(reference.strip() for reference in example.references)
+            answer |= {"tool_calls": calls, "content": ANSWER if has_words else ""}
         if example.answer and reasoning_of(example.answer).strip():
             answer["reasoning_content"] = REASONING
+        # Rows that agree in all of this are rendered alike, so only the first of them is checked.
         context = (messages[0]["role"], messages[-1]["role"], len(messages) > 2, bool(example.tools))
         kind = (*context, repr(example.template_args), repr(answer))
         if kind not in self._round_trips:
@@ -89,7 +103,8 @@ class AnswerReader:
             return ()
         answer = conversation.messages[-1]
         calls = [call["function"] for call in answer.get("tool_calls", ())]
-        read = self.read(*taught, () if calls or conversation.tools else None, is_whole=True)
+        tools = () if calls or conversation.tools else None  # With (), calls are looked for without any schema.
+        read = self.read(taught.written, taught.in_reasoning, tools, is_whole=True)
         same_words = read.text.strip() == answer["content"]
         if list(read.tool_calls) == calls and not read.malformed and (same_words or calls):
             return () if same_words else (LOSES_WORDS,)
@@ -101,27 +116,40 @@ class AnswerReader:
 
     def _taken_apart(self, written: str, in_reasoning: bool, tools: Tools | None, is_whole: bool) -> Answer:
         """Return the answer with the template's fixed text and the special tokens still in its text."""
-        marks = self._chat.reasoning
         reasoning, text = self._split_reasoning(written, in_reasoning)
-        shown = self._without_special_tokens(reasoning or "").strip()
-        # A text that is cut off may hold only the start of a mark.
-        may_go_on = marks.known and not (is_whole and (text or "").strip())
-        marks_to_come = (marks.open, self._before_reasoning + marks.open, marks.before_answer) if may_go_on else ()
-        starts_a_mark = any(mark and mark.lstrip().startswith((text or "").strip()) for mark in marks_to_come)
-        if text is None or (written and starts_a_mark):
-            return Answer("", shown, unfinished=text is None)
-        found = Found(text, [], False) if tools is None else self.calls(text, tools)
-        if found.calls and self._end_of_calls and self._end_of_calls in text:
-            text = found.text + text.rpartition(self._end_of_calls)[2]
-        else:
-            text = found.text
-        if marks.before_answer:
-            _, opened, after = text.partition(marks.before_answer)
-            is_only_calls = (found.calls or found.malformed) and self._opens_words_beside_calls
-            text = after if opened else "" if is_only_calls else text
-        return Answer(self._without_later_turns(text, is_whole), shown, tuple(found.calls), malformed=found.malformed)
+        reasoning = self._without_special_tokens(reasoning or "").strip()
+        if text is None:
+            return Answer("", reasoning, unfinished=True)
+        if written and self._is_start_of_a_mark(text, is_whole):
+            return Answer("", reasoning, unfinished=False)
+        parsed = ParsedCalls(text, [], malformed=False) if tools is None else self.calls(text, tools)
+        words = self._without_later_turns(self._words_beside_calls(text, parsed), is_whole)
+        return Answer(words, reasoning, tuple(parsed.calls), malformed=parsed.malformed)
+
+    def _is_start_of_a_mark(self, text: str, is_whole: bool) -> bool:
+        """Whether the text was cut off in a mark that opens the reasoning or the answer, as `<thi` is."""
+        marks = self._chat.reasoning
+        text = text.strip()
+        if not marks.known or (is_whole and text):
+            return False
+        openings = (marks.open, self._before_reasoning + marks.open, marks.before_answer)
+        return any(mark and mark.lstrip().startswith(text) for mark in openings)
+
+    def _words_beside_calls(self, text: str, parsed: ParsedCalls) -> str:
+        """Return `text` without its calls, and without the mark that opens an answer."""
+        words = parsed.text
+        if parsed.calls and self._end_of_calls and self._end_of_calls in text:
+            words += text.rpartition(self._end_of_calls)[2]
+        before_answer = self._chat.reasoning.before_answer
+        if not before_answer:
+            return words
+        if before_answer in words:
+            return words.partition(before_answer)[2]
+        is_only_calls = (parsed.calls or parsed.malformed) and self._opens_words_beside_calls
+        return "" if is_only_calls else words
 
     def _split_reasoning(self, written: str, in_reasoning: bool) -> tuple[str | None, str | None]:
+        """As `Reasoning.split`, after removing what the template has the model write before its reasoning."""
         marks = self._chat.reasoning
         written = written.removeprefix(self._header_after_reply)
         start = self._before_reasoning.strip()
@@ -129,7 +157,8 @@ class AnswerReader:
             written = written.lstrip().removeprefix(start)
         reasoning, text = marks.split(written, in_reasoning)
         if reasoning is None:
-            return Reasoning(known=True).split(written)  # as a reference is split
+            # Any model may have learned <think> tags from its data. A reference is split at them too.
+            return Reasoning(known=True).split(written)
         return reasoning, text
 
     def _without_later_turns(self, text: str, is_whole: bool) -> str:
@@ -142,19 +171,20 @@ class AnswerReader:
         return text.partition(ending)[0] + ending
 
     def _taught(self, conversation: Conversation) -> _Taught | None:
-        """None if the template can't write the conversation's last turn."""
+        """Return what training teaches for the conversation's last turn, or None if the template can't write it."""
         try:
             turn = self._chat.last_turn(conversation)
         except GenexpError:
             return None
-        written, endings = turn.written, self._chat.endings
+        written = turn.written
+        endings = self._chat.endings
         for stop in filter(None, (*endings.written, *endings.of_next_turn, self._tokenizer.eos_token)):
             written = written.partition(stop)[0]
         return _Taught(written, self._chat.reasoning.is_open(turn.context))
 
     @functools.cached_property
     def _fixed_text(self) -> dict[bool, FixedText]:
-        """The fixed text of answers without calls and with calls. It is what remains around a probe's answer."""
+        """The fixed text, by whether the answer has calls. It is what remains around a probe's answer when read."""
         fixed = {False: FixedText(), True: FixedText()}
         for conversation in probe_conversations(self._chat.template):
             if taught := self._taught(conversation):
@@ -162,7 +192,7 @@ class AnswerReader:
                 answer = self._taken_apart(*taught, () if has_calls else None, is_whole=True)
                 if has_calls == bool(answer.tool_calls) and REASONING not in answer.text:
                     fixed[has_calls].learn(answer.text)
-        fixed[False].alone.clear()
+        fixed[False].alone.clear()  # Only a turn with calls can consist of fixed text alone.
         return fixed
 
     @functools.cached_property
@@ -178,8 +208,11 @@ class AnswerReader:
     @functools.cached_property
     def _header_after_reply(self) -> str:
         """The assistant's header, if the template leaves it to the model after a tool's reply."""
-        template, end = self._chat.template, self._chat.end_of_turn
-        header = template.after_question(probe().up_to(1), prompt=True).rpartition(end)[2].lstrip() if end else ""
+        template = self._chat.template
+        if not self._chat.end_of_turn:
+            return ""
+        generation_prompt = template.after_question(probe().up_to(1), prompt=True)
+        header = generation_prompt.rpartition(self._chat.end_of_turn)[2].lstrip()
         after_reply = template.after_question(probe(REPLY, tool_calls=PROBE_CALLS[:1]), prompt=True)
         return header if after_reply and not after_reply.endswith(header) else ""
 
@@ -201,10 +234,12 @@ class AnswerReader:
     @functools.cached_property
     def _syntax(self) -> Syntax:
         before, _, after = self._after_reasoning(probe(content=ANSWER)).partition(ANSWER)
-        one, two = (self._after_reasoning(probe(tool_calls=PROBE_CALLS[:count])) for count in (1, 2))
+        one_call = self._after_reasoning(probe(tool_calls=PROBE_CALLS[:1]))
+        two_calls = self._after_reasoning(probe(tool_calls=PROBE_CALLS[:2]))
         # The fixed text of an empty answer before the calls would be taken for their opening mark.
-        one, two = (without_empty_answer(written, before, after) for written in (one, two))
-        return learn_syntax(one, two, self._chat.reasoning.before_answer)
+        one_call = without_empty_answer(one_call, before, after)
+        two_calls = without_empty_answer(two_calls, before, after)
+        return learn_syntax(one_call, two_calls, self._chat.reasoning.before_answer)
 
     def _after_reasoning(self, conversation: Conversation) -> str:
         """Return what the template writes for the last turn after its reasoning, or "" if it can't write it."""
@@ -222,5 +257,6 @@ class AnswerReader:
 
 
 def special_token_pattern(tokenizer: PreTrainedTokenizerBase, *left_out: str) -> re.Pattern[str]:
+    """Return a pattern for any special token's text but those `left_out`. If there is none, it matches nothing."""
     specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special} - set(left_out)
     return re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")

@@ -1,8 +1,11 @@
-"""The text that a template writes around every answer, such as "Answer: ". A model learns it, and it is no answer."""
+"""Finding and removing the text that a template writes around every answer, such as "Answer: ".
+
+A model that is trained with the template learns to write that text, but it is no part of the answer to be scored.
+"""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from genexp.codecs.chat.calls import PROBE_CALLS
 from genexp.codecs.chat.template import ANSWER, NAME, QUESTION, REASONING, REPLY, TAG, Conversation, Template
@@ -17,7 +20,7 @@ _PROBE_TOOL = {
 
 @dataclass
 class FixedText:
-    """There can be several of each, because a template may write another one after reasoning or beside a call."""
+    """The texts seen before and after answers. A template may write different ones after reasoning or beside a call."""
 
     before: set[str] = field(default_factory=set)
     after: set[str] = field(default_factory=set)
@@ -25,7 +28,7 @@ class FixedText:
     """What is left of a turn that has only calls."""
 
     def learn(self, text: str) -> None:
-        """`text` is what was read of a probe's answer."""
+        """Record what stands around the placeholder ANSWER in `text`, which was read from a rendered probe."""
         before, answer, after = text.partition(ANSWER)
         if ANSWER in after:  # a template that repeats the answer has no fixed text after it
             return
@@ -36,12 +39,12 @@ class FixedText:
             self.alone.add(text.strip())
 
     def for_function(self, name: str) -> "FixedText":
-        """Some templates announce the function's name before its call."""
+        """Return a copy with `name` for the probe's tool, as some templates announce a function before its call."""
         groups = (self.before, self.after, self.alone)
         return FixedText(*({text.replace(NAME, name) for text in texts} for texts in groups))
 
     def removed_from(self, text: str, is_whole: bool) -> str:
-        """A text that is not whole may stop in the middle of the fixed text."""
+        """Return the answer without the fixed text. One that is not whole may stop in the middle of the fixed text."""
         if text.strip() in self.alone or (not is_whole and any(before.startswith(text) for before in self.before)):
             return ""
         return self._without_end(self._without_start(text), is_whole)
@@ -60,7 +63,9 @@ class FixedText:
                 return text.removesuffix(after)
             if after.strip() and text.rstrip().endswith(after.strip()):
                 return text.rstrip().removesuffix(after.strip()).rstrip()
-            for length in range(len(after) - 1, 0, -1) if not is_whole else ():
+            if is_whole:
+                continue
+            for length in range(len(after) - 1, 0, -1):
                 if after[:length].strip() and text.endswith(after[:length]):
                     return text[:-length]
         return text
@@ -68,7 +73,8 @@ class FixedText:
 
 def probe_conversations(template: Template) -> Iterator[Conversation]:
     """Each kind of answer in each kind of context that a template is likely to tell apart."""
-    question, earlier = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": QUESTION}
+    question = {"role": "user", "content": QUESTION}
+    earlier = {"role": "assistant", "content": QUESTION}
     calling: Message = {"role": "assistant", "content": "", "tool_calls": PROBE_CALLS[:1]}
     plain: Message = {"role": "assistant", "content": ANSWER}
     answers = [plain, calling, calling | {"content": ANSWER}, calling | {"tool_calls": PROBE_CALLS}]
@@ -79,13 +85,17 @@ def probe_conversations(template: Template) -> Iterator[Conversation]:
     conversations.append(Conversation((question, earlier, question, plain)))
     conversations.append(Conversation(({"role": "system", "content": QUESTION}, question, plain)))
     yield from conversations
-    for thinking in (True, False) if template.reads("enable_thinking") else ():
-        for answer in answers:
-            yield replace(conversations[0].having(question, answer), arguments={"enable_thinking": thinking})
+    if template.reads("enable_thinking"):
+        for thinking in (True, False):
+            for answer in answers:
+                yield Conversation((question, answer), arguments={"enable_thinking": thinking})
 
 
 def without_empty_answer(written: str, before: str, after: str) -> str:
-    """Return `written` without the fixed text `before` an answer, and as much of that `after` one as follows it."""
+    """Remove the fixed text of an empty answer from the start of `written`.
+
+    With `<answer>` before and `</answer>` after an answer, `<answer></answer><tool_call>` becomes `<tool_call>`.
+    """
     if not written.lstrip().startswith(before.strip()):
         return written
     rest = written.lstrip().removeprefix(before.strip())

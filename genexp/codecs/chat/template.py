@@ -1,4 +1,8 @@
-"""Rendering a conversation in the dialect that one chat template reads."""
+"""Rendering a conversation with one chat template, and the probes that show how that template behaves.
+
+Templates disagree on the form of a message. For example, one wants `"content": "Hi"` and another wants
+`"content": [{"type": "text", "text": "Hi"}]`. `Template` finds the form that its template reads, and converts to it.
+"""
 
 from __future__ import annotations
 
@@ -19,16 +23,25 @@ from genexp.data.conversations import IMAGE_TAG, REASONING_KEYS, Message, split_
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Words that no template holds, and that no escaping alters.
-QUESTION, ANSWER, REASONING, NAME, KEY, VALUE = (f"genexp{each}" for each in ("Q", "A", "R", "N", "K", "V"))
+# The placeholder words of a probe. No template holds them, and no escaping alters them.
+QUESTION = "genexpQ"
+ANSWER = "genexpA"
+REASONING = "genexpR"
+NAME = "genexpN"  # a tool's name
+KEY = "genexpK"  # the name of a call's argument
+VALUE = "genexpV"  # that argument's value
 REPLY = {"role": "tool", "name": NAME, "tool_call_id": "probe0000", "content": "genexpT"}
-TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
+TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")  # such as <|im_end|>, </think> or [TOOL_CALLS]
 
+# transformers drops a content of None, which is how DeepSeek-R1's template knows a call. Put before a template, this
+# makes it read an untouched copy of the messages.
 _KEEP_NONE = "{% set messages = turns_as_given %}{{ '' }}"
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """All that a chat template is given. `arguments` are the `template_args`, and `images` is a count."""
+
     messages: tuple[Message, ...]
     origin: str = "the chat template"
     tools: Sequence[dict[str, Any]] | None = None
@@ -36,29 +49,37 @@ class Conversation:
     images: int = 0
 
     def having(self, *messages: Message) -> Conversation:
+        """Return a copy with these messages in place of its own."""
         return replace(self, messages=messages)
 
     def up_to(self, end: int) -> Conversation:
-        kept = self.messages[:end]
-        later = sum(each["content"].count(IMAGE_TAG) for each in self.messages[end:]) if self.images else 0
-        return replace(self, messages=kept, images=self.images - later)
+        """Return a copy with only `messages[:end]` and their images."""
+        images = self.images
+        if images:
+            images -= sum(message["content"].count(IMAGE_TAG) for message in self.messages[end:])
+        return replace(self, messages=self.messages[:end], images=images)
 
 
 class Dialect(NamedTuple):
+    """The form in which one template wants its messages."""
+
     parts: bool
     """Whether content is a list of parts."""
     arguments_as_text: bool = False
+    """Whether a call's arguments are a JSON string, and not a dict."""
     no_content: str | None = ""
     """The content of a turn that only calls a tool."""
     has_reasoning_field: bool = False
+    """Whether the template shows a turn's `reasoning_content`."""
 
 
 def call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool call in OpenAI's form, for a probe."""
     return {"id": "probe0000", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def probe(*later: Message, **answer: Any) -> Conversation:
-    """One question, and an answer with these fields."""
+    """Return a conversation of QUESTION, an assistant's turn with the fields in `answer`, and the `later` turns."""
     turns = ({"role": "user", "content": QUESTION}, {"role": "assistant", "content": "", **answer}, *later)
     return Conversation(turns, arguments={"enable_thinking": True} if "reasoning_content" in answer else {})
 
@@ -66,14 +87,21 @@ def probe(*later: Message, **answer: Any) -> Conversation:
 class Template:
     def __init__(self, owner: Any, tokenizer: PreTrainedTokenizerBase, image_token: str, date: datetime.date) -> None:
         """`owner` holds the template: the tokenizer, or a vision model's processor."""
-        self._owner, self._tokenizer, self._image_token, self.date = owner, tokenizer, image_token, date
+        self._owner = owner
+        self._tokenizer = tokenizer
+        self._image_token = image_token
+        self.date = date
 
     @functools.cached_property
     def source(self) -> str:
-        given = self._owner.chat_template
-        return "\n".join(given.values()) if isinstance(given, dict) else given or ""
+        """The Jinja source. If the model has several named templates, it is all of them joined."""
+        template = self._owner.chat_template
+        if isinstance(template, dict):
+            return "\n".join(template.values())
+        return template or ""
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
+        """Return the conversation's text. With `prompt`, it ends with the generation prompt."""
         if not self.source:
             raise GenexpError("the data asks for chat, and the model has no chat template. Set `model.chat_template`.")
         if any(message["role"] == "tool" for message in conversation.messages):
@@ -92,36 +120,50 @@ class Template:
         return ""
 
     def after_question(self, conversation: Conversation, *, prompt: bool = False) -> str:
-        """What a probe's text has after its question. Empty if the template can't render it."""
+        r"""Return a probe's text after its question, or "" if the template can't render it.
+
+        With ChatML, an answered probe gives `<|im_end|>\n<|im_start|>assistant\ngenexpA<|im_end|>\n`.
+        """
         return self.try_render(conversation, prompt=prompt).rpartition(QUESTION)[2]
 
     def reads(self, name: str) -> bool:
+        """Whether the template's source mentions this variable or function."""
         return bool(re.search(rf"\b{re.escape(name)}\b", self.source))
 
     @functools.cached_property
     def dialect(self) -> Dialect:
-        def text(dialect: Dialect, **answer: Any) -> str:
-            with suppress(Exception):
-                return self._render(probe(**answer), False, dialect)
-            return ""
+        """The first form of messages in which the template renders a probe's answer and call properly."""
+        parts = self._wants_parts()
+        with_reasoning = self._try_probe(Dialect(parts), content=ANSWER, reasoning_content=REASONING)
+        candidates = [
+            Dialect(parts, arguments_as_text, no_content, has_reasoning_field=REASONING in with_reasoning)
+            for arguments_as_text, no_content in itertools.product((False, True), ("", None))
+        ]
+        texts = {dialect: self._try_probe(dialect, tool_calls=[call(NAME, {KEY: VALUE})]) for dialect in candidates}
+        working = [dialect for dialect in candidates if VALUE in texts[dialect]]
+        # A template that wants the arguments as text prints a dict as Python does: {'genexpK': 'genexpV'}.
+        proper = [dialect for dialect in working if "{'" + KEY not in texts[dialect]]
+        return (proper or working or candidates)[0]
 
-        usual = self._owner is not self._tokenizer
-        shown = (
-            each for each in (usual, not usual) if re.search(f"{ANSWER}(?!'}})", text(Dialect(each), content=ANSWER))
-        )
-        parts = next(shown, usual)
-        field = REASONING in text(Dialect(parts), content=ANSWER, reasoning_content=REASONING)
-        options = [Dialect(parts, *each, field) for each in itertools.product((False, True), ("", None))]
-        texts = {each: text(each, tool_calls=[call(NAME, {KEY: VALUE})]) for each in options}
-        # A template that wants text would print an object as Python does.
-        working = sorted(
-            (each for each in options if VALUE in texts[each]), key=lambda each: f"{{'{KEY}" in texts[each]
-        )
-        return next(iter(working), options[0])
+    def _wants_parts(self) -> bool:
+        is_processor = self._owner is not self._tokenizer  # A processor's template usually wants parts.
+        for parts in (is_processor, not is_processor):
+            # A template that wants a string prints a list of parts as Python does: [{..., 'text': 'genexpA'}].
+            if re.search(ANSWER + "(?!'})", self._try_probe(Dialect(parts), content=ANSWER)):
+                return parts
+        return is_processor
+
+    def _try_probe(self, dialect: Dialect, **answer: Any) -> str:
+        with suppress(Exception):
+            return self._render(probe(**answer), False, dialect)
+        return ""
 
     @functools.cached_property
     def _reply_wrappers(self) -> list[tuple[str, str]]:
-        """The pairs of tags that the template puts around a tool's reply, outermost first."""
+        """The pairs of tags that the template puts around a tool's reply, outermost first.
+
+        For Qwen3 it is `[("<tool_response>", "</tool_response>")]`.
+        """
         before, after = "", ""
         for conversation in (probe(REPLY, tool_calls=[call(NAME, {KEY: VALUE})]), probe(REPLY, content=VALUE)):
             with suppress(Exception):  # a template may refuse tools' replies, or calls
@@ -134,24 +176,32 @@ class Template:
         return mirrored + [pair for pair in nearest if pair[0] not in dict(mirrored)]
 
     def _with_bare_replies(self, conversation: Conversation) -> Conversation:
-        """Data that was saved after rendering has the template's tags around its replies already."""
-        messages = list(conversation.messages)
-        for position, message in enumerate(messages):
-            for opening, closing in self._reply_wrappers if message["role"] == "tool" else ():
-                reply = messages[position]["content"].strip()
-                if not reply.startswith(opening):
-                    continue
-                if not reply.endswith(closing):
-                    raise GenexpError(
-                        f"{conversation.origin}: a tool's reply starts with {opening}, which the chat template "
-                        f"writes itself, and doesn't end with {closing}. Remove the tags from the reply."
-                    )
-                messages[position] = message | {"content": reply[len(opening) : -len(closing)].strip("\n")}
+        """Remove the template's own tags from tools' replies. Data that was saved after rendering has them already."""
+        messages = [
+            self._bare_reply(message, conversation.origin) if message["role"] == "tool" else message
+            for message in conversation.messages
+        ]
         return conversation.having(*messages)
 
+    def _bare_reply(self, message: Message, origin: str) -> Message:
+        for opening, closing in self._reply_wrappers:
+            reply = message["content"].strip()
+            if not reply.startswith(opening):
+                continue
+            if not reply.endswith(closing):
+                raise GenexpError(
+                    f"{origin}: a tool's reply starts with {opening}, which the chat template "
+                    f"writes itself, and doesn't end with {closing}. Remove the tags from the reply."
+                )
+            message = message | {"content": reply[len(opening) : -len(closing)].strip("\n")}
+        return message
+
     @functools.cached_property
-    def _clock(self) -> str:
-        """A macro that hides transformers' `strftime_now`. A template can be handed data, but no function."""
+    def _fixed_date_macro(self) -> str:
+        """A Jinja macro that replaces transformers' `strftime_now`, so that "today" is always `self.date`.
+
+        It has to be a macro, because a template can be handed data but no function.
+        """
         if not self.reads("strftime_now"):
             return ""
         codes = ("%-d", "%-m", *(f"%{letter}" for letter in "aAbBdeFHIjmMpSuwyYzZ"))
@@ -159,34 +209,45 @@ class Template:
         return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}"
 
     def _render(self, conversation: Conversation, prompt: bool, dialect: Dialect) -> str:
-        turns, lead = [_spelled(each, dialect) for each in conversation.messages], ""
-        if conversation.images and not any(IMAGE_TAG in (turn["content"] or "") for turn in turns):
+        turns = [_in_dialect(message, dialect) for message in conversation.messages]
+        leading_images = ""
+        # Where no turn says where the images go, they go first.
+        if conversation.images and not _any_turn_holds(turns, IMAGE_TAG):
             if dialect.parts:
-                first_question(turns)["content"] = IMAGE_TAG * conversation.images + first_question(turns)["content"]
-            elif not any(self._image_token in (turn["content"] or "") for turn in turns):
-                lead = self._image_token * conversation.images
+                question = first_question(turns)
+                question["content"] = IMAGE_TAG * conversation.images + question["content"]
+            elif not _any_turn_holds(turns, self._image_token):
+                leading_images = self._image_token * conversation.images
         for turn in turns:
             if dialect.parts and turn["content"] is not None:
                 turn["content"] = _parts(turn["content"], bool(conversation.images))
             elif conversation.images and turn["content"]:
                 turn["content"] = turn["content"].replace(IMAGE_TAG, self._image_token)
-        given = self._owner.chat_template
-        if isinstance(given, dict):
-            given = (conversation.tools and given.get("tool_use")) or given["default"]
-        # transformers drops a content of None, which is how DeepSeek-R1's template knows a call.
-        as_given = {"turns_as_given": turns} if dialect.no_content is None else {}
-        return lead + self._tokenizer.apply_chat_template(
+
+        source = self._owner.chat_template
+        if isinstance(source, dict):
+            source = source["tool_use"] if conversation.tools and source.get("tool_use") else source["default"]
+        variables = {}
+        if dialect.no_content is None:
+            source = _KEEP_NONE + source
+            variables["turns_as_given"] = turns
+        return leading_images + self._tokenizer.apply_chat_template(
             turns,
             tools=list(conversation.tools) if conversation.tools else None,
-            chat_template=self._clock + _KEEP_NONE * bool(as_given) + given,
+            chat_template=self._fixed_date_macro + source,
             tokenize=False,
             add_generation_prompt=prompt,
-            **as_given,
+            **variables,
             **conversation.arguments,
         )
 
 
-def _spelled(message: Message, dialect: Dialect) -> Message:
+def _any_turn_holds(turns: list[Message], text: str) -> bool:
+    return any(text in (turn["content"] or "") for turn in turns)
+
+
+def _in_dialect(message: Message, dialect: Dialect) -> Message:
+    """Return a copy of the message with its reasoning and its calls in the form that the template reads."""
     turn = {key: value for key, value in message.items() if key != "weight"}
     if turn["role"] == "assistant" and dialect.has_reasoning_field and "reasoning_content" not in turn:
         reasoning, turn["content"] = split_reasoning(turn["content"])
@@ -197,7 +258,7 @@ def _spelled(message: Message, dialect: Dialect) -> Message:
     if "tool_calls" in turn:
         turn["content"] = turn["content"] or dialect.no_content
         if dialect.arguments_as_text:
-            turn["tool_calls"] = [_with_arguments_as_text(each) for each in turn["tool_calls"]]
+            turn["tool_calls"] = [_with_arguments_as_text(tool_call) for tool_call in turn["tool_calls"]]
     return turn
 
 
@@ -207,8 +268,13 @@ def _with_arguments_as_text(tool_call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parts(content: str, with_images: bool) -> list[dict[str, str]]:
-    pieces = re.split(f"({IMAGE_TAG})", content) if with_images else [content]
-    parts = [
-        {"type": "image"} if with_images and each == IMAGE_TAG else {"type": "text", "text": each} for each in pieces
-    ]
-    return [part for part in parts if part.get("text") != ""] or parts
+    """Return the content as a list of text and image parts. An empty content is one empty text part."""
+    if not with_images or not content:
+        return [{"type": "text", "text": content}]
+    parts = []
+    for piece in re.split(f"({IMAGE_TAG})", content):
+        if piece == IMAGE_TAG:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts

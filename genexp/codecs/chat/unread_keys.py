@@ -1,4 +1,7 @@
-"""Settling each key that reading a chat row left over: the template reads it, or it is warned of, or refused."""
+"""Deciding what to do about the keys in a chat row that genexp itself doesn't read, such as a turn's `name`.
+
+A key that the chat template reads is fine. Any other gets a warning, or an error if it bears on the target or the loss.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -21,7 +24,7 @@ _WHY_REFUSED = {
 
 class KeyAccount:
     def __init__(self, template: Template | None) -> None:
-        """There is no template where saved answers are scored."""
+        """`template` is None where saved answers are scored without a model."""
         self._template = template
         self._is_read: dict[Hashable, bool] = {}
 
@@ -31,6 +34,7 @@ class KeyAccount:
         for key in example.unread_keys:
             if self._template_reads(key, example):
                 continue
+            # Without a model, only the last turn, which follows `example.messages`, is compared with anything.
             is_scored = self._template is not None or key.position == len(example.messages or ())
             if (key.changes == "target" and is_scored) or (key.changes == "loss" and has_loss):
                 where = f"turn {key.turn}" if key.place == "turn" else f"a {key.place} of turn {key.turn}"
@@ -63,10 +67,10 @@ class KeyAccount:
 def _with_value(conversation: Conversation, key: UnreadKey, value: str | None) -> Conversation:
     """Return the conversation with another value under the key, or without the key if `value` is None."""
 
-    def changed(holder: Mapping[str, Any]) -> dict[str, Any]:
-        if value is None or key.name not in holder:
-            return {name: held for name, held in holder.items() if name != key.name}
-        return {**holder, key.name: value}
+    def changed(turn_or_tool: Mapping[str, Any]) -> dict[str, Any]:
+        if value is None or key.name not in turn_or_tool:
+            return {name: content for name, content in turn_or_tool.items() if name != key.name}
+        return {**turn_or_tool, key.name: value}
 
     if key.place == "tool":
         tools = [changed(tool) | {"function": changed(tool["function"])} for tool in conversation.tools or ()]
