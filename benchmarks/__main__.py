@@ -37,8 +37,8 @@ _SELF_COMPARISONS = (
     "training",
     "sharded_weights",
 )
-_PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Ratio|Target|Peak GB|Of the limit|Equal"
-_SELF_COMPARISON_COLUMNS = "Work|A|B|A s|B s|Ratio|A GB|B GB|Ratio"
+_PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Speed|Target|Peak GB|Of the limit|Equal"
+_SELF_COMPARISON_COLUMNS = "Work|A|B|A s|B s|Speed|Peak GB"
 
 
 def main() -> None:
@@ -71,9 +71,8 @@ def main() -> None:
     ]
     _header(_SELF_COMPARISON_COLUMNS)
     for name, name_a, name_b, a, b in _against_itself(chosen, known, data, options.repeats):
-        times = (a.seconds, b.seconds, b.seconds / a.seconds)
-        memory = (a.peak_bytes / 1e9, b.peak_bytes / 1e9, b.peak_bytes / a.peak_bytes) if a.peak_bytes else (None,) * 3
-        _row(name, name_a, name_b, *("" if number is None else f"{number:.2f}" for number in times + memory))
+        peaks = f"{a.peak_bytes / 1e9:.2f} / {b.peak_bytes / 1e9:.2f}" if a.peak_bytes else ""
+        _row(name, name_a, name_b, f"{a.seconds:.2f}", f"{b.seconds:.2f}", f"{a.seconds / b.seconds:.2f}", peaks)
     if not all(agreed):
         sys.exit("Some answers differ from the peer's.")
 

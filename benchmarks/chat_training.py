@@ -30,7 +30,7 @@ _MODEL, _STEPS, _BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", 3, 8
 _TRL = {
     "TRL's defaults": {},
     "TRL, no checkpointing": {"gradient_checkpointing": False},
-    "TRL, nor padding": {
+    "TRL at its best": {
         "gradient_checkpointing": False,
         "per_device_train_batch_size": 1,
         "gradient_accumulation_steps": _BATCH,

@@ -159,6 +159,7 @@ PLUGIN_FIELDS_THAT_MAY_CHANGE = (
 CONFIGS_ADDED_SINCE_0_1 = (
     *(f"eval/{name}.yaml" for name in ("mmlu", "gsm8k", "hellaswag", "arc_easy")),
     *("experiment/tool_calling.yaml", "model/smollm2_tools.yaml", "like_training.yaml"),
+    "like_training_prompts.yaml",
 )
 """A user may have had a config of such a name before genexp did, so theirs replaces the built-in."""
 
