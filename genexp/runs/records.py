@@ -5,7 +5,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from genexp.evaluation.metric import Better
 
-Status = Literal["running", "finished", "failed", "interrupted"]
+Status = Literal["running", "finished", "failed", "interrupted", "pruned"]
 Fingerprint = Any
 """A hash of the training data, or an evaluator's hashes of its data by what each covers."""
 
