@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 QUICK := bin/python -m pytest --numprocesses 2 --dist loadscope -m "not slow and not reference and not cluster"
 
-.PHONY: run test reference quick oldest lint bench gpu-check soak slurm
+.PHONY: run test reference quick oldest lint bench cuda-sim gpu-check soak slurm
 
 run: .venv/.base
 	$(BIN)/python -m genexp +experiment=gpt2_fsdp $(ARGS)
@@ -34,6 +34,10 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The GPU code on two simulated cards. That shows placement, memory and counts, but not speed or real kernels.
+cuda-sim: .venv/.dev
+	$(BIN)/python -m tests.simulated_cuda --gpus 2 -m pytest --numprocesses 2 --dist loadscope -m "cuda or cuda_sim" $(ARGS)
 
 # It installs nothing, since a GPU node may have no network.
 gpu-check:

@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -38,6 +39,26 @@ def reference_data():
     if not folder:
         pytest.skip("set GENEXP_REFERENCE_DATA to the folder of public reference data")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def simulated_gpu():
+    """The simulated device of a `cuda_sim` test, with its counts at zero. A test may change its settings."""
+    from tests import simulated_cuda
+
+    device = simulated_cuda.installed()
+    settings = device.memory_gb, device.dry, device.gpus
+    gc.collect()  # Earlier tests' tensors would count as memory in use.
+    device.reset()
+    yield device
+    device.memory_gb, device.dry, device.gpus = settings
+
+
+def pytest_collection_modifyitems(config, items):
+    """`cuda_sim` tests run only under `python -m tests.simulated_cuda`, which sets this variable."""
+    if "SIMULATED_CUDA" not in os.environ:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda_sim")])
+        items[:] = [item for item in items if not item.get_closest_marker("cuda_sim")]
 
 
 def pytest_runtest_setup(item):
