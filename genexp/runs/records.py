@@ -61,6 +61,20 @@ class SelectedMetric(TypedDict):
     better: Better
 
 
+class Pruning(TypedDict):
+    """What the ranks of a sweep's job need to know to prune it."""
+
+    after: int
+    sweep_folder: str
+    """Relative to the run's folder."""
+
+
+class Pruned(TypedDict):
+    step: int
+    reason: str
+    """A sentence that names the setting that was ahead, with both scores."""
+
+
 class Manifest(TypedDict, total=False):
     """run.json. A key is absent until the run has come far enough to know it."""
 
@@ -74,6 +88,9 @@ class Manifest(TypedDict, total=False):
     date: str
     status: Status
     error: str | None
+    pruning: Pruning | None
+    """None unless the latest attempt was part of a sweep with `prune.after`."""
+    pruned: Pruned | None
     exported: bool
     """Whether model/ and merged/ are the run's own, so that genexp may replace them."""
     world_size: int
