@@ -4,6 +4,7 @@ For mixed precision, accelerate sets a wrapper on the instance that only adds au
 method as `_original_forward`. A user's patch may lie under that wrapper or over it.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -14,14 +15,18 @@ from torch import nn
 from genexp.core.wrappers import replaced
 
 
+class EquivalentForward(functools.partial):
+    """A `forward` of genexp's that computes what the class's own does, so the module doesn't count as customised."""
+
+
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
     """Within this context, calling the module runs `forward`. The module's hooks still run around it."""
     return replaced(module, forward=forward)
 
 
 def has_instance_forward(module: nn.Module) -> bool:
-    """Whether anyone, accelerate included, has set a `forward` on this very module."""
-    return "forward" in vars(module)
+    """Whether anyone, accelerate included, has set a `forward` on this module. An equivalent one doesn't count."""
+    return "forward" in vars(module) and not isinstance(module.forward, EquivalentForward)
 
 
 def has_autocast_wrapper(module: nn.Module) -> bool:
