@@ -7,7 +7,7 @@ from genexp.data.inventory import column_uses, file_uses, prediction_column_uses
 from genexp.data.named_columns import columns_named_by
 from genexp.data.spec import DataSpec
 from genexp.evaluation.capabilities import BringsExamples, NamesColumns, ReadsWholeRow, has
-from genexp.evaluation.groups import group_field
+from genexp.evaluation.groups import cluster_field, group_field
 from genexp.evaluation.task import Task
 from genexp.tracking import console
 
@@ -40,6 +40,8 @@ def show_sources_of_task(task: Task) -> None:
     also_named: dict[str, Iterable[str]] = {"keep_columns": evaluator.keep_columns, "the samples' id": ("id",)}
     if group_by := group_field(evaluator):
         also_named["group_by"] = columns_named_by(group_by)
+    if cluster_by := cluster_field(evaluator):
+        also_named["cluster_by"] = columns_named_by(cluster_by)
     if has(evaluator, NamesColumns):
         also_named |= evaluator.named_columns()
     show_sources(spec, also_named, ["reference_calls", *(_SAMPLES_COLUMNS if spec.prediction else ())])

@@ -49,6 +49,7 @@ class Evaluator(Settings, compat.ReleasedHooks):
     batch_size: MayChange[int | Literal["auto"]] = "auto"
     bootstrap: MayChange[int] = 500
     group_by: str | None = None
+    cluster_by: str | None = None
     keep_columns: MayChange[tuple[str, ...]] = ()
 
     needs: ClassVar[tuple[str, ...]] = ()

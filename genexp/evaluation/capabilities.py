@@ -10,6 +10,7 @@ from genexp.evaluation.metric import Better, Estimate, Metric, Samples
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
+    from genexp.metrics.row_mean import RowMean
 
 Capability = TypeVar("Capability")
 
@@ -112,6 +113,14 @@ class OwnEstimate:
     """Its metrics can't be expressed with `reduce` and `compute`."""
 
     def own_estimate(self, samples: Samples) -> Estimate | None:
+        raise NotImplementedError
+
+
+class OwnRowMeans:
+    """It has an `own_estimate`, some of whose metrics are weighted means of rows all the same."""
+
+    def own_row_means(self, samples: Samples) -> Mapping[str, "tuple[RowMean | None, int]"]:
+        """Return, for each metric, its rows' values if it is such a mean, and the number of draws that it rests on."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""`group_by`: which group each example is in."""
+"""`group_by` and `cluster_by`: which group, and which cluster of related rows, each example is in."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,6 +18,25 @@ _NO_GROUP = "(none)"
 def group_field(evaluator: Evaluator) -> str | None:
     """Return the column or template to group by. A plugin that declares its own `group_by` means something else."""
     return None if compat.has_own_field(evaluator, "group_by") else evaluator.group_by
+
+
+def cluster_field(evaluator: Evaluator) -> str | None:
+    return None if compat.has_own_field(evaluator, "cluster_by") else evaluator.cluster_by
+
+
+def find_clusters(examples: Sequence[Example], field: str) -> list[int]:
+    """Return, for each example, the index of the first one with the same value. A row with no value stands alone."""
+    read_value = Field("cluster_by", field)
+    first_with_value: dict[str, int] = {}
+    clusters = []
+    for example in examples:
+        value = read_value(Row(example.row, example.origin))
+        if is_blank(value):
+            clusters.append(example.index)
+        else:
+            key = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+            clusters.append(first_with_value.setdefault(key, example.index))
+    return clusters
 
 
 def groups_of(examples: Sequence[Example], field: str) -> list[str]:

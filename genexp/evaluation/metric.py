@@ -21,6 +21,8 @@ class Metric:
     """The summed field whose mean this is. Such a metric needs no `compute`, and gets a standard error."""
     interval: bool = True
     """False for a metric that resampling would shift, such as a count of distinct words."""
+    scale: tuple[float, float] | None = None
+    """Its lowest and highest possible value, which make its interval honest on few rows. A share needn't say so."""
 
 
 class Estimate(NamedTuple):

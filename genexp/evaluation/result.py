@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-import numpy as np
+from typing import Any
 
 from genexp.evaluation.base import Table
 from genexp.evaluation.metric import Metric
@@ -22,8 +21,10 @@ class Result:
     """How the weights were held and which code path ran."""
     declared: dict[str, Metric] = field(default_factory=dict)
     """The evaluator's metrics, with those of its groups and any that only the samples revealed."""
-    resampled: dict[str, np.ndarray] = field(default_factory=dict)
-    """Each metric on every resample of the bootstrap."""
+    saved_variation: dict[str, Any] = field(default_factory=dict)
+    """On rank 0, what a later comparison needs besides the samples, such as the bootstrap's resamples."""
+    no_interval: dict[str, str] = field(default_factory=dict)
+    """Why a metric that should have an interval has none."""
     presentation: Presentation = field(default_factory=Presentation)
 
 

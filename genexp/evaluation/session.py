@@ -7,7 +7,7 @@ differ only in the back end that answers the requests, and in the recorder that 
 import logging
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from genexp.backends.protocol import Backend
 from genexp.core import heartbeat, ranks
 from genexp.core.randomness import random_state_kept
 from genexp.evaluation.base import presentation_of
+from genexp.evaluation.capabilities import OwnRowMeans, has
 from genexp.evaluation.rank_errors import attempt
 from genexp.evaluation.recorder import Recorder
 from genexp.evaluation.result import Result, logged_metrics
@@ -24,6 +25,7 @@ from genexp.evaluation.score import score, score_all
 from genexp.evaluation.selection import Selection
 from genexp.evaluation.summarise import Summary, summarise
 from genexp.evaluation.task import Task
+from genexp.evaluation.variations import as_saved
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +94,8 @@ class Session:
             tables=summary.tables,
             path=path,
             declared=summary.declared,
-            resampled=summary.resampled,
+            saved_variation=as_saved(summary.variations, with_means=has(task.evaluator, OwnRowMeans)),
+            no_interval=summary.no_interval,
             presentation=presentation_of(task.evaluator),
         )
 
@@ -121,7 +124,9 @@ class Session:
 
         def on_first_rank() -> Summary:
             if ranks.rank() > 0:
-                return Summary({}, {}, {}, {})
+                return Summary()
             return summarise(task.evaluator, samples, bool(task.groups))
 
-        return ranks.from_first(attempt(on_first_rank, self.recorder.failed).value_if_no_rank_failed())
+        summary = attempt(on_first_rank, self.recorder.failed).value_if_no_rank_failed()
+        shared = ranks.from_first(replace(summary, variations={}))  # those are large, and only rank 0 saves them
+        return summary if ranks.rank() == 0 else shared

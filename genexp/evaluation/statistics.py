@@ -1,4 +1,4 @@
-"""Metrics from totals, with standard errors and seeded bootstrap intervals."""
+"""Metrics from totals, with standard errors and their values on seeded bootstrap resamples."""
 
 import logging
 import math
@@ -11,6 +11,8 @@ from genexp.core.errors import GenexpError, describe
 from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import OwnEstimate, has
 from genexp.evaluation.metric import Estimate, Samples, Totals
+from genexp.evaluation.subsets import clusters_of
+from genexp.metrics.row_mean import RowMean
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ def bootstrap(evaluator: Evaluator, rows: Samples, resamples: int) -> dict[str, 
     for name, value in metrics_of_rows(evaluator, rows).items():
         if name not in resampled or evaluator.metrics[name].mean_of:
             continue
-        if _is_outside(value, interval(resampled[name])):
+        if _is_outside(value, _central_95(resampled[name])):
             log.warning(
                 "%s has no interval for %r: resamples repeat rows, which shifts it. Metric(interval=False) says so.",
                 type(evaluator).__name__,
@@ -60,10 +62,11 @@ def _resample_metrics(evaluator: Evaluator, rows: Samples, resamples: int) -> di
     resamplers = {
         field: reduction.resampler([row[field] for row in rows]) for field, reduction in evaluator.reduce.items()
     }
-    for draws in draws_of(len(rows), resamples):
+    for draws in draws_of(len(rows), resamples, clusters_of(rows)):
+        row_count = int(draws.sum())  # it varies if clusters are drawn
         with np.errstate(invalid="ignore"):
-            totals = {field: resample(draws) for field, resample in resamplers.items()} | {"n": len(rows)}
-        values = {name: totals[metric.mean_of] / len(rows) for name, metric in wanted.items() if metric.mean_of}
+            totals = {field: resample(draws) for field, resample in resamplers.items()} | {"n": row_count}
+        values = {name: totals[metric.mean_of] / row_count for name, metric in wanted.items() if metric.mean_of}
         needs_compute = any(name not in values for name in series)
         if needs_compute:
             try:
@@ -86,14 +89,15 @@ def _is_outside(value: float, bounds: tuple[float, float]) -> bool:
     return (value < low or value > high) and not (math.isclose(value, low) or math.isclose(value, high))
 
 
-def interval(values: np.ndarray) -> tuple[float, float]:
-    """Return the 95% confidence interval, given a metric's values on the resamples."""
+def _central_95(values: np.ndarray) -> tuple[float, float]:
     with np.errstate(invalid="ignore"):
         low, high = np.percentile(values, [2.5, 97.5])
     return float(low), float(high)
 
 
-def standard_error(values: Sequence[float]) -> float:
+def standard_error(values: Sequence[float], clusters: Sequence[int] = ()) -> float:
+    if 0 < len(set(clusters)) < len(values):
+        return math.sqrt(RowMean.of(values, clusters).variance)
     return float(np.std(values, ddof=1)) / math.sqrt(len(values))
 
 
@@ -104,19 +108,23 @@ def estimate(evaluator: Evaluator, rows: Samples) -> Estimate:
         if custom_estimate:
             return custom_estimate
     values = metrics_of_rows(evaluator, rows)
-    if len(rows) < 2:
+    clusters = clusters_of(rows)
+    if len(set(clusters)) < 2:
         return Estimate(values, {})
     for name, metric in evaluator.metrics.items():
         if metric.mean_of and metric.better and metric.interval:
             # The evaluator's own metric of this name wins.
-            values.setdefault(f"{name}_stderr", standard_error([row[metric.mean_of] for row in rows]))
+            values.setdefault(f"{name}_stderr", standard_error([row[metric.mean_of] for row in rows], clusters))
     return Estimate(values, bootstrap(evaluator, rows, evaluator.bootstrap) if evaluator.bootstrap else {})
 
 
-def draws_of(rows: int, resamples: int) -> Iterator[np.ndarray]:
-    """Yield, for each resample, how often each row is drawn.
+def draws_of(rows: int, resamples: int, clusters: Sequence[int] = ()) -> Iterator[np.ndarray]:
+    """Yield, for each resample, how often each row is drawn. With `clusters`, a cluster's rows are drawn together.
 
-    The draws depend only on the number of rows, so two evaluations of the same data can be compared pair by pair.
+    The draws depend only on the arguments, so two evaluations of the same data can be compared pair by pair.
     """
     generator = np.random.default_rng(0)
-    return (np.bincount(generator.integers(rows, size=rows), minlength=rows) for _ in range(resamples))
+    cluster_of_row = np.unique(clusters, return_inverse=True)[1] if clusters else np.arange(rows)
+    count = int(cluster_of_row.max()) + 1
+    for _ in range(resamples):
+        yield np.bincount(generator.integers(count, size=count), minlength=count)[cluster_of_row]

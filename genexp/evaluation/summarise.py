@@ -2,26 +2,33 @@
 
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
 from genexp.evaluation.base import Evaluator, Table
-from genexp.evaluation.capabilities import AdaptsToSamples, has
+from genexp.evaluation.capabilities import AdaptsToSamples, OwnRowMeans, has
 from genexp.evaluation.metric import Estimate, Metric, Samples
-from genexp.evaluation.statistics import estimate, interval, totals_of
+from genexp.evaluation.statistics import estimate, totals_of
+from genexp.evaluation.subsets import MACRO, UNSEEN, clusters_of, group_prefixes, subsets_of, with_subsets
+from genexp.evaluation.variations import row_means, variations_of
+from genexp.metrics.intervals import NoInterval
+from genexp.metrics.variation import Variation
 
 log = logging.getLogger(__name__)
 
+_GROUPS_NOT_RESAMPLED = "a group has only one row or cluster, or a cluster spans groups"
 
-class Summary(NamedTuple):
-    metrics: dict[str, float]
-    tables: dict[str, Table]
-    declared: dict[str, Metric]
-    resampled: dict[str, np.ndarray]
+
+@dataclass(frozen=True)
+class Summary:
+    metrics: dict[str, float] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    declared: dict[str, Metric] = field(default_factory=dict)
+    variations: dict[str, Variation] = field(default_factory=dict)
+    no_interval: dict[str, str] = field(default_factory=dict)
+    """Why a metric that should have an interval has none."""
 
 
 def summarise(evaluator: Evaluator, samples: Samples, grouped: bool = False) -> Summary:
@@ -30,70 +37,32 @@ def summarise(evaluator: Evaluator, samples: Samples, grouped: bool = False) -> 
     The prefixes are `by/<group>/`, `macro/` for the mean of the groups, and `unseen/` for rows not trained on.
     """
     evaluator = summariser_of(evaluator, samples)
-    groups = _samples_by_group(samples) if grouped else {}
-    unseen = [sample for sample in samples if not sample.get("seen_in_training")]
-    has_unseen = 0 < len(unseen) < len(samples)
+    subsets = subsets_of(samples, grouped)
+    estimates = {prefix: _estimate_with_count(evaluator, rows) for prefix, rows in subsets.items()}
+    if grouped:
+        estimates[MACRO] = _macro_average(evaluator, subsets, estimates)
 
-    estimates = {"": _estimate_with_count(evaluator, samples)}
-    if groups:
-        by_group = {f"by/{name}/": _estimate_with_count(evaluator, groups[name]) for name in sorted(groups)}
-        estimates |= by_group
-        estimates["macro/"] = _macro_average(evaluator, list(by_group.values()))
-    if has_unseen:
-        estimates["unseen/"] = _estimate_with_count(evaluator, unseen)
+    # Where the evaluator has a metric with a name that would be derived here, the evaluator's metric is kept.
+    metrics: dict[str, float] = {}
+    resampled: dict[str, np.ndarray] = {}
+    for prefix, subset in estimates.items():
+        for name, value in subset.values.items():
+            if prefix + name not in metrics:
+                metrics[prefix + name] = value
+                if name in subset.resampled:
+                    resampled[prefix + name] = subset.resampled[name]
 
-    metrics, resampled = _flatten_with_intervals(estimates)
-    possible = with_subsets(evaluator.metrics, groups, has_unseen)
+    variations = _variations(evaluator, subsets, metrics, resampled) if evaluator.bootstrap else {}
+    no_interval = _add_intervals(metrics, variations)
+    groups = {sample["group"] for sample in samples} if grouped else ()
+    possible = with_subsets(evaluator.metrics, groups, UNSEEN in subsets)
     declared = {name: metric for name, metric in possible.items() if name in metrics}
-    tables = dict(evaluator.tables(totals_of(evaluator, samples)))
-    return Summary(metrics, tables, declared, resampled)
+    return Summary(metrics, dict(evaluator.tables(totals_of(evaluator, samples))), declared, variations, no_interval)
 
 
 def summariser_of(evaluator: Evaluator, samples: Samples) -> Evaluator:
     """Return the evaluator as it summarises these samples, which may have revealed more of its metrics."""
     return cast(Evaluator, evaluator.for_samples(samples)) if has(evaluator, AdaptsToSamples) else evaluator
-
-
-def with_subsets(metrics: Mapping[str, Metric], groups: Iterable[str], unseen: bool) -> dict[str, Metric]:
-    """Return the declared metrics, and a copy of them under each prefix that `summarise` will use."""
-    group_names = sorted(groups)
-    prefixes = ["macro/"] if group_names else []
-    if unseen:
-        prefixes.append("unseen/")
-    prefixes += [f"by/{name}/" for name in group_names]
-    declared = dict(metrics)
-    for prefix in prefixes:
-        for name, metric in metrics.items():
-            declared.setdefault(prefix + name, replace(metric, mean_of=None))
-    return declared
-
-
-def _samples_by_group(samples: Samples) -> dict[str, list[Mapping[str, Any]]]:
-    """Return each group's samples, with the scores that they have when the group alone is the corpus."""
-    groups: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
-    for sample in samples:
-        groups[sample["group"]].append({**sample, **sample.get("within_group", {})})
-    return groups
-
-
-def _flatten_with_intervals(estimates: Mapping[str, Estimate]) -> tuple[dict[str, float], dict[str, np.ndarray]]:
-    """Return (metrics, resampled) under their full names, given the estimates by prefix.
-
-    Where the evaluator has a metric with a name that would be derived here, the evaluator's metric is kept.
-    """
-    metrics: dict[str, float] = {}
-    resampled = {}
-    for prefix, subset in estimates.items():
-        for name, value in subset.values.items():
-            metrics.setdefault(prefix + name, value)
-        for name, resamples in subset.resampled.items():
-            if prefix and prefix + name in estimates[""].values:
-                continue
-            resampled[prefix + name] = resamples
-            low_name, high_name = f"{name}_ci_low", f"{name}_ci_high"
-            if low_name not in subset.values and high_name not in subset.values:
-                metrics[prefix + low_name], metrics[prefix + high_name] = interval(resamples)
-    return metrics, resampled
 
 
 def _estimate_with_count(evaluator: Evaluator, rows: Samples) -> Estimate:
@@ -103,20 +72,59 @@ def _estimate_with_count(evaluator: Evaluator, rows: Samples) -> Estimate:
     return Estimate(values | {"n": len(rows)}, resampled)
 
 
-def _macro_average(evaluator: Evaluator, groups: list[Estimate]) -> Estimate:
+def _variations(
+    evaluator: Evaluator, subsets: dict[str, Samples], metrics: dict[str, float], resampled: dict[str, np.ndarray]
+) -> dict[str, Variation]:
+    declared = dict(evaluator.metrics)
+    for name in resampled.keys() - declared.keys():  # an own estimate may resample what it doesn't declare
+        if not name.startswith(("by/", MACRO, UNSEEN)):
+            declared[name] = Metric()
+    if not has(evaluator, OwnRowMeans):
+        return variations_of(declared, subsets, metrics, resampled, row_means(declared, subsets))
+
+    means, draws = {}, {}
+    for prefix, samples in subsets.items():
+        for name, (mean, count) in evaluator.own_row_means(samples).items():
+            draws[prefix + name] = count
+            if mean is not None:
+                means[prefix + name] = mean
+    variations = variations_of(declared, subsets, metrics, resampled, means)
+    return {name: replace(variation, draws=draws.get(name, variation.draws)) for name, variation in variations.items()}
+
+
+def _add_intervals(metrics: dict[str, float], variations: dict[str, Variation]) -> dict[str, str]:
+    """Add `<name>_ci_low` and `<name>_ci_high` to the metrics. Returns why that was impossible, for each such name."""
+    reasons = {}
+    for name, variation in variations.items():
+        low_name, high_name = f"{name}_ci_low", f"{name}_ci_high"
+        if low_name in metrics or high_name in metrics:
+            continue
+        try:
+            metrics[low_name], metrics[high_name] = variation.interval()
+        except NoInterval as reason:
+            lacks_groups = name.startswith(MACRO) and variation.mean is None and variation.resamples is None
+            reasons[name] = _GROUPS_NOT_RESAMPLED if lacks_groups else str(reason)
+    return reasons
+
+
+def _macro_average(evaluator: Evaluator, subsets: dict[str, Samples], estimates: dict[str, Estimate]) -> Estimate:
     """Return each metric's unweighted mean over the groups that have it, and that mean on every resample."""
+    clusters = {prefix: set(clusters_of(subsets[prefix])) for prefix in group_prefixes(subsets)}
+    groups_are_independent = sum(map(len, clusters.values())) == len(set().union(*clusters.values()))
     macro = Estimate({}, {})
     for name in evaluator.metrics:
-        with_metric = [group for group in groups if name in group.values]
-        if with_metric:
-            macro.values[name] = math.fsum(group.values[name] for group in with_metric) / len(with_metric)
-        if any(name in group.resampled for group in with_metric):
-            rotated = []
-            for position, group in enumerate(with_metric):
-                # A group of one row has no resamples, and adds its value to all of them.
-                resamples = group.resampled.get(name, group.values[name])
-                # Groups of equal size get the same random draws, which would correlate their resamples.
-                # Rotating each group's resamples by a different offset averages independent ones instead.
-                rotated.append(np.roll(resamples, position))
-            macro.resampled[name] = np.asarray(sum(rotated)) / len(with_metric)
+        groups = {prefix: estimates[prefix] for prefix in clusters if name in estimates[prefix].values}
+        if not groups:
+            continue
+        macro.values[name] = math.fsum(group.values[name] for group in groups.values()) / len(groups)
+        if groups_are_independent and all(name in group.resampled for group in groups.values()):
+            resamples = []
+            for position, (prefix, group) in enumerate(groups.items()):
+                # Resamples of a small group vary too little, by Bessel's factor.
+                value, draws = group.values[name], max(2, len(clusters[prefix]))
+                with np.errstate(invalid="ignore"):
+                    widened = value + (group.resampled[name] - value) * math.sqrt(draws / (draws - 1))
+                # Groups of equal size get the same random draws. Rotating each by another offset decorrelates them.
+                resamples.append(np.roll(widened, position))
+            macro.resampled[name] = np.mean(resamples, axis=0)
     return macro

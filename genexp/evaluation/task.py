@@ -10,7 +10,7 @@ from genexp.data.row import Row, cell, is_blank, matching_columns
 from genexp.evaluation.base import Evaluator
 from genexp.evaluation.metric import Metric
 from genexp.evaluation.predict import Predictor
-from genexp.evaluation.summarise import with_subsets
+from genexp.evaluation.subsets import with_subsets
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class Task:
     groups: Sequence[str] = ()
     """Each example's group, under `group_by`."""
     group_columns: Sequence[str] = ()
+    """The columns that `group_by` and `cluster_by` read."""
+    clusters: Sequence[int] = ()
+    """For each example under `cluster_by`, the index of its cluster's first example."""
     within_groups: Sequence[Example] = ()
     """Each example as prepared with its group alone, for an evaluator that scores against the corpus."""
     seen: frozenset[int] = frozenset()
@@ -50,6 +53,8 @@ class Task:
             if columns.get("group", group) != group:
                 columns["source_group"] = columns["group"]
             columns["group"] = group
+        if self.clusters:
+            columns["in_cluster"] = self.clusters[index]
         if index in self.seen:
             columns["seen_in_training"] = True
         return columns

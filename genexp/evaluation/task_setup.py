@@ -27,7 +27,7 @@ from genexp.evaluation.capabilities import (
     has,
 )
 from genexp.evaluation.columns import data_spec, needs_references
-from genexp.evaluation.groups import group_field, groups_of
+from genexp.evaluation.groups import cluster_field, find_clusters, group_field, groups_of
 from genexp.evaluation.predict import Requests, SavedPredictions
 from genexp.evaluation.task import Task
 
@@ -45,6 +45,7 @@ def make_tasks(evaluators: Mapping[str, Evaluator], codec: Codec | MessageCodec 
                 task = _with_groups(_task_for_messages(name, evaluator, codec), None)
             else:
                 task = _with_groups(_task_for_tokens(name, evaluator, codec), codec)
+            task = _with_clusters(task)
             if evaluator.keep_columns:
                 for example in task.examples:
                     task.source_columns(example.index)  # a missing column raises now, and not after generating
@@ -167,6 +168,14 @@ def _with_groups(task: Task, codec: Codec | None) -> Task:
         return task
     task = replace(task, groups=groups_of(task.examples, field), group_columns=Field("group_by", field).columns)
     return _prepared_within_groups(task, codec) if has(task.evaluator, ScoresAgainstCorpus) else task
+
+
+def _with_clusters(task: Task) -> Task:
+    field = cluster_field(task.evaluator)
+    if not field:
+        return task
+    columns = [*task.group_columns, *Field("cluster_by", field).columns]
+    return replace(task, clusters=find_clusters(task.examples, field), group_columns=columns)
 
 
 def _prepared_within_groups(task: Task, codec: Codec | None) -> Task:

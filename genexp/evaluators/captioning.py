@@ -26,7 +26,7 @@ class Captioning(UsualColumns, OneExamplePerImage, ScoresAgainstCorpus, Generati
     model_kinds = ("vision",)
     reduce = dict.fromkeys(("cider", "bleu_counts", "rouge_l", "truncated"), Sum())
     metrics = {
-        "cider": Metric(mean_of="cider"),
+        "cider": Metric(mean_of="cider", scale=(0, 10)),
         **{f"bleu{order}": Metric() for order in captions.ORDERS},
         "rouge_l": Metric(mean_of="rouge_l"),
         "truncated": Metric(None, mean_of="truncated"),

@@ -39,7 +39,8 @@ class Classification(UsualColumns, LeavesOutRows, ScoresSavedPredictions, Evalua
     reduce = {"accuracy": Sum(), "pairs": Count(), "decisions": Sum()}
     metrics = {
         "accuracy": Metric(mean_of="accuracy"),
-        **dict.fromkeys(("f1_micro", "f1_macro", "f1_weighted", "mcc"), Metric()),
+        **dict.fromkeys(("f1_micro", "f1_macro", "f1_weighted"), Metric()),
+        "mcc": Metric(scale=(-1, 1)),
     }
 
     def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:

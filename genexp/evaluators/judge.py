@@ -52,7 +52,6 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
     """More arguments of the completion, such as `max_tokens`."""
 
     reduce = dict.fromkeys(("points", "graded", "unparsed", "failed", "truncated"), Sum())
-    metrics = {"score": Metric(), **{name: Metric(None, mean_of=name) for name in ("unparsed", "failed", "truncated")}}
     presentation = Presentation(
         alerts={"unparsed": "of the verdicts can't be read, and the score is without them."},
         no_score_when=("failed", "unparsed"),
@@ -69,6 +68,11 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
             raise SettingError("rubric", "must show the answer, with {{ prediction }}")
         if self.generate.num_return_sequences > 1:
             raise SettingError("generate.num_return_sequences", "a judge grades one answer per row")
+
+    @property
+    def metrics(self) -> Mapping[str, Metric]:
+        diagnostics = {name: Metric(None, mean_of=name) for name in ("unparsed", "failed", "truncated")}
+        return {"score": Metric(scale=(self.scale[0], self.scale[1])), **diagnostics}
 
     def named_columns(self) -> Mapping[str, Sequence[str]]:
         supplied = ("prediction", "prompt", "reference", "references")

@@ -25,7 +25,11 @@ class Regression(UsualColumns, ScoresSavedPredictions, Evaluator):
     needs = ("text|prompt", "label")
     model_kinds = ("classifier",)
     reduce = {"squared_error": Sum(), "label": Gather(), "prediction": Gather()}
-    metrics = {"pearson": Metric(), "spearman": Metric(), "mse": Metric("lower", mean_of="squared_error")}
+    metrics = {
+        "pearson": Metric(scale=(-1, 1)),
+        "spearman": Metric(scale=(-1, 1)),
+        "mse": Metric("lower", mean_of="squared_error"),
+    }
 
     def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
         return label_columns(self.data) if with_model else {"label": ("label",), "prediction": ("prediction",)}

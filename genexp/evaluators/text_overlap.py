@@ -30,8 +30,8 @@ class TextOverlap(LeavesOutRows, ScoresAgainstCorpus, GenerationEvaluator):
     needs = (*GenerationEvaluator.needs, "target|messages")
     reduce = dict.fromkeys(("bleu_counts", "chrf_counts", *overlap.ROUGE_TYPES, "truncated"), Sum())
     metrics = {
-        "bleu": Metric(),
-        "chrf": Metric(),
+        "bleu": Metric(scale=(0, 100)),
+        "chrf": Metric(scale=(0, 100)),
         **{name: Metric(mean_of=name) for name in overlap.ROUGE_TYPES},
         "truncated": Metric(None, mean_of="truncated"),
     }

@@ -1,26 +1,35 @@
 """The `compare` command: how runs' scores differ, with paired confidence intervals and the examples that changed."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from genexp import compat
 from genexp.core.errors import GenexpError
-from genexp.evaluation.base import Evaluator
 from genexp.evaluation.sample import Sample
-from genexp.reporting.pairing import Difference, Draws, SavedEvaluation, ScoreColumn, paired_differences, score_column
+from genexp.metrics.intervals import NoInterval
+from genexp.reporting.pairing import ComparedMetric, compare_metrics, paired_difference
 from genexp.reporting.ranking import rank, seed_keys
+from genexp.reporting.saved_evaluation import SavedEvaluation, ScoreColumn, score_column
 from genexp.reporting.summary import RunSummary, summarise, summarise_jobs, varying_overrides
+from genexp.reporting.verdict import describe_sensitivity, was_trained
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import DeclaredMetric
 from genexp.tracking import console
 
-_RESAMPLES = 2000
 _LONGEST_SHOWN = 120
 # A smaller change in an example's score is rounding.
 _SCORE_TOLERANCE = 1e-9
 # For each column that divides the samples into subsets, how the names of those subsets' metrics start.
 _SUBSET_PREFIXES = {"seen_in_training": ("unseen/",), "group": ("by/", "macro/")}
+_ABOUT_THESE_WEIGHTS = (
+    "These verdicts are about these two sets of weights. To learn whether their settings differ, sweep over `seed` "
+    "too, and compare the sweep."
+)
+_ONE_SEED = "One seed doesn't show how much training varies by chance. Sweep over `seed` too."
+_MAY_BE_CHANCE = '"may be chance": among this many groups, some intervals miss 0 by chance alone.'
 
 
 class ComparedRun(TypedDict):
@@ -28,6 +37,8 @@ class ComparedRun(TypedDict):
     step: int
     differs_by: list[str]
     """This run's overrides that the other run doesn't share."""
+    seeds: int
+    """How many jobs of this setting are averaged. `run` is the one whose examples are shown."""
 
 
 class Flip(TypedDict):
@@ -48,7 +59,9 @@ class Comparison(TypedDict):
     n: int
     a: ComparedRun
     b: ComparedRun
-    metrics: dict[str, Difference]
+    metrics: dict[str, ComparedMetric]
+    notes: list[str]
+    """What the verdicts rest on, and how small a difference these rows can show."""
     flipped_by: str | None
     """The column of the samples whose change makes a flip."""
     flips: list[Flip]
@@ -69,7 +82,7 @@ class _RunAtStep(NamedTuple):
         if self.step is not None and self.step not in steps:
             raise GenexpError(f"{run.path} was evaluated at steps {steps}, not {self.step}")
 
-    def evaluation(self, name: str, default_step: int | None) -> SavedEvaluation:
+    def evaluation(self, name: str, default_step: int | None, trust_code: bool) -> SavedEvaluation:
         """Return the evaluation at the step that was asked for, or else at the selected step, or else the last."""
         asked = default_step if self.step is None else self.step
         file_steps = self.summary.scored_steps(name)
@@ -78,7 +91,7 @@ class _RunAtStep(NamedTuple):
         weights_step = self.summary.best_step if asked is None else asked
         if weights_step is None or weights_step not in file_steps:
             weights_step = max(file_steps)
-        return SavedEvaluation(self.summary, name, file_steps[weights_step])
+        return SavedEvaluation(self.summary, name, file_steps[weights_step], trust_code)
 
 
 def compare_runs(folders: Sequence[Path], step: int | None, trust_code: bool = False) -> list[Comparison]:
@@ -86,14 +99,35 @@ def compare_runs(folders: Sequence[Path], step: int | None, trust_code: bool = F
 
     An evaluator class that a run's config names is imported only with `trust_code`.
     """
-    baseline, *candidates = _runner_up_and_best(folders[0]) if len(folders) == 1 else map(_open_run, folders)
+    if len(folders) == 1:
+        return _compare_in_sweep(folders[0], step, trust_code)
+    baseline, *candidates = map(_open_run, folders)
     comparisons = []
     for candidate in candidates:
-        names = _shared_evaluators(baseline, candidate)
-        for name in names:
-            _check_comparable(name, baseline.summary, candidate.summary)
-        for name in names:
-            comparisons.append(_compare(baseline.evaluation(name, step), candidate.evaluation(name, step), trust_code))
+        for name in _comparable_evaluators(baseline, candidate):
+            a, b = baseline.evaluation(name, step, trust_code), candidate.evaluation(name, step, trust_code)
+            comparisons.append(_compare([a], [b]))
+            if a.summary.run != b.summary.run and (was_trained(a.summary) or was_trained(b.summary)):
+                comparisons[-1]["notes"].append(_ABOUT_THESE_WEIGHTS)
+    return comparisons
+
+
+def _compare_in_sweep(sweep: Path, step: int | None, trust_code: bool) -> list[Comparison]:
+    """Compare the runner-up, A, with the best setting, B. Each counts by the average over its seeds."""
+    best, runner_up, *others = _jobs_by_setting(sweep)
+    comparisons = []
+    for name in _comparable_evaluators(runner_up[0], best[0]):
+        sides = []
+        for jobs in (runner_up, best, *others):
+            sides.append([job.evaluation(name, step, trust_code) for job in jobs if job.has_samples_of(name)])
+        for evaluation in (*sides[0], *sides[1]):
+            _check_comparable(name, evaluation.summary, best[0].summary)
+        comparison = _compare(sides[0], sides[1], sides[2:])
+        if max(map(len, sides)) == 1 and was_trained(best[0].summary):
+            for metric in comparison["metrics"].values():
+                metric["verdict"] = metric["verdict"].replace("is better", "leads on one seed")
+            comparison["notes"].append(_ONE_SEED)
+        comparisons.append(comparison)
     return comparisons
 
 
@@ -105,31 +139,33 @@ def _open_run(folder: Path) -> _RunAtStep:
     return _RunAtStep(summarise(RunFolder(folder)))
 
 
-def _runner_up_and_best(sweep: Path) -> list[_RunAtStep]:
-    """Return a job of the second-best setting and the best job of the best one, with the same seed if possible."""
-    jobs_by_setting = [setting.finished for setting in rank(summarise_jobs(sweep)).settings if setting.finished]
-    if len(jobs_by_setting) == 1:  # Only the seed varies, so the two best seeds are compared.
-        jobs_by_setting = [[job] for job in jobs_by_setting[0]]
-    if len(jobs_by_setting) < 2:
+def _jobs_by_setting(sweep: Path) -> list[list[_RunAtStep]]:
+    """Return the finished jobs of each setting, best first. The first two start with the same seed if they can."""
+    settings = [setting.finished for setting in rank(summarise_jobs(sweep)).settings if setting.finished]
+    if len(settings) == 1:  # Only the seed varies, so the two best seeds are compared.
+        settings = [[job] for job in settings[0]]
+    if len(settings) < 2:
         raise GenexpError("give two run folders, or a sweep with two finished jobs")
-    best_jobs, runner_up_jobs = jobs_by_setting[:2]
-    best = best_jobs[0]
-    keys = seed_keys(best_jobs + runner_up_jobs)
-    for job in runner_up_jobs:
-        if all(job.overrides.get(key) == best.overrides.get(key) for key in keys):
-            return [_RunAtStep(job), _RunAtStep(best)]
-    return [_RunAtStep(runner_up_jobs[0]), _RunAtStep(best)]
+    best, keys = settings[0][0], seed_keys(settings[0] + settings[1])
+    settings[1].sort(key=lambda job: any(job.overrides.get(key) != best.overrides.get(key) for key in keys))
+    return [[_RunAtStep(job) for job in jobs] for jobs in settings]
 
 
 def print_comparison(comparison: Comparison, most_flips: int) -> None:
     console.say(f"\n{comparison['evaluator']}, {comparison['n']} paired examples")
     for label, run in (("A", comparison["a"]), ("B", comparison["b"])):
-        console.say(f"  {label}: {run['run']} at step {run['step']}  {' '.join(run['differs_by'])}".rstrip())
+        seeds = f", and {run['seeds'] - 1} more with other seeds" if run["seeds"] > 1 else ""
+        console.say(f"  {label}: {run['run']} at step {run['step']}{seeds}  {' '.join(run['differs_by'])}".rstrip())
     rows = []
     for name, metric in comparison["metrics"].items():
-        interval = None if metric["ci_low"] is None else f"{metric['ci_low']:+.4f} to {metric['ci_high']:+.4f}"
+        if metric["ci_low"] is None:
+            interval = f"none: {metric['why_no_interval']}"
+        else:
+            interval = f"{metric['ci_low']:+.4f} to {metric['ci_high']:+.4f}"
         rows.append([name, metric["a"], metric["b"], metric["difference"], interval, metric["verdict"]])
     console.table(["metric", "A", "B", "B - A", "95% interval", "verdict"], rows)
+    for note in comparison["notes"]:
+        console.say(note)
     if flips := comparison["flips"]:
         gains = sum(flip["better"] == "b" for flip in flips)
         losses = len(flips) - gains
@@ -146,19 +182,20 @@ def _print_flip(flip: Flip) -> None:
             console.say(f"    {label}: {_shortened(value)}")
 
 
-def _shared_evaluators(a: _RunAtStep, b: _RunAtStep) -> list[str]:
-    """Return the evaluators that both runs have samples of. It is an error if there is none."""
+def _comparable_evaluators(a: _RunAtStep, b: _RunAtStep) -> list[str]:
+    """Return the evaluators that both runs have samples of. Raise if there is none, or if one differs."""
     names = [name for name in a.summary.manifest["evaluators"] if a.has_samples_of(name) and b.has_samples_of(name)]
     if not names:
         a.check_step_was_evaluated()
         b.check_step_was_evaluated()
         raise GenexpError(f"{a.summary.run.path} and {b.summary.run.path} have no evaluator's samples in common")
+    for name in names:
+        _check_comparable(name, a.summary, b.summary)
     return names
 
 
 def _check_comparable(name: str, a: RunSummary, b: RunSummary) -> None:
-    data_key = f"eval.{name}.data"
-    if a.manifest["fingerprints"][data_key]["rows"] != b.manifest["fingerprints"][data_key]["rows"]:
+    if a.rows_fingerprint(name) != b.rows_fingerprint(name):
         raise GenexpError(f"eval.{name} has other data in {a.run.path} than in {b.run.path}, so they can't be paired")
     if _required_metrics(a.manifest["evaluators"][name]) != _required_metrics(b.manifest["evaluators"][name]):
         raise GenexpError(f"eval.{name} has other metrics in {a.run.path} than in {b.run.path}")
@@ -170,10 +207,13 @@ def _required_metrics(declared: dict[str, DeclaredMetric]) -> frozenset[str]:
     return of_all_rows.difference(compat.METRICS_ADDED_SINCE_0_1)
 
 
-def _compare(a: SavedEvaluation, b: SavedEvaluation, trust_code: bool) -> Comparison:
+def _compare(
+    all_a: Sequence[SavedEvaluation], all_b: Sequence[SavedEvaluation], others: Sequence[Sequence[SavedEvaluation]] = ()
+) -> Comparison:
+    """Each side has an evaluation for each of its seeds. The examples that flipped are those of the first."""
+    a, b = all_a[0], all_b[0]
     samples_a, samples_b = a.samples(), b.samples()
-    evaluator = a.rebuild_evaluator(trust_code)
-    metrics = paired_differences(a, b, _draws(a, evaluator), _draws(b, evaluator))
+    metrics = compare_metrics(all_a, all_b, others)
 
     # A subset's metrics can be paired only if the subset holds the same rows in both runs.
     for column, prefixes in _SUBSET_PREFIXES.items():
@@ -186,28 +226,39 @@ def _compare(a: SavedEvaluation, b: SavedEvaluation, trust_code: bool) -> Compar
     return {
         "evaluator": a.name,
         "n": len(samples_a),
-        "a": _describe_run(a, varying_keys),
-        "b": _describe_run(b, varying_keys),
+        "a": _describe_run(all_a, varying_keys),
+        "b": _describe_run(all_b, varying_keys),
         "metrics": metrics,
+        "notes": _notes(all_a, all_b, others, metrics),
         "flipped_by": score.name if score else None,
         "flips": _flips(samples_a, samples_b, score) if score else [],
     }
 
 
-def _draws(evaluation: SavedEvaluation, evaluator: Evaluator | None) -> Draws:
-    """Resample with the evaluator. Without one, use the saved resamples, or else resample the plain means."""
-    saved = evaluation.saved_draws()
-    if evaluator:
-        return {**saved, **evaluation.fresh_draws(evaluator, _RESAMPLES)}
-    return saved or evaluation.draws_of_means(_RESAMPLES)
+def _notes(
+    a: Sequence[SavedEvaluation],
+    b: Sequence[SavedEvaluation],
+    others: Sequence[Sequence[SavedEvaluation]],
+    metrics: dict[str, ComparedMetric],
+) -> list[str]:
+    notes = []
+    with suppress(NoInterval, StopIteration):
+        name = next(iter(metrics))
+        other_scores = [[evaluation.metrics().get(name, math.nan) for evaluation in side] for side in others]
+        notes.append(describe_sensitivity(name, paired_difference(a, b, name, other_scores), int(a[0].metrics()["n"])))
+    if any(metric["verdict"] == "may be chance" for metric in metrics.values()):
+        notes.append(_MAY_BE_CHANCE)
+    return notes
 
 
-def _describe_run(evaluation: SavedEvaluation, varying_keys: list[str]) -> ComparedRun:
+def _describe_run(evaluations: Sequence[SavedEvaluation], varying_keys: list[str]) -> ComparedRun:
+    evaluation = evaluations[0]
     overrides = evaluation.summary.overrides
     return {
         "run": str(evaluation.summary.run.path),
         "step": evaluation.weights_step,
         "differs_by": [f"{key}={overrides[key]}" for key in varying_keys if key in overrides],
+        "seeds": len(evaluations),
     }
 
 

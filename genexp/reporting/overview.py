@@ -1,16 +1,17 @@
 """The data that report.html shows for one run, apart from its samples. The scripts in page/ read these keys."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from genexp.core import files
-from genexp.reporting.pairing import SavedEvaluation, paired_differences
+from genexp.reporting.pairing import compare_metrics
+from genexp.reporting.saved_evaluation import SavedEvaluation, selected_evaluations
 from genexp.reporting.summary import RunSummary
 from genexp.runs import score_warnings
 from genexp.runs.records import Event
 
 _MOST_POINTS = 5_000
-_RESAMPLES = 500
 _CURVE_PARTS = (("value", ""), ("low", "_ci_low"), ("high", "_ci_high"))
 
 
@@ -18,7 +19,7 @@ def overview(summary: RunSummary) -> dict[str, Any]:
     run, manifest = summary.run, summary.manifest
     declared = {key: better for key, better in summary.declared.items() if "/by/" not in key}
     results = run.results()
-    evaluations = _selected_evaluations(summary)
+    evaluations = list(selected_evaluations(summary).values())
     return {
         "name": manifest["name"],
         "overrides": summary.overrides,
@@ -38,41 +39,18 @@ def overview(summary: RunSummary) -> dict[str, Any]:
     }
 
 
-def _selected_evaluations(summary: RunSummary) -> list[SavedEvaluation]:
-    """Return each evaluator's evaluation at the selected step, or its last if it didn't run there."""
-    evaluations = []
-    for name in summary.manifest["evaluators"]:
-        if steps := summary.run.sample_steps(name):
-            step = summary.best_step
-            if step is None or step not in steps:
-                step = steps[-1]
-            evaluations.append(SavedEvaluation(summary, name, step))
-    return evaluations
-
-
 def _warnings(summary: RunSummary, evaluations: list[SavedEvaluation]) -> list[str]:
     warnings = score_warnings.about_training_data(summary.manifest.get("training_data", {}))
-    for evaluation in evaluations:
-        name = evaluation.name
-        if metrics := evaluation.metrics():
-            warnings += score_warnings.about_overlap(name, metrics)
-            if "ceiling" not in evaluation.declared:  # A declared `ceiling` is a user's metric of the same name.
-                warnings += score_warnings.about_ceiling(name, metrics)
-            warnings += score_warnings.about_scores(name, metrics, summary.presentations[name]).values()
-    return warnings
+    return warnings + [warning for evaluation in evaluations for warning in evaluation.warnings()]
 
 
 def _changes(selected: SavedEvaluation) -> list[dict[str, Any]]:
     """Return how each metric changed from the evaluator's first evaluation, usually at step 0, to the selected one."""
     steps = selected.summary.run.sample_steps(selected.name)
-    before = selected._replace(step=steps[0])
+    before = replace(selected, step=steps[0])
     # If the first evaluation is the selected one, only the last can show what training did.
-    after = selected._replace(step=steps[-1]) if selected.step == before.step else selected
-    if before.step == after.step:
-        differences = paired_differences(before, after, {}, {})
-    else:
-        draws_before, draws_after = before.saved_or_fresh_draws(_RESAMPLES), after.saved_or_fresh_draws(_RESAMPLES)
-        differences = paired_differences(before, after, draws_before, draws_after)
+    after = replace(selected, step=steps[-1]) if selected.step == before.step else selected
+    differences = compare_metrics([before], [before if after.step == before.step else after])
     return [
         {"key": f"eval/{selected.name}/{metric}", "from": before.weights_step, "to": after.weights_step, **difference}
         for metric, difference in differences.items()

@@ -1,34 +1,23 @@
-"""The paired bootstrap: the difference between two evaluations of the same rows, with a confidence interval.
-
-Resample i draws the same rows in every evaluation, so two evaluations' resampled metrics can be subtracted.
-"""
+"""The difference between evaluations of the same rows, with its confidence interval and a verdict."""
 
 import math
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import NamedTuple, TypedDict
+import statistics
+from collections.abc import Sequence
+from typing import TypedDict
 
-import numpy as np
-
-from genexp.core import files
 from genexp.core.errors import GenexpError
-from genexp.evaluation import statistics
-from genexp.evaluation.base import Evaluator
-from genexp.evaluation.capabilities import UsesOutsideResources
-from genexp.evaluation.registry import build_evaluators, installed_class
-from genexp.evaluation.sample import Sample
-from genexp.evaluation.summarise import summariser_of
-from genexp.reporting.summary import RunSummary
-from genexp.runs.added_scores import AddedScores
-from genexp.runs.records import DeclaredMetric
-from genexp.runs.resume import saved_config
+from genexp.evaluation.subsets import GROUP, MACRO, UNSEEN
+from genexp.metrics.differences import Difference, pooled_variance, significant_together
+from genexp.metrics.intervals import NoInterval
+from genexp.metrics.variation import NO_RESAMPLES, paired
+from genexp.reporting.saved_evaluation import SavedEvaluation
 
-Draws = Mapping[str, np.ndarray]
-"""For each metric, its value in every bootstrap resample."""
+# A smaller difference between two scores is rounding.
+_TIE_TOLERANCE = 1e-12
 
 
-class Difference(TypedDict):
-    """One metric in evaluations A and B. The difference and its 95% confidence interval are of B minus A."""
+class ComparedMetric(TypedDict):
+    """One metric in A and in B. The difference and its 95% confidence interval are of B minus A."""
 
     a: float
     b: float
@@ -36,136 +25,93 @@ class Difference(TypedDict):
     ci_low: float | None
     ci_high: float | None
     verdict: str
+    why_no_interval: str | None
+    smallest_detectable: float | None
+    """The smallest true difference that this comparison would find four times in five."""
 
 
-class ScoreColumn(NamedTuple):
-    """The column of a sample that says how good its prediction is."""
+def paired_difference(
+    a: Sequence[SavedEvaluation],
+    b: Sequence[SavedEvaluation],
+    metric: str,
+    others: Sequence[Sequence[float]] = (),
+) -> Difference:
+    """Return B less A, where each side has an evaluation for each of its seeds. Raises `NoInterval` if it can't tell.
 
-    name: str
-    higher_is_better: bool
-
-
-class SavedEvaluation(NamedTuple):
-    """What a run folder holds for the evaluator `name` at the step that names its files."""
-
-    summary: RunSummary
-    name: str
-    step: int
-
-    @property
-    def weights_step(self) -> int:
-        """The step whose weights were scored. It differs from `step` for an evaluator with `every: end`."""
-        for weights_step, file_step in self.summary.scored_steps(self.name).items():
-            if file_step == self.step:
-                return weights_step
-        return self.step
-
-    @property
-    def declared(self) -> dict[str, DeclaredMetric]:
-        return self.summary.manifest["evaluators"][self.name]
-
-    def metrics(self) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        for event in self.summary.events:
-            if event.step == self.step:
-                metrics |= event.metrics_of(self.name)
-        return metrics
-
-    def samples(self) -> list[Sample]:
-        run = self.summary.run
-        samples = run.samples(self.name, self.step)
-        expected_count = self.summary.final.get(f"eval/{self.name}/n")
-        if expected_count and len(samples) != expected_count:
-            problem = f"is damaged: it has {len(samples)} of {expected_count} rows"
-            raise files.DamagedError(run.samples_path(self.name, self.step), problem)
-        return samples
-
-    def saved_draws(self) -> Draws:
-        """Return the resamples that the run saved, or none if their file is missing or damaged."""
-        with suppress(files.DamagedError):
-            saved = files.read_json(self.summary.run.resamples_path(self.name, self.step))
-            return {metric: np.array(values) for metric, values in saved.items()}
-        return {}
-
-    def rebuild_evaluator(self, trust_code: bool) -> Evaluator | None:
-        """Build the evaluator from the run's config.
-
-        Return None if it needs more than the samples, such as a judge, or is a user's class without `trust_code`.
-        """
-        run = self.summary.run
-        configs = saved_config(run).get("eval", {}) | AddedScores.of(run).configs()
-        config = configs.get(self.name)
-        if not config:
-            return None
-        if config.get("_target_"):
-            if not trust_code:
-                return None
-        elif issubclass(installed_class(config.get("type"), self.name), UsesOutsideResources):
-            return None
-        return build_evaluators({self.name: config})[self.name]
-
-    def fresh_draws(self, evaluator: Evaluator, resamples: int) -> Draws:
-        samples = self.samples()
-        return statistics.bootstrap(summariser_of(evaluator, samples), samples, resamples)
-
-    def draws_of_means(self, resamples: int) -> Draws:
-        """Resample the metrics that are a column's mean, which needs no evaluator."""
-        samples = self.samples()
-        draws = {}
-        for name, metric in self.declared.items():
-            if metric["better"] and metric["mean_of"] and len(samples) > 1:
-                scores = np.array([sample[metric["mean_of"]] for sample in samples], dtype=np.float64)
-                counts = statistics.draws_of(len(samples), resamples)
-                draws[name] = np.array([times_drawn @ scores / len(samples) for times_drawn in counts])
-        return draws
-
-    def saved_or_fresh_draws(self, resamples: int) -> Draws:
-        """Return the saved resamples, or else fresh ones if a built-in evaluator can compute them, or else none."""
-        with suppress(GenexpError):
-            if saved := self.saved_draws():
-                return saved
-            evaluator = self.rebuild_evaluator(trust_code=False)
-            if evaluator and evaluator.bootstrap:
-                return self.fresh_draws(evaluator, resamples)
-        return {}
+    The rows' variance is added to the seeds'. That is pooled over both sides and the scores of any `others`.
+    """
+    try:
+        variations_a, variations_b = ([evaluation.variations[metric] for evaluation in side] for side in (a, b))
+    except KeyError:
+        raise NoInterval(NO_RESAMPLES) from None
+    except GenexpError as error:  # its samples are damaged
+        raise NoInterval(str(error)) from None
+    difference = paired(variations_a, variations_b)
+    scores = [[variation.value for variation in side] for side in (variations_a, variations_b)]
+    variance, degrees_of_freedom = pooled_variance([*scores, *others])
+    if not degrees_of_freedom:
+        return difference
+    return difference.with_seeds(variance * (1 / len(a) + 1 / len(b)), degrees_of_freedom)
 
 
-def paired_differences(a: SavedEvaluation, b: SavedEvaluation, draws_a: Draws, draws_b: Draws) -> dict[str, Difference]:
-    """Return B minus A for each metric that both have and that is better when higher or when lower."""
-    metrics_a, metrics_b = a.metrics(), b.metrics()
-    differences: dict[str, Difference] = {}
-    for metric, declared in a.declared.items():
-        if not declared["better"] or metric not in metrics_a or metric not in metrics_b:
+def compare_metrics(
+    a: Sequence[SavedEvaluation], b: Sequence[SavedEvaluation], others: Sequence[Sequence[SavedEvaluation]] = ()
+) -> dict[str, ComparedMetric]:
+    """Compare each metric that all have and that has a direction. `others` are further settings, with their seeds."""
+    values_a, values_b, *values_of_others = ([evaluation.metrics() for evaluation in side] for side in (a, b, *others))
+    compared: dict[str, ComparedMetric] = {}
+    p_values_of_parts = {}
+    for name, declared in a[0].declared.items():
+        if not declared["better"] or not all(name in values for values in (*values_a, *values_b)):
             continue
-        low = high = None
-        if metric in draws_a and metric in draws_b:
-            count = min(len(draws_a[metric]), len(draws_b[metric]))
-            low, high = statistics.interval(draws_b[metric][:count] - draws_a[metric][:count])
-        difference = metrics_b[metric] - metrics_a[metric]
-        differences[metric] = {
-            "a": metrics_a[metric],
-            "b": metrics_b[metric],
-            "difference": difference,
+        score_a, score_b = (statistics.fmean(values[name] for values in side) for side in (values_a, values_b))
+        other_scores = [[values[name] for values in side if name in values] for side in values_of_others]
+        difference, why_not = None, None
+        try:
+            difference = paired_difference(a, b, name, other_scores)
+        except NoInterval as reason:
+            why_not = str(reason)
+        low, high = difference.interval if difference else (None, None)
+        compared[name] = {
+            "a": score_a,
+            "b": score_b,
+            "difference": score_b - score_a,
             "ci_low": low,
             "ci_high": high,
-            "verdict": _verdict(difference, low, high, declared["better"]),
+            "verdict": _verdict(score_b - score_a, difference, declared["better"]),
+            "why_no_interval": why_not,
+            "smallest_detectable": difference.smallest_detectable if difference else None,
         }
-    return differences
+        if difference and _is_of_a_part(name, a[0]):
+            p_values_of_parts[name] = difference.p_value
+
+    # Among many groups, one in twenty would look like a win by chance alone.
+    for name in p_values_of_parts.keys() - significant_together(p_values_of_parts):
+        if compared[name]["verdict"].endswith("is better"):
+            compared[name]["verdict"] = "may be chance"
+    return compared
 
 
-def score_column(declared: Mapping[str, DeclaredMetric], sample: Sample) -> ScoreColumn | None:
-    """Return the column behind the first metric that is a mean and has a direction, or else `score` if there is one."""
-    for metric in declared.values():
-        if metric["mean_of"] and metric["better"]:
-            return ScoreColumn(metric["mean_of"], higher_is_better=metric["better"] == "higher")
-    return ScoreColumn("score", higher_is_better=True) if "score" in sample else None
+def _is_of_a_part(name: str, evaluation: SavedEvaluation) -> bool:
+    """Whether the metric is of one group, or of one of the subtasks that make up a headline's score."""
+    if name.startswith(GROUP):
+        return True
+    headlines = tuple(evaluation.summary.presentations[evaluation.name].headlines)
+    is_headline = name.removeprefix(MACRO).removeprefix(UNSEEN).startswith(headlines)
+    return bool(headlines) and not is_headline
 
 
-def _verdict(difference: float, low: float | None, high: float | None, better: str) -> str:
-    if math.isnan(difference):
+def is_tie(change: float) -> bool:
+    return abs(change) <= _TIE_TOLERANCE
+
+
+def _verdict(change: float, difference: Difference | None, better: str) -> str:
+    if math.isnan(change):
         return "not a number"
-    if low is None or high is None or math.isnan(low + high):
+    if is_tie(change):
+        return "tie"
+    if difference is None:
         return "no interval"
-    if low <= 0 <= high:
+    if not difference.is_significant:
         return "within noise"
-    return "B is better" if (low > 0) == (better == "higher") else "A is better"
+    return "B is better" if (change > 0) == (better == "higher") else "A is better"

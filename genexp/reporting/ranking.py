@@ -2,9 +2,12 @@
 
 import math
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+from genexp.reporting.saved_evaluation import SavedEvaluation, selected_evaluations
 from genexp.reporting.summary import RunSummary, deciding_metric, varying_overrides
 
 _SEED_KEYS = ("seed", "trainer.seed", "trainer.data_seed")
@@ -26,6 +29,15 @@ class Setting:
     @property
     def finished(self) -> list[RunSummary]:
         return [job for job in self.jobs if job.status == "finished"]
+
+    @cached_property
+    def evaluations(self) -> dict[str, list[SavedEvaluation]]:
+        """By evaluator, each finished job's evaluation at its selected step."""
+        by_evaluator = defaultdict(list)
+        for job in self.finished:
+            for name, evaluation in selected_evaluations(job).items():
+                by_evaluator[name].append(evaluation)
+        return dict(by_evaluator)
 
     @property
     def label(self) -> str:
@@ -53,23 +65,6 @@ class Ranking:
     @property
     def jobs(self) -> list[RunSummary]:
         return [job for setting in self.settings for job in setting.jobs]
-
-    def verdict(self) -> str:
-        """Say in a sentence whether the best setting wins: its mean must lead by more than the two deviations' sum."""
-        scored = []
-        for setting in self.settings:
-            spread = setting.spread(self.key)
-            if spread and not math.isnan(spread.mean):
-                scored.append((setting, spread))
-        if len(scored) < 2:
-            return ""
-        (best, first), (runner_up, second) = scored[:2]
-        if first.deviation is None or second.deviation is None:
-            return f"No winner is called: {best.label} leads, but one seed shows no spread. Sweep over `seed` too."
-        lead = abs(first.mean - second.mean)
-        noise = first.deviation + second.deviation
-        margin = f"it leads {runner_up.label} by {lead:.4g}, and the seeds' spread is {noise:.4g}."
-        return f"{best.label} wins: {margin}" if lead > noise else f"No winner: {best.label} is first, but {margin}"
 
 
 def seed_keys(summaries: list[RunSummary]) -> list[str]:

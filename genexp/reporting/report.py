@@ -15,6 +15,7 @@ from genexp.reporting.overview import overview
 from genexp.reporting.ranking import Ranking, rank
 from genexp.reporting.samples import Pictures, samples_of
 from genexp.reporting.summary import summarise, varying_overrides
+from genexp.reporting.verdict import verdict_of
 from genexp.runs.folder import RunFolder
 
 _MOST_RUNS_WITH_SAMPLES = 8
@@ -46,7 +47,7 @@ def write_report(folder: Path, ranking: Ranking) -> Path:
         "rankedBy": ranking.key,
         "varying": varying_overrides(jobs),
         "settings": settings,
-        "verdict": ranking.verdict(),
+        "verdict": verdict_of(ranking),
         "runs": [overview(job) | {"id": job.run.path.relative_to(folder).as_posix()} for job in jobs],
         "runsWithSamples": _MOST_RUNS_WITH_SAMPLES,
         "pictures": pictures.encoded,

@@ -14,7 +14,7 @@ from genexp.core.files import DamagedError
 from genexp.data.images import load_image
 from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.sample import Sample
-from genexp.reporting.pairing import score_column
+from genexp.reporting.saved_evaluation import score_column
 from genexp.reporting.summary import RunSummary
 from genexp.runs.folder import RunFolder
 

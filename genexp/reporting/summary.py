@@ -62,6 +62,10 @@ class RunSummary:
             if metric["better"]
         }
 
+    def rows_fingerprint(self, name: str) -> str | None:
+        """Return a hash of an evaluator's rows. Two runs' scores can be paired only if theirs are equal."""
+        return self.manifest["fingerprints"].get(f"eval.{name}.data", {}).get("rows")
+
     def scored_steps(self, name: str) -> dict[int, int]:
         """For each step of the weights, the step that names its files. They differ under `every: end`."""
         of_weights = {event.step: event.weights_step for event in self.events if f"eval/{name}/n" in event}

@@ -8,16 +8,19 @@ from genexp.evaluation.base import Table
 from genexp.reporting import tables
 from genexp.reporting.ranking import Ranking, Setting, rank
 from genexp.reporting.report import write_report, write_run_report
+from genexp.reporting.settings_table import settings_table
 from genexp.reporting.summary import RunSummary, summarise_jobs, varying_overrides
+from genexp.reporting.verdict import verdict_of
 from genexp.tracking import console
 
-_NOTE = "Written by genexp. Each cell is the mean and the standard deviation over seeds."
+_SIGNATURE = "Written by genexp."
+_NOTE = f"{_SIGNATURE} Each cell is the mean over seeds, their standard deviation, and the 95% confidence interval."
 # genexp replaces a file only if it wrote it, which it tells by a signature near the file's start.
 _SIGNATURE_WITHIN_BYTES = 4096
 # Somebody else's file under one of these names stops the sweep.
 _SIGNATURES = {"summary.csv": '"job","rank","status"', "report.html": " | genexp</title>"}
 _HYDRA_SIGNATURES = {"multirun.yaml": "genexp"}
-# Somebody else's file under one of these names is left as it is. Here the signature is the first line.
+# Somebody else's file under one of these names is left as it is.
 _OPTIONAL_FILE_HEADERS = {"summary.md": f"<!-- {_NOTE} -->\n\n", "summary.tex": f"% {_NOTE}\n"}
 
 
@@ -33,14 +36,15 @@ def summarise_sweep(folder: Path) -> None:
     check_sweep_folder(folder)
     ranking = rank(summarise_jobs(folder))
     files.write_text(folder / "summary.csv", tables.as_csv(_jobs_table(folder, ranking)))
-    settings = _settings_table(ranking)
-    verdict = ranking.verdict()
+    settings, footnotes = settings_table(ranking)
+    verdict = verdict_of(ranking)
+    paragraphs = "".join(f"\n{tables.markdown_text(text)}\n" for text in (*footnotes, verdict) if text)
     texts = {
-        "summary.md": f"{tables.as_markdown(settings)}\n{tables.markdown_text(verdict)}\n",
-        "summary.tex": tables.as_latex(settings, len(ranking.settings[0].overrides)),
+        "summary.md": tables.as_markdown(settings) + paragraphs,
+        "summary.tex": tables.as_latex(settings, len(ranking.settings[0].overrides), footnotes),
     }
     for name, header in _OPTIONAL_FILE_HEADERS.items():
-        if _is_replaceable(folder / name, header):
+        if _is_replaceable(folder / name, _SIGNATURE):
             files.write_text(folder / name, header + texts[name])
         else:
             console.say(f"{folder / name} is not genexp's, so it stays as it is.")
@@ -51,6 +55,8 @@ def summarise_sweep(folder: Path) -> None:
     _print_jobs(folder, ranking)
     if len(ranking.settings) < len(ranking.jobs):
         console.table(*settings)
+    for footnote in footnotes:
+        console.say(footnote)
     console.say(f"{verdict}\nSummary: {folder / 'summary.csv'}, and as .md and .tex\nReport: {report}".lstrip())
 
 
@@ -77,47 +83,6 @@ def _print_jobs(folder: Path, ranking: Ranking) -> None:
         overrides = [job.overrides.get(name) for name in varying]
         rows.append([place, _job_name(job, folder), *overrides, job.status, job.selected.get(key), interval, step])
     console.table(["rank", "job", *varying, "status", key.removeprefix("eval/"), "95% interval", "step"], rows)
-
-
-def _settings_table(ranking: Ranking) -> Table:
-    """Return a row for each setting, with its main metrics' mean and deviation over seeds."""
-    keys = _main_metrics(ranking)
-    columns = [*ranking.settings[0].overrides, "seeds", *(key.removeprefix("eval/") for key in keys)]
-    rows = []
-    for setting in ranking.settings:
-        cells = [_cell(setting, key) for key in keys]
-        rows.append([*setting.overrides.values(), len(setting.finished), *cells])
-    return Table(columns, rows)
-
-
-def _main_metrics(ranking: Ranking) -> list[str]:
-    """Return the metric that ranks the sweep, then the first metric of each evaluator and of each headline."""
-    declared = [key for job in ranking.jobs for key in job.declared]
-    evaluator_prefixes = [f"eval/{key.split('/')[1]}/" for key in declared]
-    first_metrics = set()
-    for prefix in {*evaluator_prefixes, *_headlines(ranking.jobs[0])}:
-        first_metrics.add(next((key for key in declared if key.startswith(prefix)), None))
-    keys = [ranking.key] if ranking.key else []
-    keys += [key for key in declared if key in first_metrics]
-    return list(dict.fromkeys(keys))
-
-
-def _cell(setting: Setting, key: str) -> str:
-    """Return "mean ± deviation", followed in brackets by anything that makes it less comparable."""
-    spread = setting.spread(key) or ()
-    text = " ± ".join(console.number(figure) for figure in spread if figure is not None)
-    scored = [job for job in setting.finished if key in job.selected]
-    caveats = []
-    if 0 < len(scored) < len(setting.finished):
-        caveats.append(f"{len(scored)} of {len(setting.finished)} seeds")
-    if any(job.best and key not in job.best for job in scored):
-        caveats.append("not at the selected step")
-    return f"{text} ({', '.join(caveats)})" if caveats else text
-
-
-def _headlines(job: RunSummary) -> list[str]:
-    """Return the prefixes of the logged metrics that the evaluators want in the table."""
-    return [f"eval/{name}/{prefix}" for name, shown in job.presentations.items() for prefix in shown.headlines]
 
 
 def _jobs_table(folder: Path, ranking: Ranking) -> Table:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 
 from genexp.evaluation.base import Table
 from genexp.tracking import console
@@ -11,7 +12,16 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _IN_LATEX = (
     {sign: rf"\{sign}" for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "±": r"$\pm$"}
+    | {
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "[": "{[}",
+        "*": "{*}",
+        "±": r"$\pm$",
+        "†": r"\dag{}",
+        "`": "'",
+    }
 )
 
 
@@ -42,12 +52,13 @@ def markdown_text(value: object) -> str:
     return re.sub(r"[\\`*|<>\[\]&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(value))
 
 
-def as_latex(table: Table, text_columns: int) -> str:
+def as_latex(table: Table, text_columns: int, footnotes: Sequence[str] = ()) -> str:
     """Return a booktabs table. The first `text_columns` columns are aligned left, and the others right."""
     head, *rows = (" & ".join(map(_latex_text, row)) + " \\\\\n" for row in (table.columns, *table.rows))
     alignment = "l" * text_columns + "r" * (len(table.columns) - text_columns)
     body = f"\\toprule\n{head}\\midrule\n{''.join(rows)}\\bottomrule\n"
-    return f"\\begin{{tabular}}{{{alignment}}}\n{body}\\end{{tabular}}\n"
+    notes = "".join(f"\\par{{\\footnotesize {_latex_text(note)}}}\n" for note in footnotes)
+    return f"\\begin{{tabular}}{{{alignment}}}\n{body}\\end{{tabular}}\n{notes}"
 
 
 def _latex_text(value: object) -> str:

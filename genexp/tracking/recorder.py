@@ -50,6 +50,7 @@ class RunRecorder(Recorder):
         self._wandb = WandbMirror(config, folder)
         self._objective: Objective | None = None
         self._warned_of: set[tuple[str, str]] = set()
+        self._no_interval: dict[str, dict[str, str]] = {}
         self.event_count = 0
 
         self._training_progress: Progress | None = None
@@ -166,11 +167,9 @@ class RunRecorder(Recorder):
         if result.tables:
             tables = {title: table._asdict() for title, table in result.tables.items()}
             files.write_json(self._folder.tables_path(name, step), tables)
-        if result.resampled:
-            rounded = {
-                metric: [float(f"{value:.7g}") for value in values] for metric, values in result.resampled.items()
-            }
-            files.write_text(self._folder.resamples_path(name, step), json.dumps(rounded))
+        if result.saved_variation:
+            files.write_text(self._folder.resamples_path(name, step), json.dumps(result.saved_variation))
+        self._no_interval[name] = result.no_interval
 
     def _selected_metric(self, name: str, result: Result) -> str | None:
         """Return the metric that `select` names, if it is this evaluator's."""
@@ -194,7 +193,8 @@ class RunRecorder(Recorder):
         """Write results.json, and close the wandb run. Only rank 0 calls this."""
         results = write_results(self._folder, outcome, selection)
         if not self._quiet:
-            score_lines.print_final_table(self._folder.manifest(), results, has_trained=self._config.mode == "train")
+            has_trained = self._config.mode == "train"
+            score_lines.print_final_table(self._folder.manifest(), results, has_trained, self._no_interval)
         self._wandb.summarise(results)
         self.close(0)
 

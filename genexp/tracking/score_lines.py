@@ -1,5 +1,7 @@
 """Scores as the console shows them: a line for each evaluation, and a table at the end."""
 
+from collections.abc import Mapping
+
 from genexp.evaluation.result import Result
 from genexp.runs.records import Manifest, Results
 from genexp.tracking import console
@@ -18,18 +20,23 @@ def evaluation_line(step: int, name: str, result: Result, selected_metric: str |
     return f"step {step}: {name}: {scores} ({metrics['n']} rows, {metrics['seconds']:.1f} s)"
 
 
-def print_final_table(manifest: Manifest, results: Results, has_trained: bool) -> None:
+def print_final_table(
+    manifest: Manifest, results: Results, has_trained: bool, no_interval: Mapping[str, Mapping[str, str]]
+) -> None:
+    """`no_interval` says, by evaluator and metric, why a last score has no interval."""
     metrics = results["metrics"]
     best = results["best"] if has_trained else None
     rows: list[list[object]] = []
     for evaluator, declared in manifest["evaluators"].items():
         shows_groups = len(declared) <= _MOST_TABLE_ROWS
-        for name in (*declared, "n"):
+        for name in dict.fromkeys((*declared, "ceiling", "n")):
             key = f"eval/{evaluator}/{name}"
             if key not in metrics or (name.startswith("by/") and not shows_groups):
                 continue
             low, high = metrics.get(f"{key}_ci_low"), metrics.get(f"{key}_ci_high")
             interval = "" if low is None or high is None else f"{console.number(low)} to {console.number(high)}"
+            if reason := no_interval.get(evaluator, {}).get(name):
+                interval = f"none: {reason}"
             rows.append([f"{evaluator}/{name}", metrics[key], interval])
             if best:
                 rows[-1].append(best["metrics"].get(key))

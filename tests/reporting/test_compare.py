@@ -80,7 +80,10 @@ Path(__file__).with_name("imported").touch()
 @dataclass(frozen=True, kw_only=True)
 class Length(GenerationEvaluator):
     reduce = {"length": Sum()}
-    metrics = {"length": Metric(mean_of="length")}
+    metrics = {"length": Metric(mean_of="length"), "square": Metric()}
+
+    def compute(self, totals):
+        return {"square": (totals["length"] / totals["n"]) ** 2}
 
     def score(self, example, prediction):
         return {"length": len(prediction.text)}
@@ -100,9 +103,8 @@ def test_looking_at_a_run_runs_none_of_its_code_unless_asked(tmp_path, saved_res
             shutil.rmtree(tmp_path / "runs" / name / "resamples")
     (tmp_path / "imported").unlink()
 
-    assert "B is better" in command("compare", "runs/a", "runs/b", cwd=tmp_path)
+    assert command("compare", "runs/a", "runs/b", "--flips=0", cwd=tmp_path).count("B is better") == 1 + saved_resamples
     for arguments in (["report", "runs/a"], ["report", "runs"], ["runs", "runs"]):
         command(*arguments, cwd=tmp_path)
     assert not (tmp_path / "imported").exists()
-    assert "B is better" in command("compare", "runs/a", "runs/b", "--trust-code", cwd=tmp_path)
-    assert (tmp_path / "imported").exists()
+    assert command("compare", "runs/a", "runs/b", "--flips=0", "--trust-code", cwd=tmp_path).count("B is better") == 2

@@ -8,14 +8,16 @@ import numbers
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from genexp.core import heartbeat
 from genexp.evaluation.metric import Estimate, Metric, Samples
 from genexp.evaluation.statistics import draws_of, standard_error
+from genexp.evaluation.subsets import clusters_of
 from genexp.evaluators.harness.loading import Loaded, filters_of
+from genexp.metrics.row_mean import RowMean
 
 # These take seconds for each resample, so they get no interval.
 _SLOW = ("bleu", "chrf", "chrf++", "ter")
@@ -58,13 +60,56 @@ def _task_metrics(task: Any) -> dict[str, Metric]:
     return metrics
 
 
+class _Scores(NamedTuple):
+    """One score of each of a task's documents, and each document's cluster."""
+
+    values: list[Any]
+    clusters: list[int]
+
+
+def _scores_by_task(samples: Samples) -> dict[str, dict[str, _Scores]]:
+    by_task: dict[str, dict[str, _Scores]] = defaultdict(lambda: defaultdict(lambda: _Scores([], [])))
+    for sample, cluster in zip(samples, clusters_of(samples), strict=True):
+        for key, score in sample["scores"].items():
+            scores = by_task[sample["task"]][key]
+            scores.values.append(tuple(score) if isinstance(score, list) else score)
+            scores.clusters.append(cluster)
+    return by_task
+
+
+def row_means(loaded: Loaded, samples: Samples) -> dict[str, tuple[RowMean | None, int]]:
+    """Return, for each metric, its documents' scores if it is a weighted mean of those, and its number of draws."""
+    from lm_eval.api.metrics import mean
+
+    scores_by_task = _scores_by_task(samples)
+    named: dict[str, tuple[RowMean | None, int]] = {}
+    # A group is a weighted mean of its tasks. Aggregating each task's unit vector gives those weights.
+    unit_vectors: dict[str, dict[str, Any]] = {}
+    for unit_vector, (task, scores_by_key) in zip(np.eye(len(scores_by_task)), scores_by_task.items(), strict=True):
+        unit_vectors[task] = dict.fromkeys(scores_by_key, unit_vector) | {"sample_len": _document_count(scores_by_key)}
+        for key, scores in scores_by_key.items():
+            is_mean = loaded.tasks[task].aggregation().get(key.rpartition(",")[0], mean) is mean
+            row_mean = RowMean.of(scores.values, scores.clusters) if is_mean else None
+            named[metric_name(task, key)] = (row_mean, len(set(scores.clusters)))
+
+    for group, key, weights in _group_values(loaded, unit_vectors):
+        if not isinstance(weights, np.ndarray):
+            continue
+        members = {task: weight for task, weight in zip(scores_by_task, weights, strict=True) if weight}
+        parts, draws = zip(*(named[metric_name(task, key)] for task in members), strict=True)
+        all_are_means = all(part is not None for part in parts)
+        group_mean = RowMean.stratified(parts, list(members.values())) if all_are_means else None
+        named[metric_name(group, key)] = (group_mean, sum(draws))
+    return named
+
+
+def _document_count(scores_by_key: Mapping[str, _Scores]) -> int:
+    return max(len(scores.values) for scores in scores_by_key.values())
+
+
 def estimate(loaded: Loaded, samples: Samples, resamples: int) -> Estimate:
     """Return every task's and group's metrics, and their values on the bootstrap's resamples."""
-    scores_by_task: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    for sample in samples:
-        for key, score in sample["scores"].items():
-            scores_by_task[sample["task"]][key].append(tuple(score) if isinstance(score, list) else score)
-
+    scores_by_task = _scores_by_task(samples)
     values: dict[str, dict[str, Any]] = {}
     resampled: dict[str, dict[str, Any]] = {}
     for position, (name, scores_by_key) in enumerate(scores_by_task.items()):
@@ -78,15 +123,15 @@ def estimate(loaded: Loaded, samples: Samples, resamples: int) -> Estimate:
 
 
 def _estimate_task(
-    task: Any, scores_by_key: Mapping[str, list[Any]], resamples: int, offset: int
+    task: Any, scores_by_key: Mapping[str, _Scores], resamples: int, offset: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return one task's (values, resampled values) by key. The resampled values are rotated by `offset`."""
     from lm_eval.api.metrics import mean
 
-    document_count = max(map(len, scores_by_key.values()))
+    document_count = _document_count(scores_by_key)
     values: dict[str, Any] = {"sample_len": document_count}
     resampled: dict[str, Any] = {"sample_len": document_count}
-    for key, scores in scores_by_key.items():
+    for key, (scores, clusters) in scores_by_key.items():
         metric, _, filter_name = key.rpartition(",")
         aggregate = task.aggregation().get(metric, mean)
         value = _aggregated(aggregate, scores)
@@ -94,13 +139,12 @@ def _estimate_task(
             continue
         values[key] = float(value)
         stderr_key = f"{metric}_stderr,{filter_name}"
-        if aggregate is mean and len(scores) > 1 and stderr_key not in scores_by_key:  # a task's own metric wins
-            values[stderr_key] = standard_error(scores)
-        if resamples and metric not in _SLOW:
+        if aggregate is mean and len(set(clusters)) > 1 and stderr_key not in scores_by_key:  # a task's own metric wins
+            values[stderr_key] = standard_error(scores, clusters)
+        if resamples and len(set(clusters)) > 1 and metric not in _SLOW:
             with suppress(Exception):  # if resampling fails, the metric is still reported, without an interval
-                series = (
-                    _resample_mean(scores, resamples) if aggregate is mean else _resample(aggregate, scores, resamples)
-                )
+                draws = draws_of(len(scores), resamples, clusters)
+                series = _resample_mean(scores, draws) if aggregate is mean else _resample(aggregate, scores, draws)
                 resampled[key] = np.roll(series, offset)
         heartbeat.beat()
     return values, resampled
@@ -113,14 +157,14 @@ def _aggregated(aggregate: Callable[..., float], scores: Sequence[Any]) -> float
         return math.inf
 
 
-def _resample_mean(scores: Sequence[float], resamples: int) -> np.ndarray:
+def _resample_mean(scores: Sequence[float], all_draws: Iterator[np.ndarray]) -> np.ndarray:
     vector = np.asarray(scores, dtype=np.float64)
-    return np.array([draws @ vector / len(scores) for draws in draws_of(len(scores), resamples)])
+    return np.array([draws @ vector / draws.sum() for draws in all_draws])
 
 
-def _resample(aggregate: Callable[..., float], scores: Sequence[Any], resamples: int) -> np.ndarray:
+def _resample(aggregate: Callable[..., float], scores: Sequence[Any], all_draws: Iterator[np.ndarray]) -> np.ndarray:
     values = []
-    for draws in draws_of(len(scores), resamples):
+    for draws in all_draws:
         drawn_rows = np.repeat(np.arange(len(scores)), draws).tolist()
         values.append(_aggregated(aggregate, [scores[row] for row in drawn_rows]))
     return np.array(values, dtype=np.float64)

@@ -29,6 +29,7 @@ from genexp.evaluation.capabilities import (
     LoadsItsMetrics,
     MetricsKnownLate,
     OwnEstimate,
+    OwnRowMeans,
     UsesOutsideResources,
 )
 from genexp.evaluation.metric import Better, Estimate, Metric, Samples
@@ -36,6 +37,7 @@ from genexp.evaluation.presentation import Presentation
 from genexp.evaluators.harness import aggregation
 from genexp.evaluators.harness.loading import Loaded, build_requests, filters_of, load_tasks
 from genexp.evaluators.harness.requests import Request, Tokeniser
+from genexp.metrics.row_mean import RowMean
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
@@ -57,7 +59,14 @@ class _Document(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class LmEval(
-    BringsExamples, MetricsKnownLate, LoadsItsMetrics, AdaptsToSamples, OwnEstimate, UsesOutsideResources, Evaluator
+    BringsExamples,
+    MetricsKnownLate,
+    LoadsItsMetrics,
+    AdaptsToSamples,
+    OwnEstimate,
+    OwnRowMeans,
+    UsesOutsideResources,
+    Evaluator,
 ):
     tasks: str | tuple[str, ...]
     num_fewshot: int | None = None
@@ -205,6 +214,9 @@ class LmEval(
         if truncated:
             estimate.values["truncated"] = sum(truncated) / len(truncated)
         return estimate
+
+    def own_row_means(self, samples: Samples) -> Mapping[str, tuple[RowMean | None, int]]:
+        return aggregation.row_means(self._loaded, samples)
 
     @property
     def _names(self) -> list[str]:
