@@ -165,8 +165,8 @@ CONFIGS_ADDED_SINCE_0_1 = (
 
 # Run folders
 
-METRICS_ADDED_SINCE_0_1 = ("majority",)
-"""Two runs can be compared though only one of them has such a metric."""
+METRICS_ADDED_SINCE_0_1 = ("majority", "bits_per_byte")
+"""Two runs can be compared though only one of them has such a metric, also under a task's prefix."""
 
 
 def without_vote(exact_match: T) -> T:

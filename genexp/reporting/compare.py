@@ -204,7 +204,7 @@ def _check_comparable(name: str, a: RunSummary, b: RunSummary) -> None:
 def _required_metrics(declared: dict[str, DeclaredMetric]) -> frozenset[str]:
     """Return the metrics that two runs must both have: not those of subsets, which depend on the data."""
     of_all_rows = frozenset(name for name in declared if not name.startswith(("by/", "macro/", "unseen/")))
-    return of_all_rows.difference(compat.METRICS_ADDED_SINCE_0_1)
+    return frozenset(name for name in of_all_rows if name.rpartition("/")[2] not in compat.METRICS_ADDED_SINCE_0_1)
 
 
 def _compare(

@@ -46,8 +46,32 @@ class WandbSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlanSettings(Settings):
+    """The machine that `mode=plan` sizes the job for."""
+
+    gpus: int | None = None
+    """By default `launch.nproc`, or 1 if that is `auto`."""
+    memory_gb: float = 80
+    output: str | None = None
+
+    def check(self) -> None:
+        self.require_at_least(1, "gpus")
+        if not 0 < self.memory_gb < float("inf"):
+            raise SettingError("memory_gb", f"must be a number above 0, not {self.memory_gb}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PruneSettings(Settings):
+    after: int | None = None
+    """In a sweep, the step from which a job that is clearly behind stops."""
+
+    def check(self) -> None:
+        self.require_at_least(0, "after")
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunConfig(Settings):
-    mode: Literal["train", "eval", "score", "preview"] = "train"
+    mode: Literal["train", "eval", "score", "preview", "plan"] = "train"
     seed: int = 42
     precision: Literal["fp32", "bf16", "fp16", "auto"] | None = None
     reproducible: bool = False
@@ -55,10 +79,12 @@ class RunConfig(Settings):
     overwrite: MayChange[bool] = False
     select: str | None = None
     early_stopping: MayChange[EarlyStopping] = field(default_factory=EarlyStopping)
+    prune: MayChange[PruneSettings] = field(default_factory=PruneSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     backend: str | dict[str, Any] = LOCAL_BACKEND
     fsdp: MayChange[FsdpSettings] = field(default_factory=FsdpSettings)
     launch: MayChange[LaunchSettings] = field(default_factory=LaunchSettings)
+    plan: MayChange[PlanSettings] = field(default_factory=PlanSettings)
     trainer: dict[str, Any] = field(default_factory=dict)
     data: DataSpec = field(default_factory=DataSpec)
     vars: MayChange[dict[str, Any]] = field(default_factory=dict)
