@@ -1,14 +1,20 @@
 """Getting a prediction for each example, from a back end or from the data. Each rank ends up with its own share."""
 
+import dataclasses
+import functools
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
+
 from genexp.backends.protocol import Backend, Model
 from genexp.core import ranks
 from genexp.core.errors import GenexpError
+from genexp.core.requests import Generate
 from genexp.data.example import Example
-from genexp.evaluation.base import Evaluator, encoded_parts
+from genexp.evaluation.base import Evaluator, GenerationEvaluator, encoded_parts
 from genexp.evaluation.partitions import check_partition
 from genexp.evaluation.prefix_partitions import PrefixPartitioner
 from genexp.evaluation.rank_errors import attempt
@@ -84,6 +90,31 @@ class Requests:
 
         predictions = attempt(join, recorder.failed).value_if_no_rank_failed()
         return Predictions(predictions, ", ".join(dict.fromkeys(model.paths)))
+
+    def asks_the_same_as(self, other: object) -> bool:
+        """Whether the other evaluator's generations can stand for this one's. Every rank gets the same answer."""
+        if not isinstance(other, Requests) or self._decoding is None or self._decoding != other._decoding:
+            return False
+        return len(self.units) == len(other.units) and self._digest == other._digest
+
+    @property
+    def _decoding(self) -> tuple[Generate, object] | None:
+        """The settings that answers depend on, or None if the evaluator may do more than plainly generate."""
+        evaluator = self._evaluator
+        if not isinstance(evaluator, GenerationEvaluator):
+            return None
+        is_plain = type(evaluator).predict is GenerationEvaluator.predict and type(evaluator).join is Evaluator.join
+        return (evaluator.generate, evaluator.batch_size) if is_plain else None
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        """A hash of the requests, apart from which file and row each came from."""
+        digest = hashlib.sha256()
+        for index, request in self.units:
+            for field in dataclasses.fields(request):
+                value = None if field.name == "origin" else getattr(request, field.name)
+                digest.update(repr((index, value.tobytes() if isinstance(value, np.ndarray) else value)).encode())
+        return digest.digest()
 
     def _plan(self, world_size: int, reproducible: bool) -> list[list[Batch]]:
         """Return each rank's batches. A rank has just one, unless the batches must be the same on any world size."""

@@ -17,6 +17,7 @@ from genexp.core import heartbeat, ranks
 from genexp.core.randomness import random_state_kept
 from genexp.evaluation.base import presentation_of
 from genexp.evaluation.capabilities import OwnRowMeans, has
+from genexp.evaluation.predict import Predictions, Requests
 from genexp.evaluation.rank_errors import attempt
 from genexp.evaluation.recorder import Recorder
 from genexp.evaluation.result import Result, logged_metrics
@@ -71,12 +72,27 @@ class Session:
         return Evaluation(results, is_best)
 
     def _run_all(self, names: Collection[str] | None) -> dict[str, Result]:
-        return {task.name: self._run(task) for task in self.tasks if names is None or task.name in names}
+        results = {}
+        answered: list[tuple[Task, Predictions]] = []
+        for task in self.tasks:
+            if names is None or task.name in names:
+                results[task.name] = self._run(task, answered)
+        return results
 
-    def _run(self, task: Task) -> Result:
+    def _predict(self, task: Task, answered: list[tuple[Task, Predictions]]) -> Predictions:
+        """Equal requests are answered once. `answered` holds this evaluation's predictions that a later task needs."""
+        for earlier_task, predictions in answered:
+            if _ask_the_same(task, earlier_task):
+                return predictions._replace(path=f"the generations of eval.{earlier_task.name}")
+        predictions = task.predictor.predict(self.backend, self.recorder)
+        if any(other is not task and _ask_the_same(task, other) for other in self.tasks):
+            answered.append((task, predictions))
+        return predictions
+
+    def _run(self, task: Task, answered: list[tuple[Task, Predictions]]) -> Result:
         start = time.perf_counter()
         with random_state_kept(), heartbeat.timed():
-            predictions, path = task.predictor.predict(self.backend, self.recorder)
+            predictions, path = self._predict(task, answered)
             # Trainer's autocast is for the model. An evaluator's own arithmetic must give the same in every mode.
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 samples = self._score(task, predictions)
@@ -130,3 +146,7 @@ class Session:
         summary = attempt(on_first_rank, self.recorder.failed).value_if_no_rank_failed()
         shared = ranks.from_first(replace(summary, variations={}))  # those are large, and only rank 0 saves them
         return summary if ranks.rank() == 0 else shared
+
+
+def _ask_the_same(task: Task, other: Task) -> bool:
+    return isinstance(task.predictor, Requests) and task.predictor.asks_the_same_as(other.predictor)

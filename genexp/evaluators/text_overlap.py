@@ -58,7 +58,7 @@ class TextOverlap(LeavesOutRows, ScoresAgainstCorpus, GenerationEvaluator):
     def score(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         text = prediction.text.strip()
         references = example.references
-        tokenizer = self.tokenize or "13a"
+        tokenizer: str = self.tokenize or "13a"
         if isinstance(example.context, _Corpus):  # it isn't if a subclass has replaced `prepare`
             tokenizer = example.context.tokenizer
         return {
