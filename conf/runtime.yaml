@@ -25,6 +25,7 @@ hydra:
         python -m genexp --config-dir my_conf +experiment=mine     your own experiment
         python -m genexp resume=RUN                                continue a run
         python -m genexp evaluate RUN --steps all                  score its checkpoints
+        python -m genexp rescore RUN                               score its saved answers again
         python -m genexp report|compare|runs|export|workspace --help
 
       Config groups (pick with group=option):

@@ -25,11 +25,13 @@ from genexp.evaluation.task import Task, fingerprints_of
 from genexp.evaluation.task_setup import make_tasks
 from genexp.models.checkpoint import Checkpoint, open_checkpoint
 from genexp.models.saved_weights import load_weights
+from genexp.reporting.model_card import write_run_cards
 from genexp.reporting.report import write_run_report
+from genexp.runs import provenance, scoring_code
 from genexp.runs.added_scores import AddedScores, all_events, whole_manifest
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import SET_ASIDE
-from genexp.runs.records import evaluated_in
+from genexp.runs.records import CodeHashes, evaluated_in
 from genexp.tracking import console
 from genexp.tracking.recorder import RunRecorder, warn_of_overlap
 from genexp.training.sequences import training_key_file
@@ -66,6 +68,8 @@ class CheckpointScorer:
             console.say("Every step that was asked for has its scores already.")
         if ranks.rank() == 0:
             self._warn_of_gaps()
+            if steps_scored and self._run.results():
+                write_run_cards(self._run)
             self._recorder.close(0)
 
     def _score(self, to_score: StepToScore) -> None:
@@ -90,6 +94,12 @@ class CheckpointScorer:
         seen = ranks.from_first(self._rows_seen_in_training(tasks, blueprint.codec) if ranks.rank() == 0 else {})
         self._recorder.tasks = [task.having_seen(seen[task.name]) if seen.get(task.name) else task for task in tasks]
         if ranks.rank() == 0:
+            self._recorder.code = scoring_code.hashes_of(tasks, self._run)
+            scoring_code.check_loaded(self._run, self._recorder.code, self._evaluators)
+            origin = provenance.present_origin(
+                self._run, tasks, [(blueprint.settings.name, blueprint.settings.revision)]
+            )
+            provenance.note_origin(AddedScores.of(self._run), origin, "evaluate")
             self._recorder.start(self._saved_values)
         backend = load_backend(self._config, blueprint, self._device)
         return Session(self._recorder.tasks, backend, self._recorder), backend.model
@@ -122,8 +132,8 @@ class CheckpointScorer:
             if evaluator.every == "end" and not self._run.sample_steps(name):
                 log.warning("eval.%s has `every: end`, so it waits for the finished run's selected checkpoint.", name)
             presentation = presentation_of(evaluator)
-            if steps := [event.step for event in events if _has_no_score(event.metrics_of(name), presentation)]:
-                advice = f"To ask again, add it under another name: 'eval.again=${{eval.{name}}}'"
+            if steps := [event.step for event in events if has_no_score(event.metrics_of(name), presentation)]:
+                advice = f"To ask again: python -m genexp rescore {console.for_shell(self._run.path)}"
                 log.warning("eval.%s got no score at steps %s of the run. %s", name, steps, advice)
 
 
@@ -143,6 +153,7 @@ class _AddedScoresRecorder(RunRecorder):
         self._checkpoint: Checkpoint | None = None
         self._rewinds_before = 0
         self.tasks: list[Task] = []
+        self.code: dict[str, CodeHashes] = {}
 
     def begin_step(self, checkpoint: Checkpoint | None) -> None:
         self._checkpoint, self._rewinds_before = checkpoint, self._count_rewinds()
@@ -158,7 +169,7 @@ class _AddedScoresRecorder(RunRecorder):
             new_results = {}
             for name, result in results.items():
                 # A step that got no score stays open, for the next `evaluate`.
-                if (name, step) not in done and not _has_no_score(result.metrics, result.presentation):
+                if (name, step) not in done and not has_no_score(result.metrics, result.presentation):
                     new_results[name] = result
             if new_results:
                 self._save_configs([task for task in self.tasks if task.name in new_results])
@@ -170,6 +181,8 @@ class _AddedScoresRecorder(RunRecorder):
         record.update_manifest(
             configs=record.configs() | {task.name: added[task.name] for task in tasks if task.name in added},
             fingerprints=record.manifest().get("fingerprints", {}) | fingerprints_of(tasks),
+            scoring_code=record.manifest().get("scoring_code", {})
+            | {task.name: self.code[task.name] for task in tasks},
         )
 
     def _count_rewinds(self) -> int:
@@ -199,7 +212,7 @@ def _load_weights_if_whole(model: torch.nn.Module, checkpoint: Checkpoint) -> bo
     return True
 
 
-def _has_no_score(metrics: Mapping[str, float], presentation: Presentation) -> bool:
+def has_no_score(metrics: Mapping[str, float], presentation: Presentation) -> bool:
     """Whether the evaluator lost its score through no fault of the model, as when a judge's server is down."""
     has_cause = any(metrics.get(cause) for cause in presentation.no_score_when)
     overall_scores = (value for name, value in metrics.items() if "/" not in name and "_ci_" not in name)

@@ -35,12 +35,19 @@ class Arguments:
     overrides: list[str] = field(default_factory=list)
     resume_folder: str | None = None
     built_in_configs: Path = BUILT_IN_CONFIGS
+    config_folders: list[Path] = field(default_factory=list)
+    """Those given with --config-dir."""
+
+    @property
+    def other_flags(self) -> list[str]:
+        """The flags apart from --config-dir."""
+        return [flag for flag in self.flags if flag.startswith("-") and not flag.startswith(_FOLDER_FLAGS)]
 
 
 def parse_arguments(command_line: list[str]) -> Arguments:
     """Separate Hydra's flags from the overrides, and rewrite the overrides in Hydra's syntax."""
     arguments = Arguments()
-    user_folders = []
+    user_folders = arguments.config_folders
     typed_overrides: list[str] = []
     for previous, argument in zip(["", *command_line], command_line, strict=False):
         if previous in _FOLDER_FLAGS or argument.startswith("--config-dir="):
@@ -81,7 +88,8 @@ def _as_hydra_wants(argument: str, groups: set[str]) -> str:
     key, equals, value = argument.partition("=")
     if not equals:
         raise GenexpError(
-            f"{argument!r} is neither key=value nor a command (evaluate, report, compare, runs, export, workspace)"
+            f"{argument!r} is neither key=value nor a command "
+            "(evaluate, rescore, report, compare, runs, export, workspace)"
         )
     try:
         OverridesParser.create().parse_override(argument)

@@ -4,14 +4,15 @@ import argparse
 import json
 from pathlib import Path
 
+from genexp.core.errors import GenexpError
 from genexp.tracking import console
 
-NAMES = ("evaluate", "report", "compare", "runs", "export", "workspace")
+NAMES = ("evaluate", "rescore", "report", "compare", "runs", "export", "workspace")
 
 
 def run(arguments: list[str]) -> None:
     parser = _parser()
-    if arguments[0] == "evaluate":  # Only this command takes Hydra's overrides beside its options.
+    if arguments[0] in ("evaluate", "rescore"):  # Only these take Hydra's overrides beside their options.
         options, overrides = parser.parse_known_args(arguments)
         options.overrides = overrides
     else:
@@ -33,6 +34,18 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--steps", default="all", help="all (default), best, last, or steps such as 0,100")
     evaluate.add_argument("--watch", action="store_true", help="go on for as long as the run does")
     evaluate.set_defaults(command=_evaluate)
+
+    rescore = commands.add_parser(
+        "rescore",
+        description="Score every saved step of a run again, from its saved answers. No model is loaded.",
+        epilog="Overrides of `eval` change an evaluator's scoring, or add one. eval.NAME=null leaves one out.",
+        allow_abbrev=False,
+    )
+    rescore.add_argument("folder", type=Path, help="a run or sweep folder, finished or not")
+    rescore.add_argument(
+        "--keep-scores", action="store_true", help="score nothing, and record that an edit to the code changed no score"
+    )
+    rescore.set_defaults(command=_rescore)
 
     runs = commands.add_parser("runs", description="List runs with their status, differences and selected metric.")
     runs.add_argument("folder", type=Path, nargs="?", default=Path("outputs"), help="default: outputs")
@@ -82,6 +95,30 @@ def _evaluate(options: argparse.Namespace) -> None:
     run_app([f"resume={options.folder.absolute()}", *options.overrides], parse_request(options.steps, options.watch))
 
 
+def _rescore(options: argparse.Namespace) -> None:
+    from genexp.app.hydra_app import compose_on_run
+    from genexp.app.rescore_command import keep_scores, rescore
+    from genexp.reporting.sweep import summarise_sweep
+    from genexp.runs.folder import RunFolder, runs_in
+    from genexp.runs.scoring_code import scored_by
+
+    if options.keep_scores and options.overrides:
+        raise GenexpError(f"--keep-scores scores nothing, so it takes no overrides such as {options.overrides[0]}")
+    is_sweep = not RunFolder(options.folder).exists()
+    runs = [run for run in runs_in(options.folder) if scored_by(run)] if is_sweep else [RunFolder(options.folder)]
+    for run in runs:
+        if is_sweep:
+            console.say(f"\n{run.path}")
+        if options.keep_scores:
+            keep_scores(run)
+        else:
+            rescore(run, compose_on_run(run, options.overrides))
+    if is_sweep:
+        summarise_sweep(options.folder)
+    elif runs[0].manifest().get("sweep"):
+        console.say("This run is a job of a sweep. Give `rescore` the sweep's folder, so that all are scored alike.")
+
+
 def _runs(options: argparse.Namespace) -> None:
     from genexp.reporting.listing import list_runs
     from genexp.reporting.tables import as_csv
@@ -117,8 +154,10 @@ def _compare(options: argparse.Namespace) -> None:
 
 def _export(options: argparse.Namespace) -> None:
     from genexp.models.export import export_checkpoint
+    from genexp.reporting.model_card import write_export_card
 
     export_checkpoint(options.checkpoint, options.output, options.merge, options.dtype)
+    write_export_card(options.checkpoint, options.output)
     console.say(f"Exported to {options.output}")
 
 

@@ -7,7 +7,7 @@ from genexp.core import secrets
 from genexp.core.errors import GenexpError, SettingError
 from genexp.evaluation.base import Evaluator
 from genexp.reporting.report import write_run_report
-from genexp.runs import checkpoints, failures, resume
+from genexp.runs import checkpoints, failures, resume, scoring_code
 from genexp.runs.added_scores import AddedScores
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
@@ -60,6 +60,7 @@ def as_evaluation(run: RunFolder, values: dict[str, Any], request: Request) -> d
         raise GenexpError(f"evaluate can't change {change}. {advice}")
     if not evaluators_to_run(run, config):
         raise SettingError("eval", "every evaluator has `every: end`, which keeps it for the selected weights")
+    scoring_code.check_files(run, evaluators_to_run(run, config))
     return values
 
 

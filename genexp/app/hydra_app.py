@@ -10,13 +10,13 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from genexp import compat
 from genexp.app import slurm
-from genexp.app.command_line import Arguments, parse_arguments
+from genexp.app.command_line import Arguments, parse_arguments, quoted
 from genexp.app.evaluate_command import Request, base_config
 from genexp.app.job import JOB_STATUS_FILE, evaluate_job, run_job
 from genexp.core import secrets
@@ -90,6 +90,27 @@ def run_app(command_line: list[str], request: Request | None = None) -> None:
             _close_sweep(sweep, arguments)
     if sweep:
         _check_jobs_finished(sweep)
+
+
+def compose_on_run(run: RunFolder, command_line: list[str]) -> dict[str, Any]:
+    """Return the run's saved config with the command line's overrides applied and resolved. No job is run."""
+    arguments = parse_arguments(command_line)
+    config_name = _register_saved_config(base_config(run))
+    overrides = list(arguments.overrides)
+    if arguments.other_flags:
+        raise GenexpError(f"unknown option {arguments.other_flags[0]}")
+    if arguments.config_folders:
+        folders = ",".join(quoted(f"file://{folder.resolve()}") for folder in arguments.config_folders)
+        overrides.append(f"hydra.searchpath=[{folders}]")
+    try:
+        with hydra.initialize_config_dir(str(arguments.built_in_configs), version_base="1.3"):
+            composed = hydra.compose(config_name, overrides)
+        secrets.remember_variables(str(OmegaConf.to_container(composed)))
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise GenexpError(_explain(error)) from None
+    secrets.remember(values)
+    return dict(values)
 
 
 def _check_jobs_finished(sweep: Path) -> None:

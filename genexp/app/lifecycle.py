@@ -1,6 +1,7 @@
 """Opening a run folder for a job, and closing it with the job's outcome."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, describe
 from genexp.reporting.report import write_run_report
-from genexp.runs import failures, ownership, recovery, resume
+from genexp.runs import failures, ownership, recovery, resume, scoring_code
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
 from genexp.runs.manifest import TODAY, start_manifest
@@ -46,8 +47,9 @@ def open_run(job: Job, config: RunConfig) -> Iterator[int]:
                 "or choose another hydra.run.dir."
             )
         done = resume.is_done(run, config)
-        if not done:
-            recovery.find_restart(run)  # This raises if the run can't go on, before anything in its folder changes.
+        # These raise if the run can't go on, before anything in its folder changes.
+        last_kept_step = math.inf if done else recovery.find_restart(run).step
+        scoring_code.check_files(run, config.evaluators.keys() & scoring_code.scored_by(run, last_kept_step))
         failures.forget(run)
         run.update_manifest(
             status="finished" if done else "running",

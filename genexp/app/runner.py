@@ -15,17 +15,21 @@ from genexp.backends.custom import CustomBackend
 from genexp.codecs.messages import MessageCodec
 from genexp.core import ranks
 from genexp.core.errors import SettingError, under_key
+from genexp.core.user_code import load_with_arguments
 from genexp.data.overlap import seen_in
 from genexp.evaluation.selection import Selection
 from genexp.evaluation.session import Session
 from genexp.evaluation.task import Task, fingerprints_of
 from genexp.evaluation.task_setup import make_tasks
+from genexp.models.blueprint import Blueprint
 from genexp.models.export import export_model
 from genexp.models.gathering import is_sharded
-from genexp.runs import ownership, recovery, resume
+from genexp.reporting.model_card import write_run_cards
+from genexp.runs import ownership, provenance, recovery, resume, scoring_code
 from genexp.runs.config import LOCAL_BACKEND, RunConfig
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import Fingerprint, Outcome
+from genexp.runs.results import selection_of
 from genexp.tracking import console
 from genexp.tracking.recorder import RunRecorder
 
@@ -52,6 +56,7 @@ class Runner:
         outcome = self._train() if self._config.mode == "train" else self._evaluate_only()
         ranks.barrier()
         if ranks.rank() == 0:
+            write_run_cards(self._folder)
             self._recorder.finish(outcome, self._selection)
 
     def _evaluate_only(self) -> Outcome:
@@ -62,11 +67,12 @@ class Runner:
         if config.mode == "score":
             session.tasks = self._start(make_tasks(config.evaluators, codec=None))
         elif config.backend != LOCAL_BACKEND:
+            load_with_arguments(config.backend, "backend", "class")  # so that its file is in the run's provenance
             session.tasks = self._start(make_tasks(config.evaluators, MessageCodec()))
             session.backend = CustomBackend(config.backend)
         else:
             blueprint = blueprint_of(config.model, self._folder)
-            session.tasks = self._start(make_tasks(config.evaluators, blueprint.codec))
+            session.tasks = self._start(make_tasks(config.evaluators, blueprint.codec), blueprint)
             session.backend = local = load_backend(config, blueprint, self._device)
             sharded = is_sharded(local.model)
         session.evaluate(step=0)
@@ -96,7 +102,7 @@ class Runner:
         tasks = make_tasks(config.evaluators, blueprint.codec)
         data = prepare_dataset(config.data, blueprint.codec)
         tasks = [task.having_seen(ranks.from_first(_rows_seen_in_training(task, data.key_files))) for task in tasks]
-        self._start(tasks, restart, data.fingerprint)
+        self._start(tasks, blueprint, restart, data.fingerprint)
         watch(arguments, self._selection.objective)
         self._recorder.training_data(data.counts)
         if config.resume:
@@ -123,26 +129,45 @@ class Runner:
             trainer.run_callback.load_best(best_step)
         if best_step == 0:
             log.warning("Training never improved %s, so the export holds the initial weights.", config.select)
+        selected_step = step if best_step is None else best_step
         if ranks.rank() == 0:
             folder.update_manifest(exported=True)
         export_model(model, blueprint, folder / "model", merged=folder / "merged")
-        trainer.run_callback.run_final_evaluators(selected_step=step if best_step is None else best_step)
+        if ranks.rank() == 0:
+            folder.update_manifest(exported_step=selected_step)
+            write_run_cards(folder)  # They are written again at the end, with the scores that follow.
+            if (best_on_record := selection_of(folder).best_step) != best_step:
+                message = "Since `rescore`, step %s is the best, but it has no checkpoint. The export holds step %d."
+                log.warning(message, best_on_record, selected_step)
+        trainer.run_callback.run_final_evaluators(selected_step)
         outcome = {"step": step, "sharded": is_sharded(model), "stopped_early": self._selection.is_out_of_patience}
         return cast(Outcome, outcome | data.counts)
 
     def _start(
-        self, tasks: list[Task], restart: recovery.Restart | None = None, training_data: Fingerprint | None = None
+        self,
+        tasks: list[Task],
+        blueprint: Blueprint | None = None,
+        restart: recovery.Restart | None = None,
+        training_data: Fingerprint | None = None,
     ) -> list[Task]:
         """Begin the record, and return the tasks. An earlier attempt's files are touched only if every check passes."""
         self._selection.objective = self._config.objective_among({task.name: task.declared for task in tasks})
         if ranks.rank() == 0:
             folder = self._folder
             fingerprints = fingerprints_of(tasks) | ({"data": training_data} if training_data else {})
-            if ownership.holds_work(folder):
+            code = scoring_code.hashes_of(tasks, folder)
+            is_resumed = ownership.holds_work(folder)
+            if is_resumed:
+                restart = restart or recovery.Restart()
+                scoring_code.check_loaded(folder, code, scoring_code.scored_by(folder, restart.step))
                 resume.check_same_data(folder.manifest().get("fingerprints", {}), fingerprints, folder)
-                recovery.rewind(folder, restart or recovery.Restart())
+                recovery.rewind(folder, restart)
             folder.write_config(self._saved_values)
-            folder.update_manifest(fingerprints=fingerprints, world_size=ranks.world_size())
+            folder.update_manifest(fingerprints=fingerprints, world_size=ranks.world_size(), scoring_code=code)
+            models = [(blueprint.settings.name, blueprint.settings.revision)] if blueprint else []
+            sources = [part.spec for part in self._config.data.parts] if training_data else []
+            origin = provenance.present_origin(folder, tasks, models, sources)
+            provenance.note_origin(folder, origin, "resume" if is_resumed else None)
             self._recorder.start(self._saved_values)
         self._recorder.declare(tasks, self._selection.objective)
         ranks.barrier()

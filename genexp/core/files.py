@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old version or the new one, never half of either."""
 
+import hashlib
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Any
 from genexp.core.errors import GenexpError
 
 FORMAT_VERSION = 1
+MODEL_CARD = "README.md"
 
 # What transformers, peft and genexp write into a model's folder or a checkpoint.
 _SAVED_FILE = re.compile(
@@ -84,7 +86,21 @@ def partial_folder(path: Path) -> Path:
 def saved_files(folder: Path) -> list[Path]:
     """Return the files of a model or a checkpoint, without any that someone has put beside them."""
     candidates = (*folder.glob("*"), *folder.glob("*/*"))
-    return [path for path in candidates if _SAVED_FILE.fullmatch(path.relative_to(folder).as_posix())]
+    saved = [path for path in candidates if _SAVED_FILE.fullmatch(path.relative_to(folder).as_posix())]
+    return [*saved, folder / MODEL_CARD] if is_unedited(folder / MODEL_CARD) else saved
+
+
+def with_checksum(markdown: str) -> str:
+    """Return the text with a last line from which `is_unedited` can tell that it is still as genexp wrote it."""
+    checksum = hashlib.sha256(markdown.encode(errors="backslashreplace")).hexdigest()[:16]
+    return f"{markdown}<!-- Written by genexp, which leaves this file alone once you edit it. {checksum} -->\n"
+
+
+def is_unedited(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    text = path.read_bytes().decode(errors="replace")
+    return text == with_checksum(text.rpartition("<!--")[0])
 
 
 def or_its_link(folder: Path, contents: list[Path]) -> list[Path]:
@@ -150,7 +166,7 @@ def _merge_back(replaced: Path, folder: Path) -> None:
     added = [path for path in replaced.rglob("*") if path not in saved and (path.is_symlink() or path.is_file())]
     for path in added:
         target = folder / path.relative_to(replaced)
-        if not target.exists() or path.name == "README.md":  # people edit the model card
+        if not target.exists() or path.name == MODEL_CARD:  # people edit the model card
             move(path, target)
     remove(replaced)
 

@@ -12,6 +12,9 @@ from typing import Any
 
 from genexp.core.errors import SettingError, describe, unknown
 
+loaded_by_name: dict[str, Any] = {}
+"""All that `load_named` has returned in this process, by its target. A run records these objects' files."""
+
 
 def load_named(target: str, key: str, kind: str, fits: Callable[[Any], bool]) -> Any:
     """Return the object that `target` names: `package.module.Name`, `package.module:Name` or `path/file.py:Name`.
@@ -29,6 +32,7 @@ def load_named(target: str, key: str, kind: str, fits: Callable[[Any], bool]) ->
     if not fits(loaded):
         candidates = [attribute for attribute, value in vars(module).items() if fits(value)]
         raise SettingError(key, unknown(kind, name, candidates))
+    loaded_by_name[target] = loaded
     return loaded
 
 

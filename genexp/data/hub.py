@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from genexp.core.errors import GenexpError, SettingError, describe
 from genexp.data.folders import files_of_split
@@ -36,6 +36,22 @@ def is_dataset(source: Location) -> bool:
         return _is_saved(local)
     looks_like_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII)
     return bool(looks_like_id) and format_of(local) is None and not local.parent.is_dir()
+
+
+def cached_commit(repository: str, revision: str | None, kind: Literal["model", "dataset"]) -> str | None:
+    """Return the commit that a hub repository was last loaded at, or None if it wasn't. This asks no server."""
+    from huggingface_hub import constants
+
+    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+    folder = Path(constants.HF_HUB_CACHE, f"{kind}s--{repository.replace('/', '--')}")
+    reference = folder / "refs" / (revision or "main")
+    return reference.read_text(encoding="utf-8").strip() if reference.is_file() else None
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether the name of a model or a dataset that has been loaded is one on the hub, and not a local path."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)) and not Path(name).exists()
 
 
 def load_split(source: Location, name: str | None) -> Split:

@@ -129,6 +129,7 @@ def _save_adapter(
     base = base_of(model)
     generation = _generation_config(base, blueprint)
     model.save_pretrained(partial, state_dict=weights, save_embedding_layers=bool(model.resized_weights))
+    (partial / files.MODEL_CARD).unlink(missing_ok=True)  # PEFT's card is a blank form, with the base's local path.
     save_generation_config(generation, partial)
     files.write_json(partial / ADAPTER_INFO_NAME, {"format_version": files.FORMAT_VERSION, **blueprint.record()})
     record_base_model(base, blueprint, generation, partial, folder)

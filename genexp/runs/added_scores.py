@@ -63,6 +63,7 @@ def whole_manifest(run: RunFolder) -> Manifest:
     manifest["evaluators"] = _filled_in(manifest.get("evaluators", {}), added.get("evaluators", {}))
     manifest["presentations"] = _filled_in(manifest.get("presentations", {}), added.get("presentations", {}))
     manifest["fingerprints"] = _filled_in(manifest.get("fingerprints", {}), added.get("fingerprints", {}))
+    manifest["scoring_code"] = _filled_in(manifest.get("scoring_code", {}), added.get("scoring_code", {}))
     return manifest
 
 

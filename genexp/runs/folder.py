@@ -17,6 +17,7 @@ from genexp.core.appending import append_line, whole_lines
 from genexp.core.errors import GenexpError
 from genexp.evaluation.sample import Sample
 from genexp.runs.records import Event, Manifest, Results, metrics_in
+from genexp.runs.replacement import finish_replacement
 
 SET_ASIDE = "set_aside"
 ADDED_SCORES = "evaluated_later"
@@ -88,6 +89,7 @@ class RunFolder:
     def manifest(self) -> Manifest:
         if not self.exists():
             raise GenexpError(f"{self.path} is not a run folder: it has no run.json")
+        finish_replacement(self.path)  # Every reader starts here, so none sees half of a `rescore` that was killed.
         return cast(Manifest, files.read_versioned(self / self.manifest_name))
 
     def write_manifest(self, **values: Unpack[Manifest]) -> None:
@@ -138,6 +140,10 @@ class RunFolder:
                 return [Sample(json.loads(line)) for line in stream]
         except (OSError, ValueError, TypeError) as error:
             raise files.DamagedError(path, f"is damaged: {error}") from None
+
+    def next_set_aside_folder(self) -> Path:
+        numbers = [int(folder.name) for folder in (self / SET_ASIDE).glob("*") if folder.name.isdecimal()]
+        return self / SET_ASIDE / str(max(numbers, default=0) + 1)
 
     def wandb_folders(self) -> list[Path]:
         """Return this run's wandb folders. There is one for each time that the run was started."""

@@ -94,6 +94,8 @@ def _work_files(root: Path, run: RunFolder) -> Iterator[Path]:
             yield from files.or_its_link(root / name, files.saved_files(root / name))
     for attempt in (root / SET_ASIDE).glob("[0-9]*"):
         yield from _work_files(attempt, run)
+        replaced_by_rescore = ("run.json", "config.yaml", f"{ADDED_SCORES}/{AddedScores.manifest_name}")
+        yield from (attempt / name for name in replaced_by_rescore if (attempt / name).is_file())
 
 
 def _bookkeeping_files(run: RunFolder) -> Iterator[Path]:

@@ -75,6 +75,39 @@ class Pruned(TypedDict):
     """A sentence that names the setting that was ahead, with both scores."""
 
 
+CodeHashes = dict[str, str | None]
+"""A SHA-256 for each of the user's files. None stands for any content."""
+
+
+class GitState(TypedDict):
+    commit: str
+    dirty: bool
+    """Whether a tracked file differed from the commit, or the user's code had a file that git doesn't track."""
+    remote: str | None
+
+
+class Origin(TypedDict):
+    """What one command ran with."""
+
+    git: GitState | None
+    packages: dict[str, str]
+    hub: dict[str, str | None]
+    """The commit of each model by its id, and of each dataset by `datasets/<id>`."""
+    code: CodeHashes
+
+
+class LaterOrigin(Origin):
+    command: str
+
+
+class Provenance(Origin):
+    """What the run started with. Only `code` moves on, to the files that the scores on record came from."""
+
+    parent: str | None
+    later: list[LaterOrigin]
+    """Each resume, `evaluate` and `rescore`."""
+
+
 class Manifest(TypedDict, total=False):
     """run.json. A key is absent until the run has come far enough to know it."""
 
@@ -93,6 +126,11 @@ class Manifest(TypedDict, total=False):
     pruned: Pruned | None
     exported: bool
     """Whether model/ and merged/ are the run's own, so that genexp may replace them."""
+    exported_step: int
+    """The step whose weights those hold."""
+    provenance: Provenance
+    scoring_code: dict[str, CodeHashes]
+    """For each evaluator, the user's code that its scores came from."""
     world_size: int
     training_data: dict[str, int]
     """Counts of the training rows."""
@@ -134,3 +172,4 @@ class Results(Outcome):
     best: Best | None
     versions: NotRequired[dict[str, str]]
     fingerprints: NotRequired[dict[str, Fingerprint]]
+    provenance: NotRequired[Provenance]

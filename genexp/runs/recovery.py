@@ -10,7 +10,7 @@ from genexp.core.errors import GenexpError
 from genexp.models.checkpoint import Checkpoint, open_checkpoint
 from genexp.runs import checkpoints
 from genexp.runs.added_scores import AddedScores, whole_manifest
-from genexp.runs.folder import SET_ASIDE, RunFolder, read_events, write_events
+from genexp.runs.folder import RunFolder, read_events, write_events
 from genexp.runs.records import Event, evaluated_in
 
 log = logging.getLogger(__name__)
@@ -111,8 +111,7 @@ def _differs(events_path: Path, events: list[Event]) -> bool:
 
 def _set_aside(run: RunFolder, paths: list[Path]) -> Path:
     """Move the paths into a new numbered folder under set_aside/, and return that folder."""
-    numbers = [int(folder.name) for folder in (run / SET_ASIDE).glob("*") if folder.name.isdecimal()]
-    target = run / SET_ASIDE / str(max(numbers, default=0) + 1)
+    target = run.next_set_aside_folder()
     for path in paths:
         files.move(path, target / path.relative_to(run.path))
     return target

@@ -9,6 +9,7 @@ from genexp.core.version import __version__
 from genexp.evaluation.selection import Selection
 from genexp.runs.folder import RunFolder
 from genexp.runs.manifest import objective_of
+from genexp.runs.provenance import note_packages
 from genexp.runs.records import Best, Outcome, Results
 
 _LIBRARIES = ("torch", "transformers", "accelerate")
@@ -22,10 +23,12 @@ def write_results(run: RunFolder, outcome: Outcome, selection: Selection) -> Res
         **outcome,
         "world_size": manifest["world_size"],
         "metrics": run.latest_metrics(),
-        "best": _best(run, selection, outcome["step"]),
+        "best": best_of(run, selection, outcome["step"]),
         "versions": versions | {name: version(name) for name in _LIBRARIES},
         "fingerprints": manifest["fingerprints"],
     }
+    if provenance := note_packages(run):
+        results["provenance"] = provenance
     files.write_json(run / "results.json", results)
     return results
 
@@ -35,7 +38,7 @@ def selection_of(run: RunFolder) -> Selection:
     return Selection.replay(objective_of(run), run.events())
 
 
-def _best(run: RunFolder, selection: Selection, last_step: int) -> Best | None:
+def best_of(run: RunFolder, selection: Selection, last_step: int) -> Best | None:
     if selection.objective is None:
         return None
     step = last_step if selection.best_step is None else selection.best_step

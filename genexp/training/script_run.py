@@ -2,6 +2,7 @@
 
 import json
 import numbers
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from genexp.evaluation.rank_errors import attempt
 from genexp.evaluation.result import Result
 from genexp.evaluation.task import Task, fingerprints_of
 from genexp.reporting.report import write_run_report
-from genexp.runs import ownership, recovery
+from genexp.runs import ownership, provenance, recovery, scoring_code
 from genexp.runs.config import RunConfig, WandbSettings
 from genexp.runs.folder import RunFolder
 from genexp.runs.manifest import start_manifest
@@ -99,14 +100,20 @@ class ScriptRun(TrainerCallback):
         stack.enter_context(run.lock())
         if not self._was_opened_before:
             fingerprints = fingerprints_of(self._tasks)
-            if not ownership.holds_work(run):
+            is_resumed = ownership.holds_work(run)
+            if not is_resumed:
                 start_manifest(run, self._config)
                 run.write_config(self._saved_values())
             elif not resuming or run.manifest().get("fingerprints") != fingerprints:
                 raise GenexpError(
                     f"{run.path} already holds a run. Resume it with the same evaluators, or choose another run_folder."
                 )
-            run.update_manifest(fingerprints=fingerprints, world_size=ranks.world_size())
+            code = scoring_code.hashes_of(self._tasks, run)
+            scoring_code.check_loaded(run, code, scoring_code.scored_by(run))
+            run.update_manifest(fingerprints=fingerprints, world_size=ranks.world_size(), scoring_code=code)
+            model_name = getattr(self._trainer.model, "name_or_path", "")
+            origin = provenance.present_origin(run, self._tasks, [(model_name, None)], script=sys.modules["__main__"])
+            provenance.note_origin(run, origin, "resume" if is_resumed else None)
             self.recorder.declare(self._tasks, None)
         arguments = self._trainer.args
         watched = arguments.metric_for_best_model or ""
