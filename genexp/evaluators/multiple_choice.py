@@ -1,5 +1,6 @@
 """Multiple choice by log-likelihood, as lm-eval scores it."""
 
+import copy
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,8 @@ from genexp.core.requests import Encoded
 from genexp.data.choices import chosen, chosen_in_column, correct_choices
 from genexp.data.example import Example
 from genexp.evaluation.base import Evaluator
-from genexp.evaluation.capabilities import ScoresSavedPredictions, UsualColumns
-from genexp.evaluation.metric import Metric
+from genexp.evaluation.capabilities import AdaptsToSamples, ScoresSavedPredictions, UsualColumns
+from genexp.evaluation.metric import Metric, Samples, Totals
 from genexp.evaluation.reductions import Sum
 
 if TYPE_CHECKING:
@@ -21,12 +22,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_RIGHT_CHOICE_FIELDS = {"answer_nll": Sum(), "answer_bytes": Sum()}
+
 
 @dataclass(frozen=True, kw_only=True)
-class MultipleChoice(UsualColumns, ScoresSavedPredictions, Evaluator):
+class MultipleChoice(UsualColumns, ScoresSavedPredictions, AdaptsToSamples, Evaluator):
     needs = ("prompt|messages|image", "choices", "label")
     reduce = {"accuracy": Sum(), "accuracy_norm": Sum()}
     metrics = {name: Metric(mean_of=name) for name in reduce}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # A subclass may score or compute in its own way, so it inherits only the accuracies.
+        if type(self) is MultipleChoice:
+            vars(self)["reduce"] = self.reduce | _RIGHT_CHOICE_FIELDS
+            vars(self)["metrics"] = self.metrics | {"bits_per_byte": Metric("lower")}
 
     def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
         saved = {} if with_model else {"prediction": ("loglikelihoods", "prediction")}
@@ -77,10 +87,14 @@ class MultipleChoice(UsualColumns, ScoresSavedPredictions, Evaluator):
         if any(map(math.isnan, prediction)):
             return dict.fromkeys(self.reduce, math.nan)
         per_character = [score / len(choice) for score, choice in zip(prediction, example.choices, strict=True)]
-        return {
+        fields: dict[str, Any] = {
             "accuracy": int(_best(prediction) == example.context),
             "accuracy_norm": int(_best(per_character) == example.context),
         }
+        if self._reports_bits_per_byte:
+            fields["answer_nll"] = -prediction[example.context] if _are_loglikelihoods(prediction) else None
+            fields["answer_bytes"] = len(example.choices[example.context].encode())
+        return fields
 
     def show(self, example: Example, prediction: list[float]) -> Mapping[str, Any]:
         return {
@@ -91,10 +105,33 @@ class MultipleChoice(UsualColumns, ScoresSavedPredictions, Evaluator):
             "loglikelihoods": prediction,
         }
 
+    def for_samples(self, samples: Samples) -> "MultipleChoice":
+        """There is no `bits_per_byte` unless every sample has the right choice's log-likelihood."""
+        if not self._reports_bits_per_byte or all(sample.get("answer_nll") is not None for sample in samples):
+            return self
+        accuracies_only = copy.copy(self)
+        del vars(accuracies_only)["reduce"], vars(accuracies_only)["metrics"]  # The class's own then apply.
+        return accuracies_only
+
+    def compute(self, totals: Totals) -> Mapping[str, float]:
+        if not self._reports_bits_per_byte:
+            return {}
+        return {"bits_per_byte": totals["answer_nll"] / totals["answer_bytes"] / math.log(2)}
+
+    @property
+    def _reports_bits_per_byte(self) -> bool:
+        return type(self) is MultipleChoice and "bits_per_byte" in self.metrics
+
 
 def _scores_for(picked: int, example: Example) -> list[float]:
     """Return stand-in log-likelihoods under which the picked choice wins."""
     return [0.0 if position == picked else -1.0 for position in range(len(example.choices))]
+
+
+def _are_loglikelihoods(scores: Sequence[float]) -> bool:
+    """False for saved scores above 0, such as probabilities, and for the stand-ins that `_scores_for` makes."""
+    are_stand_ins = sorted(scores) == [-1.0] * (len(scores) - 1) + [0.0]
+    return max(scores) <= 0 and not are_stand_ins
 
 
 def _best(scores: Sequence[float]) -> int:
