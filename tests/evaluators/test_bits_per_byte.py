@@ -10,7 +10,9 @@ from genexp.evaluation.base import Metric
 from genexp.evaluation.registry import build_evaluators
 from genexp.evaluation.summarise import summarise
 from genexp.evaluators.multiple_choice import MultipleChoice
+from tests.support.harness import write_group, write_rows, write_task
 from tests.support.models import causal_model, evaluated, plain_nll, tiny_tokenizer
+from tests.support.ranks import on_ranks
 
 ROWS = [
     {"q": "Cold:", "choices": ["ice", "a fire"], "label": 0, "topic": "a"},
@@ -79,3 +81,38 @@ class OwnBits(MultipleChoice):
 def test_a_subclass_keeps_its_own_metric_of_that_name():
     config = {"_target_": f"{__name__}.OwnBits", "data": CHOICES["data"]}
     assert evaluated(causal_model(), config).metrics["bits_per_byte"] == 7
+
+
+@pytest.mark.slow
+def test_lm_evals_choice_tasks_and_their_groups(tmp_path):
+    def write(name, rows, **fields):
+        usual = {"doc_to_text": "q", "doc_to_choice": "choices", "doc_to_target": "label"}
+        files = {"test": write_rows(tmp_path / f"{name}.jsonl", rows)}
+        write_task(tmp_path, name, files, test_split="test", output_type="multiple_choice", **usual | fields)
+
+    write("positions", [*ROWS, ROWS[0] | {"label": 5}])
+    write("texts", [row | {"label": row["choices"][row["label"]]} for row in ROWS[:2]])
+    write_group(tmp_path, "both", ["positions", "texts"])
+    write("contexts", ROWS, doc_to_text="label", doc_to_target="q")
+    own_metric = {"metric": "bits_per_byte", "aggregation": "mean", "higher_is_better": True}
+    write("own", ROWS, process_results="PLACEHOLDER", metric_list=[own_metric])
+    (tmp_path / "scoring.py").write_text("def seven(doc, results):\n    return {'bits_per_byte': 7}")
+    (tmp_path / "own.yaml").write_text(
+        (tmp_path / "own.yaml").read_text().replace("PLACEHOLDER", "!function scoring.seven")
+    )
+
+    config = {"type": "lm_eval", "include_path": str(tmp_path), "tasks": ["both", "contexts", "own"]}
+    (result,) = on_ranks(1, lambda: evaluated(causal_model(), config))
+    answers = right_answers(ROWS)
+    expected = {
+        "positions": plain_bits_per_byte(answers),
+        "texts": plain_bits_per_byte(answers[:2]),
+        "both": plain_bits_per_byte(answers + answers[:2]),
+        "contexts": plain_bits_per_byte([(choice, question) for question, choice in answers]),
+        "own": 7,
+    }
+    assert {name: result.metrics[f"{name}/bits_per_byte"] for name in expected} == pytest.approx(expected, rel=1e-5)
+    assert result.metrics["both/bits_per_byte_ci_low"] < expected["both"] < result.metrics["both/bits_per_byte_ci_high"]
+    assert [result.declared[f"{name}/bits_per_byte"].better for name in ("both", "own")] == ["lower", "higher"]
+    assert next(iter(result.declared)) == "both/acc"
+    assert next(name for name in result.declared if name.startswith("texts/")) == "texts/acc"

@@ -34,7 +34,7 @@ from genexp.evaluation.capabilities import (
 )
 from genexp.evaluation.metric import Better, Estimate, Metric, Samples
 from genexp.evaluation.presentation import Presentation
-from genexp.evaluators.harness import aggregation
+from genexp.evaluators.harness import aggregation, right_answers
 from genexp.evaluators.harness.loading import Loaded, build_requests, filters_of, load_tasks
 from genexp.evaluators.harness.requests import Request, Tokeniser
 from genexp.metrics.row_mean import RowMean
@@ -181,13 +181,17 @@ class LmEval(
         except Exception as error:
             raise GenexpError(f"{example.origin}: the task's scoring raised {describe(error)}") from error
         scores = _plain(scores)
-        return {
+        fields = {
             "task": task.task_name,
             "doc_id": instances[0].doc_id,
             "scores": scores,
             "responses": _plain(extracted),
             "score": _main_score(task, scores),
         }
+        if right_answers.gets_metric(task):
+            nlls = [prediction[number][0].nll for number in range(len(instances))]
+            fields |= right_answers.sample_fields(task, instances[0].doc, nlls)
+        return fields
 
     def show(self, example: Example, prediction: Outputs) -> Mapping[str, Any]:
         generations = [outputs[0] for outputs in prediction.values() if isinstance(outputs[0], Generation)]
@@ -205,18 +209,22 @@ class LmEval(
     def for_samples(self, samples: Samples) -> "LmEval":
         """Some tasks name their metrics only as they score, as with pass@1."""
         scored = copy.copy(self)
-        vars(scored)["_metrics"] = aggregation.declared_metrics(self._loaded, samples)  # replaces the cached property
+        vars(scored)["_metrics"] = self._declared(samples)  # replaces the cached property
         return scored
 
     def own_estimate(self, samples: Samples) -> Estimate:
         estimate = aggregation.estimate(self._loaded, samples, self.bootstrap)
+        added = right_answers.estimate(self._loaded, samples, self.bootstrap)
+        estimate.values.update(added.values)
+        estimate.resampled.update(added.resampled)
         truncated = [sample["truncated"] for sample in samples if "truncated" in sample]
         if truncated:
             estimate.values["truncated"] = sum(truncated) / len(truncated)
         return estimate
 
     def own_row_means(self, samples: Samples) -> Mapping[str, tuple[RowMean | None, int]]:
-        return aggregation.row_means(self._loaded, samples)
+        ratios = {name: (None, count) for name, count in right_answers.draw_counts(self._loaded, samples).items()}
+        return aggregation.row_means(self._loaded, samples) | ratios
 
     @property
     def _names(self) -> list[str]:
@@ -233,7 +241,11 @@ class LmEval(
 
     @functools.cached_property
     def _metrics(self) -> dict[str, Metric]:
-        return aggregation.declared_metrics(self._loaded)
+        return self._declared(samples=())
+
+    def _declared(self, samples: Samples) -> dict[str, Metric]:
+        """lm-eval's metrics come first, as the main results."""
+        return aggregation.declared_metrics(self._loaded, samples) | right_answers.declared_metrics(self._loaded)
 
 
 def _main_score(task: Any, scores: Mapping[str, Any]) -> float | None:
@@ -251,18 +263,11 @@ def _main_score(task: Any, scores: Mapping[str, Any]) -> float | None:
 
 def _has_gold(task: Any, doc: Mapping[str, Any]) -> bool:
     """Whether a multiple-choice document's right answer is among its choices."""
-    choices = task.doc_to_choice(doc)
-    gold = task.doc_to_text(doc) if getattr(task, "multiple_input", False) else task.doc_to_target(doc)
-    for answer in gold if isinstance(gold, list) else [gold]:
-        is_a_choice = 0 <= answer < len(choices) if isinstance(answer, int) else answer in choices
-        if not is_a_choice:
-            return False
-    return True
+    return None not in right_answers.gold_positions(task, doc)
 
 
 def _warn_of_missing_gold(task: Any, instances: Sequence[Any]) -> None:
-    # A task that scores by a function of its own may keep anything in its target.
-    if task.OUTPUT_TYPE != "multiple_choice" or task.get_config("process_results"):
+    if not right_answers.has_right_choices(task):
         return
     if missing := [instance.doc_id for instance in instances if not _has_gold(task, instance.doc)]:
         log.warning(
