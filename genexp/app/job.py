@@ -21,22 +21,19 @@ from genexp.app.resolvers import direction_of
 from genexp.app.supervisor import JobOutcome, supervise
 from genexp.app.watchdog import WARNING_SIGNALS
 from genexp.core import secrets
-from genexp.core.appending import append_line
 from genexp.core.errors import GenexpError, SettingError
 from genexp.runs import resume
 from genexp.runs.added_scores import AddedScores
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
+from genexp.runs.records import Pruned, Pruning
+from genexp.runs.results import selection_of
+from genexp.runs.sweep_jobs import JOB_STATUS_FILE as JOB_STATUS_FILE
+from genexp.runs.sweep_jobs import record_job
 from genexp.tracking import console
 
-JOB_STATUS_FILE = ".genexp-jobs"
-"""A file in a sweep's folder, to which each job appends "<number> started" and, if it succeeds, "<number> finished".
-
-The parent has no other way to know, since a job may run in another process and may never get a run folder.
-"""
-
 # These overrides say where and how a run is recorded, so they are left out of its name.
-_BOOKKEEPING_OVERRIDES = ("resume=", "overwrite=", "wandb.", "sweep=")
+_BOOKKEEPING_OVERRIDES = ("resume=", "overwrite=", "wandb.", "sweep=", "prune.", "prune=")
 
 
 def run_job(composed: DictConfig) -> float | None:
@@ -98,12 +95,13 @@ def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
     direction = hydra.sweeper.get("direction")
     direction = getattr(direction, "name", direction)  # Optuna's is an enum.
     worst = -math.inf if direction == "maximize" else math.inf
-    _record_job_status(hydra, "started")
+    sweep_folder = Path(hydra.sweep.dir)
+    record_job(sweep_folder, hydra.job.num, job.folder, "started")
     try:
         config = _parse_job_config(composed, job)
         if direction and (wanted := direction_of(config)) != direction:
             raise SettingError("hydra.sweeper.direction", f"is {direction}, and {config.select} needs {wanted}")
-        value = _run(job, config)
+        value = _run(job, config, sweep_folder)
     except GenexpError as error:
         console.error(str(error))
         if not any(job.folder.path.glob("*")):
@@ -111,12 +109,8 @@ def _run_in_sweep(job: Job, composed: DictConfig, hydra: Any) -> float | None:
             lifecycle.close_run(job.folder, "failed", secrets.scrub(str(error)))
         value = None
     else:
-        _record_job_status(hydra, "finished")
+        record_job(sweep_folder, hydra.job.num, job.folder, "finished")
     return worst if direction and (value is None or math.isnan(value)) else value
-
-
-def _record_job_status(hydra: Any, status: str) -> None:
-    append_line(Path(hydra.sweep.dir) / JOB_STATUS_FILE, f"{hydra.job.num} {status}")
 
 
 def _parse_job_config(composed: DictConfig, job: Job) -> RunConfig:
@@ -137,9 +131,16 @@ def _read_values(composed: DictConfig, job: Job) -> None:
     resume.check_secrets_given(job.values)
 
 
-def _run(job: Job, config: RunConfig) -> float | None:
+def _run(job: Job, config: RunConfig, sweep_folder: Path | None = None) -> float | None:
     if config.resume not in (None, "auto") and Path(str(config.resume)).resolve() != job.folder.path.resolve():
         raise SettingError("resume", "a folder to resume goes on the command line. In a config file, use resume: auto")
+    pruning = _pruning(job, config, sweep_folder)
+    if config.mode == "plan":  # The plan is for another machine, so this one's devices don't matter.
+        preflight(config)
+        from genexp.planning.report import report_plan
+
+        report_plan(config)
+        return None
     placement = _placement(config)
     preflight(config)
     if config.mode == "preview":
@@ -155,12 +156,48 @@ def _run(job: Job, config: RunConfig) -> float | None:
         join_outer_launcher(job, config, placement.device)
         return None
     with lifecycle.open_run(job, config) as lock:
+        pruned = job.folder.manifest().get("pruned")
         if resume.is_done(job.folder, config):
             console.say(f"{job.folder.path} has already finished.")
+        elif pruning and pruned and pruned["step"] >= pruning["after"]:
+            _close_pruned(job.folder, pruned)
         else:
+            job.folder.update_manifest(pruning=pruning, pruned=None)
             _launch(job, config, placement, lock)
-    results = job.folder.results()
+    return _objective(job.folder)
+
+
+def _objective(run: RunFolder) -> float | None:
+    """Return the best value of the `select` metric that the run has measured, whether it finished or was pruned."""
+    if run.manifest().get("pruned"):
+        return selection_of(run).best_value
+    results = run.results()
     return results["best"]["value"] if results and results["best"] else None
+
+
+def _pruning(job: Job, config: RunConfig, sweep_folder: Path | None) -> Pruning | None:
+    """Return what the ranks need to prune this job, or None if it runs to its end. Refuse a key that can't work."""
+    if config.prune.after is None:
+        return None
+    if config.select is None:
+        raise SettingError("prune.after", "needs `select`, the metric that the jobs are compared by")
+    if config.mode in ("eval", "score"):
+        raise SettingError("prune.after", f"stops training, and mode={config.mode} has none. Set prune.after=null.")
+    if config.mode != "train":
+        return None
+    if sweep_folder:
+        relative_folder = os.path.relpath(sweep_folder.resolve(), job.folder.path.resolve())
+        return {"after": config.prune.after, "sweep_folder": relative_folder}
+    resumes_a_sweeps_job = config.resume and job.folder.exists() and job.folder.manifest().get("sweep")
+    if not resumes_a_sweeps_job:
+        raise SettingError("prune.after", "compares a sweep's jobs, and this is one run. Add -m, or prune.after=null.")
+    return None
+
+
+def _close_pruned(run: RunFolder, pruned: Pruned) -> None:
+    lifecycle.close_run(run, "pruned")
+    console.say(f"Pruned at step {pruned['step']}: {pruned['reason']}")
+    console.say(f"To train it to its end: python -m genexp resume={console.for_shell(run.path)}")
 
 
 def _launch(job: Job, config: RunConfig, placement: devices.Placement, lock: int) -> None:
@@ -173,12 +210,20 @@ def _launch(job: Job, config: RunConfig, placement: devices.Placement, lock: int
             gpus = stack.enter_context(devices.reserve_gpus(placement.gpus, placement.ranks))
         rank_job = _rank_job(job.values, config, job.folder, placement)
         outcome = supervise(job.folder, rank_job, placement.ranks, _environment(placement.ranks, gpus), lock)
-    lifecycle.close_run(job.folder, outcome.status, outcome.error)
-    if outcome.status == "interrupted":
-        console.say(f"Interrupted. To continue: python -m genexp resume={console.for_shell(job.folder.path)}")
-    elif outcome.error is None:
-        console.say(f"Run folder: {job.folder.path}")
+    if outcome.status == "interrupted" and (pruned := job.folder.manifest().get("pruned")):
+        outcome = outcome._replace(status="pruned")
+        _close_pruned(job.folder, pruned)
+    else:
+        _close(job.folder, outcome)
     _raise_if_stopped_or_failed(outcome)
+
+
+def _close(run: RunFolder, outcome: JobOutcome) -> None:
+    lifecycle.close_run(run, outcome.status, outcome.error)
+    if outcome.status == "interrupted":
+        console.say(f"Interrupted. To continue: python -m genexp resume={console.for_shell(run.path)}")
+    elif outcome.error is None:
+        console.say(f"Run folder: {run.path}")
 
 
 def _raise_if_stopped_or_failed(outcome: JobOutcome) -> None:

@@ -1,9 +1,9 @@
-"""What a run does between two steps: log, evaluate, select, save and stop. Trainer only takes the steps."""
+"""What a run does between two steps: log, evaluate, select, save, prune and stop. Trainer only takes the steps."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -16,9 +16,11 @@ from genexp.models.blueprint import Blueprint
 from genexp.models.checkpoint import Checkpoint, open_checkpoint
 from genexp.runs import checkpoints
 from genexp.runs.folder import RunFolder
+from genexp.runs.records import Pruned
 from genexp.tracking.recorder import RunRecorder
 from genexp.training import saving
 from genexp.training.arguments import METRIC_SCHEDULES, global_batch
+from genexp.training.pruning import Pruner
 from genexp.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class RunCallback(TrainerCallback):
         self._awaits_log = False
         """Whether this step's evaluating and saving wait for `on_log`, so that the step's loss is recorded first."""
         self._saved_step = resumed.step if resumed else None
+        self._pruner: Pruner | None = None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # or a resumed run would keep the checkpoint's intervals
@@ -59,7 +62,9 @@ class RunCallback(TrainerCallback):
             self._restore(self._resumed, state)
         is_finished = state.global_step >= state.max_steps or self._selection.is_out_of_patience
         self._schedule.add_due(everything=is_finished or (self._eval_on_start and not self._resumed))
-        self._context.recorder.expect_evaluations(self._schedule.remaining(args, state))
+        evaluations_left = self._schedule.remaining(args, state)
+        self._context.recorder.expect_evaluations(evaluations_left)
+        self._set_up_pruning(state, evaluations_left)
         self._context.recorder.step(state.global_step, state.max_steps)
         if self._schedule.due:
             self._evaluate_and_save()
@@ -134,6 +139,14 @@ class RunCallback(TrainerCallback):
         self._schedule.done = set(checkpoint.info["done"])
         self._scheduled_save = checkpoint.info["scheduled"]
 
+    def _set_up_pruning(self, state: TrainerState, evaluations_left: dict[str, int]) -> None:
+        folder, objective = self._context.folder, self._selection.objective
+        settings = folder.manifest().get("pruning") if ranks.rank() == 0 else None
+        if settings and objective:
+            self._pruner = Pruner(folder, settings, objective)
+            if not self._resumed:
+                self._pruner.warn_if_never_due(state.max_steps, evaluations_left[objective.instance])
+
     def _after_step(self) -> None:
         if self._stop_requested():  # there may be little time, so evaluators that are due wait for the resumed run
             self._save()
@@ -160,11 +173,28 @@ class RunCallback(TrainerCallback):
         trainer.log(dict(metrics))
         trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
         (trainer.control.should_training_stop,) = ranks.any_of(trainer.control.should_training_stop)
+        pruned = None if value is None or trainer.control.should_training_stop else self._pruning_verdict()
         interrupted = self._stop_requested()
-        if is_best or interrupted or self._scheduled_save:
+        if is_best or pruned or interrupted or self._scheduled_save:
             self._save()
+        if pruned:
+            self._stop_as_pruned(pruned)
         if interrupted:
             raise Interrupted
+
+    def _pruning_verdict(self) -> Pruned | None:
+        """Every rank must call this, and gets rank 0's verdict."""
+        state = self._trainer.state
+        with heartbeat.timed(False):
+            return ranks.from_first(self._pruner.verdict(state.global_step, state.max_steps) if self._pruner else None)
+
+    def _stop_as_pruned(self, pruned: Pruned) -> NoReturn:
+        """End as an interrupted run does, so that a resume goes on from here. The manifest tells the two apart."""
+        if ranks.rank() == 0:
+            self._context.folder.update_manifest(pruned=pruned)
+        ranks.barrier()
+        self._context.recorder.close(exit_status=0)  # With any other status, wandb would show a failed run.
+        raise Interrupted
 
     def _stop_requested(self) -> bool:
         """Return whether any rank was asked to stop. Every rank must call this."""

@@ -9,9 +9,10 @@ const VERDICTS = { "B is better": ["better", "finished"], "A is better": ["worse
 function header() {
   const [run] = DATA.runs;
   const finished = DATA.runs.filter((job) => job.status === "finished").length;
+  const pruned = DATA.runs.filter((job) => job.status === "pruned").length;
   const ranks = run.worldSize && `${run.worldSize} rank${run.worldSize > 1 ? "s" : ""}${run.sharded ? ", sharded" : ""}`;
   const facts = DATA.isSweep
-    ? [`${finished} of ${DATA.runs.length} jobs finished`, DATA.rankedBy && `ranked by ${shortName(DATA.rankedBy)}`]
+    ? [`${finished} of ${DATA.runs.length} jobs finished`, pruned > 0 && `${pruned} pruned`, DATA.rankedBy && `ranked by ${shortName(DATA.rankedBy)}`]
     : [run.step !== null && `step ${format(run.step)}`, run.bestStep !== null && `selected step ${format(run.bestStep)}`, ranks, run.name];
   const errors = DATA.runs.filter((job) => job.error).map((job) => el("pre", { className: "error" }, DATA.isSweep ? `${runLabel(job)}: ${job.error.split("\n")[0]}` : job.error));
   return el("header", {}, el("h1", {}, DATA.title, DATA.isSweep ? null : statusPill(run.status)), note(facts.filter(Boolean).join(" · ")), errors);
@@ -44,7 +45,10 @@ function settings() {
   const keys = Object.keys(DATA.settings[0].overrides);
   const rows = DATA.settings.map(({ overrides, seeds, spread }, place) => {
     const [mean, deviation] = spread ?? [];
-    return [place + 1, ...keys.map((key) => overrides[key]), seeds, withInterval(mean, isNumber(deviation) ? `± ${format(deviation)}` : "")];
+    const isOfSetting = (run) => keys.every((key) => (run.overrides[key] ?? null) === overrides[key]);
+    const pruned = DATA.runs.filter((run) => run.status === "pruned" && isOfSetting(run)).length;
+    const seedCount = pruned ? { value: seeds, node: `${seeds}, and ${pruned} pruned` } : seeds;
+    return [place + 1, ...keys.map((key) => overrides[key]), seedCount, withInterval(mean, isNumber(deviation) ? `± ${format(deviation)}` : "")];
   });
   const table = DATA.settings.length < DATA.runs.length && sortableTable("settings", ["rank", ...keys, "seeds", `${shortName(DATA.rankedBy ?? "")}: mean ± standard deviation`], rows);
   return [el("p", { id: "verdict" }, DATA.verdict), table];

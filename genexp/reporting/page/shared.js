@@ -26,7 +26,7 @@ const shortName = (key) => key.replace(/^eval\//, "");
 const note = (...text) => el("p", { className: "note" }, ...text);
 const section = (title, ...children) => el("section", {}, el("h2", {}, title), ...children);
 const statusPill = (status) => el("span", { className: `pill ${status}` }, status);
-const runLabel = (run) => [`#${run.id}`, ...DATA.varying.map((key) => `${key.split(".").pop()}=${run.overrides[key] ?? "-"}`)].join(" ");
+const runLabel = (run) => [`#${run.id}`, ...DATA.varying.map((key) => `${key.split(".").pop()}=${run.overrides[key] ?? "-"}`), ...(run.status === "pruned" ? ["(pruned)"] : [])].join(" ");
 
 const range = (low, high, show = format) => (low === undefined || low === null ? "" : `${show(low)} to ${show(high)}`);
 const intervalText = (metrics, key) => range(metrics[`${key}_ci_low`], metrics[`${key}_ci_high`]);
