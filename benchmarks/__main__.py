@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,11 @@ from benchmarks import chat_training, contenders, large_model, tokenising, train
 from benchmarks.contenders import Job
 from benchmarks.measuring import (
     CORES,
-    DEVICE,
     FSDP_RANKS,
     Measurement,
     best_batch_size,
-    best_matrix_product,
+    best_matrix_products,
+    device_name,
     measure,
     median,
 )
@@ -31,23 +32,30 @@ _SELF_COMPARISONS = (
     "trl",
     "tokenising",
     "overlap",
+    "ceiling",
     "large_model",
     "ten_times",
     "twentieth",
     "training",
     "sharded_weights",
 )
-_PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Speed|Target|Peak GB|Of the limit|Equal"
+_PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Speed|Target|oneDNN off s|Peak GB|Of the limit|Equal"
 _SELF_COMPARISON_COLUMNS = "Work|A|B|A s|B s|Speed|Peak GB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="workloads, as the first column names them")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="workloads to leave out")
     parser.add_argument("--model", help="another language model for the comparisons with peers")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="rounds to take the median of")
+    parser.add_argument(
+        "--no-search", action="store_true", help="run each peer at the batch size that docs/performance.md records"
+    )
     parser.add_argument("--scale", type=float, default=1, help="multiplies the rows; a GPU needs 20 or so")
     options = parser.parse_args()
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
     if not os.environ.get("GENEXP_REFERENCE_DATA"):
         print("Skipped: set GENEXP_REFERENCE_DATA to the folder of public data that docs/performance.md describes.")
         return
@@ -56,30 +64,37 @@ def main() -> None:
     os.environ["GENEXP_CACHE"] = scratch.name
     known = workloads(data, options.scale, Path(scratch.name))
     chosen = options.only or [*known, *_SELF_COMPARISONS]
-    if unknown := set(chosen) - {*known, *_SELF_COMPARISONS}:
+    if unknown := {*chosen, *options.skip} - {*known, *_SELF_COMPARISONS}:
         parser.error(f"unknown workloads {sorted(unknown)}. Choose from: {', '.join([*known, *_SELF_COMPARISONS])}")
+    chosen = [name for name in chosen if name not in options.skip]
 
-    peak_flops = best_matrix_product()
-    print(
-        f"{DEVICE}, {CORES} cores, {FSDP_RANKS} ranks under FSDP. Best matrix product: {peak_flops / 1e9:.0f} GFLOP/s."
-    )
+    start = time.monotonic()
+    flops_by_library = best_matrix_products()
+    _describe_method(flops_by_library, options)
     _header(_PEER_COLUMNS)
-    agreed = [
-        _against_peer(name, known[name], options.model or known[name].model, options.repeats, peak_flops)
-        for name in chosen
-        if name in known
-    ]
+    peak_flops = max(flops_by_library.values())
+    agreed = [_against_peer(name, known[name], options, peak_flops) for name in chosen if name in known]
     _header(_SELF_COMPARISON_COLUMNS)
     for name, name_a, name_b, a, b in _against_itself(chosen, known, data, options.repeats):
         peaks = f"{a.peak_bytes / 1e9:.2f} / {b.peak_bytes / 1e9:.2f}" if a.peak_bytes else ""
         _row(name, name_a, name_b, f"{a.seconds:.2f}", f"{b.seconds:.2f}", f"{a.seconds / b.seconds:.2f}", peaks)
+    print(f"\nThis took {(time.monotonic() - start) / 60:.0f} minutes.")
     if not all(agreed):
         sys.exit("Some answers differ from the peer's.")
 
 
-def _against_peer(name: str, workload: Workload, model: str, repeats: int, peak_flops: float) -> bool:
+def _describe_method(flops_by_library: dict[str, float], options: argparse.Namespace) -> None:
+    rates = ", ".join(f"{flops / 1e9:.0f} with {library}" for library, flops in flops_by_library.items())
+    print(f"{device_name()}, {CORES} cores, {FSDP_RANKS} ranks under FSDP.")
+    print(f"Best matrix product, in GFLOP/s: {rates}. The limit is the highest of these.")
+    print("Times are of one round." if options.repeats == 1 else f"Times are medians of {options.repeats} rounds.")
+    if options.no_search:
+        print("The peers' batch sizes were not searched for. They are those that docs/performance.md records.")
+
+
+def _against_peer(name: str, workload: Workload, options: argparse.Namespace, peak_flops: float) -> bool:
     """Time genexp and its peer on one workload, and print the row. Return False if their answers differ."""
-    job = Job(model, workload.evaluator, workload.sharded)
+    job = Job(options.model or workload.model, workload.evaluator, workload.sharded)
 
     def run(contender: contenders.Peer, *args: object) -> Measurement:
         return measure(functools.partial(contender, job, *args), job.sharded)
@@ -89,18 +104,24 @@ def _against_peer(name: str, workload: Workload, model: str, repeats: int, peak_
     first_of_genexp = run(contenders.genexp)
     rows = len(first_of_genexp.answers.samples)
     rows_per_rank = rows // (FSDP_RANKS if job.sharded else 1)
-    if workload.target:
+    if workload.target and not options.no_search:
         size, first_of_peer = best_batch_size(run_peer, size, rows_per_rank)
     else:
         first_of_peer = run_peer(size)
     # The two take turns, so that a slow spell of the machine falls on both alike.
-    count = repeats if workload.target else 1
+    count = options.repeats if workload.target else 1
     rounds = [(first_of_peer, first_of_genexp)]
     for _ in range(count - 1):
         rounds.append((run_peer(size), run(contenders.genexp)))
     peer, ours = map(median, zip(*rounds, strict=True))
-    equal = workload.agreement and workload.agreement(ours.answers.samples, peer.answers)
-    work = [name, model.rpartition("/")[2], rows, f"{workload.peer.__name__} ({size})"]
+    without_onednn = None
+    if "oneDNN" in ours.answers.path:
+        without_onednn = measure(functools.partial(contenders.genexp, job._replace(without_onednn=True)), job.sharded)
+    equal = None
+    if workload.agreement:
+        outcomes = [measurement.answers for measurement in (ours, without_onednn) if measurement]
+        equal = min(workload.agreement(outcome.samples, peer.answers) for outcome in outcomes)
+    work = [name, job.model.rpartition("/")[2], rows, f"{workload.peer.__name__} ({size})"]
     times = [f"{measurement.seconds:.1f}" for measurement in (peer, ours)]
     peaks = " / ".join(f"{measurement.peak_bytes / 1e9:.2f}" for measurement in (peer, ours))
     _row(
@@ -108,6 +129,7 @@ def _against_peer(name: str, workload: Workload, model: str, repeats: int, peak_
         *times,
         f"{peer.seconds / ours.seconds:.2f}",
         workload.target or "",
+        f"{without_onednn.seconds:.1f}" if without_onednn else "",
         peaks,
         f"{ours.answers.flops / ours.seconds / peak_flops:.0%}",
         "" if equal is None else f"{equal:.0%}",
@@ -139,6 +161,10 @@ def _against_itself(
         yield "tokenising", "datasets.map", "genexp", *tokenising.against_map(data, repeats)
     if "overlap" in chosen:
         yield "overlap", "preparing the data", "finding the overlap", *tokenising.cost_of_overlap(data)
+    if "ceiling" in chosen:
+        for style in ("plain", "chat"):
+            times = tokenising.cost_of_ceiling(data, chat=style == "chat")
+            yield f"ceiling, {style}", "preparing the data", "finding the ceiling", *times
     if "large_model" in chosen:
         yield from large_model.loading_and_export()
     if "ten_times" in chosen:

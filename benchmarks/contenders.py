@@ -1,6 +1,7 @@
 """genexp and its peers. Each loads the same weights and examples, warms up on two rows, and returns a pass to time."""
 
 import logging.handlers
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -34,6 +35,7 @@ class Job(NamedTuple):
     dtype: str = "float32"
     lora: bool = False
     reproducible: bool = False
+    without_onednn: bool = False
 
 
 class Outcome(NamedTuple):
@@ -45,6 +47,8 @@ class Outcome(NamedTuple):
 
 def genexp(job: Job, weights: Any = "auto") -> Pass:
     """Return a pass that evaluates with genexp, and counts the FLOPs of its matrix products."""
+    if job.without_onednn:
+        os.environ["GENEXP_ONEDNN"] = "0"  # Every measurement has a process of its own.
     model, processor, task = _load(job)
     backend = LocalBackend(model, codec_for(model, processor), weights, reproducible=job.reproducible)
     flops = [0]

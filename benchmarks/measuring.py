@@ -5,6 +5,7 @@ import gc
 import io
 import logging
 import os
+import platform
 import re
 import statistics
 import sys
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from genexp.core import ranks
+from genexp.models import onednn
 from genexp.models.memory import return_freed_memory
 from tests.support.ranks import on_ranks
 
@@ -65,19 +67,34 @@ def best_batch_size(measure_at: Callable[[int], Measurement], start: int, max_si
     return best, measure_at(best)
 
 
-def best_matrix_product() -> float:
-    """The most FLOP/s that any float32 product reaches here, on all cores."""
-    return on_ranks(1, _best_rate, **rank_options(1), device=DEVICE)[0]
+def device_name() -> str:
+    """Return the GPU's name, or the CPU's with its family and vector instructions, which a virtual CPU's name omits."""
+    if DEVICE == "cuda":
+        return torch.cuda.get_device_name()
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    name, family = fields.get("model name", platform.machine()), fields.get("cpu family", "unknown")
+    return f"{name} (family {family}, {torch.backends.cpu.get_cpu_capability()})"
 
 
-def _best_rate() -> float:
+def best_matrix_products() -> dict[str, float]:
+    """Return the most FLOP/s that each library's float32 product reaches here, on all cores."""
+    libraries = {"torch's default": torch.nn.functional.linear}
+    if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
+        libraries["oneDNN"] = onednn.product
+    rates = {}
+    for name, linear in libraries.items():
+        rates[name] = on_ranks(1, _best_rate, linear, **rank_options(1), device=DEVICE)[0]
+    return rates
+
+
+def _best_rate(linear: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> float:
     rates = []
     shapes = [(2048, 768, 3072), (1024, 2048, 2048)]
     if DEVICE == "cuda":
         shapes.append((8192, 8192, 8192))
     for rows, inner, columns in shapes:
         inputs, weight = torch.rand(rows, inner, device=DEVICE), torch.rand(columns, inner, device=DEVICE)
-        product = functools.partial(torch.nn.functional.linear, inputs, weight)
+        product = functools.partial(linear, inputs, weight)
         rates += [2 * rows * inner * columns / _seconds(product)[0] for _ in range(10)]
     return max(rates)
 

@@ -1,4 +1,4 @@
-"""Preparing training data: its speed, and the share of it that finding the overlap takes."""
+"""Preparing training data: its speed, and the share of it that finding the overlap or the ceiling takes."""
 
 import functools
 import json
@@ -6,19 +6,25 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import datasets
 
 from benchmarks.measuring import CORES, Measurement, Pass, measure, median
 from benchmarks.workloads import LARGE
+from genexp.core.wrappers import replaced
 from genexp.data.loading import iter_examples
 from genexp.data.overlap import seen_in, training_keys
 from genexp.data.spec import DataSpec
+from genexp.evaluation import ceiling
+from genexp.evaluation.registry import build_evaluators
+from genexp.evaluation.task_setup import make_tasks
 from genexp.models.blueprint import open_model
 from genexp.models.options import ModelSettings
 from genexp.training.dataset import prepare_dataset
 
 _ROWS = 20_000
+_GSM8K_TRAINING_ROWS = 7473
 _FIELDS = {"prompt": "question", "target": "answer"}
 
 
@@ -54,10 +60,46 @@ def cost_of_overlap(data: Path) -> tuple[Measurement, Measurement]:
     return Measurement(whole, 0, None), Measurement(overlap, 0, None)
 
 
-def _fresh_file(data: Path) -> tuple[tempfile.TemporaryDirectory[str], str]:
+def cost_of_ceiling(data: Path, chat: bool) -> tuple[Measurement, Measurement]:
+    """Time preparing a GSM8K job's training and test rows, and apart from that, finding the test rows' ceiling."""
+
+    def prepare() -> Pass:
+        scratch, path = _fresh_file(data, _GSM8K_TRAINING_ROWS)
+        codec = open_model(ModelSettings(name=f"{LARGE}-Instruct" if chat else LARGE)).codec
+        fields = _FIELDS | {"chat": chat}
+        evaluator = {
+            "type": "exact_match",
+            "data": {"path": str(data / "gsm8k/test.jsonl"), **fields},
+            "extract": "#### *(-?[0-9.,]+)",
+            "normalize": "numeric",
+            "generate": {"max_new_tokens": 512, "stop": ["Question:"]},
+        }
+        evaluators = build_evaluators({"gsm8k": evaluator})
+        find_ceiling, ceiling_seconds = ceiling.find_ceiling, []
+
+        def timed_find_ceiling(*arguments: Any) -> ceiling.Ceiling:
+            start = time.perf_counter()
+            result = find_ceiling(*arguments)
+            ceiling_seconds.append(time.perf_counter() - start)
+            return result
+
+        def work() -> float:
+            with scratch, replaced(ceiling, find_ceiling=timed_find_ceiling):
+                prepare_dataset(DataSpec(path=path, **fields), codec)
+                make_tasks(evaluators, codec)
+            (seconds,) = ceiling_seconds
+            return seconds
+
+        return work
+
+    whole = measure(prepare)
+    return Measurement(whole.seconds - whole.answers, 0, None), Measurement(whole.answers, 0, None)
+
+
+def _fresh_file(data: Path, row_count: int = _ROWS) -> tuple[tempfile.TemporaryDirectory[str], str]:
     scratch = tempfile.TemporaryDirectory()
     lines = (data / "gsm8k/train_1000.jsonl").read_text(encoding="utf-8").splitlines()
-    rows = (json.loads(lines[number % len(lines)]) for number in range(_ROWS))
+    rows = (json.loads(lines[number % len(lines)]) for number in range(row_count))
     text = "".join(
         json.dumps(row | {"question": f"{number}. {row['question']}"}) + "\n" for number, row in enumerate(rows)
     )

@@ -17,7 +17,7 @@ class Workload(NamedTuple):
     evaluator: dict[str, Any]
     peer: contenders.Peer
     first_batch_size: int
-    """Where the search for the peer's best batch size starts."""
+    """The peer's best batch size as docs/performance.md records it. The search for the best one starts here."""
     agreement: Callable[[Samples, Any], float] | None
     """The share of genexp's answers that equal the peer's. It is None for sampling, where the random numbers differ."""
     target: float | None
@@ -65,13 +65,13 @@ def workloads(data: Path, scale: float, scratch: Path) -> dict[str, Workload]:
     samples = of_gsm8k(4, max_new_tokens=32, do_sample=True, top_k=50, num_return_sequences=8)
     on_ranks = of_gsm8k(64, **gsm8k["generate"])
     return {
-        "mmlu": Workload(hosted("mmlu", 12), contenders.lm_eval, 1, _same_hosted_likelihoods, 4),
+        "mmlu": Workload(hosted("mmlu", 12), contenders.lm_eval, 1, _same_hosted_likelihoods, 7),
         "hosted_gsm8k": Workload(hosted("gsm8k", 4), contenders.lm_eval, 4, same_texts, 1),
         "samples": Workload(samples, contenders.generate, 4, None, 5),
         "fewshot_fsdp": Workload(on_ranks, contenders.synced_generate, 32, same_texts, 4, sharded=True, model=SMALL),
         "fewshot": Workload(gsm8k, contenders.lm_eval, 16, same_texts, 2),
         "continuous": Workload(of_gsm8k(8, max_new_tokens=16), contenders.generate_batch, 1024, same_texts, None),
-        "zeroshot": Workload(nq_open, contenders.lm_eval, 48, same_texts, 1.3),
+        "zeroshot": Workload(nq_open, contenders.lm_eval, 48, same_texts, 2),
         "lines": Workload(lines, contenders.trainer_evaluate, 1, _same_mean_of_batches, 2.5),
         "lines_default": Workload(lines, contenders.trainer_evaluate, 8, _same_mean_of_batches, None),
         "documents": Workload(long_documents, contenders.lm_eval, 1, _same_nll, 1.3),
