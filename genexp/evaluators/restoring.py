@@ -41,7 +41,7 @@ def restore_task(name: str, evaluator: Evaluator, samples: Sequence[Sample], had
         rows = task_setup._read(name, evaluator, data_spec(evaluator, with_model=had_model), None)
         examples = _prepared(evaluator, _answered(rows, samples), samples)
     task = Task(name, evaluator, examples, SavedPredictions(evaluator, []))
-    task = task_setup._with_groups(task, None)
+    task = task_setup._with_clusters(task_setup._with_groups(task, None))
     return replace(task, seen=frozenset(sample.index for sample in samples if sample.seen_in_training))
 
 

@@ -16,8 +16,8 @@ from genexp.core import files
 from genexp.core.appending import append_line, whole_lines
 from genexp.core.errors import GenexpError
 from genexp.evaluation.sample import Sample
+from genexp.runs import replacement
 from genexp.runs.records import Event, Manifest, Results, metrics_in
-from genexp.runs.replacement import finish_replacement
 
 SET_ASIDE = "set_aside"
 ADDED_SCORES = "evaluated_later"
@@ -40,7 +40,9 @@ class RunFolder:
         return (self / self.manifest_name).is_file()
 
     def is_genexps(self) -> bool:
-        """Whether genexp wrote this folder's run.json. Other programs use that file name too."""
+        """Whether this is a run of genexp's. Other programs write a run.json too, and `rescore` makes copies of one."""
+        if self.path.parent.name == SET_ASIDE or self.path.name in (replacement.STAGING, replacement.READY):
+            return False
         values = files.read_json(self / "run.json")
         return isinstance(values, dict) and {"format_version", "wandb_id"} <= values.keys()
 
@@ -89,7 +91,8 @@ class RunFolder:
     def manifest(self) -> Manifest:
         if not self.exists():
             raise GenexpError(f"{self.path} is not a run folder: it has no run.json")
-        finish_replacement(self.path)  # Every reader starts here, so none sees half of a `rescore` that was killed.
+        # Every reader starts here, so none sees half of a `rescore` that was killed.
+        replacement.finish(self.path)
         return cast(Manifest, files.read_versioned(self / self.manifest_name))
 
     def write_manifest(self, **values: Unpack[Manifest]) -> None:

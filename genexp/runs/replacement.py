@@ -12,15 +12,15 @@ from pathlib import Path
 
 from genexp.core import files
 
-_STAGING = ".replacement.partial"
-_READY = ".replacement.ready"
+STAGING = ".replacement.partial"
+READY = ".replacement.ready"
 _REMOVAL_SUFFIX = ".remove"
 
 
 @contextmanager
 def staging(run: Path) -> Iterator[Path]:
     """Yield an empty folder, to be filled as the run is laid out. It is discarded unless `replace` is called."""
-    folder = run / _STAGING
+    folder = run / STAGING
     files.remove(folder)
     try:
         yield folder
@@ -30,7 +30,7 @@ def staging(run: Path) -> Iterator[Path]:
 
 def replace(run: Path, outdated: Iterable[Path], keep_in: Path) -> None:
     """Put the staged files in their places. The `outdated` files go to `keep_in`, also those with no successor."""
-    staged = run / _STAGING
+    staged = run / STAGING
     for path in outdated:
         if path.is_file():
             name = path.relative_to(run)
@@ -42,13 +42,13 @@ def replace(run: Path, outdated: Iterable[Path], keep_in: Path) -> None:
                 raise files.write_error(copy, error) from error
             if not (staged / name).exists():
                 files.write_text(staged / f"{name}{_REMOVAL_SUFFIX}", "")
-    staged.rename(run / _READY)
-    finish_replacement(run)
+    staged.rename(run / READY)
+    finish(run)
 
 
-def finish_replacement(run: Path) -> None:
+def finish(run: Path) -> None:
     """Move any files that are ready into place. Several processes may do this at once."""
-    ready = run / _READY
+    ready = run / READY
     if not ready.is_dir():
         return
     with suppress(FileNotFoundError), (ready / ".lock").open("a") as lock:

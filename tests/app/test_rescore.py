@@ -1,5 +1,6 @@
 """`rescore`, and what a resume and `evaluate` do once a metric's code has changed."""
 
+import csv
 import hashlib
 import json
 import math
@@ -12,12 +13,13 @@ from genexp.app import commands
 from genexp.core import files, user_code
 from genexp.core.errors import GenexpError
 from genexp.models.checkpoint import open_checkpoint
+from genexp.reporting.listing import list_runs
 from genexp.runs import checkpoints
 from genexp.runs.added_scores import all_events
 from genexp.runs.folder import RunFolder
 from tests.support.commands import command
 from tests.support.harness import write_rows, write_task
-from tests.support.jobs import ROOT, run
+from tests.support.jobs import ROOT, run, scoring_run
 from tests.support.judge import mock_judge
 from tests.support.weights import curve
 
@@ -223,6 +225,17 @@ def test_the_next_reader_completes_one_that_was_killed(trained, copy, helper, mo
     assert curve(copy, "own/size") == negated == pytest.approx(mean_by_step(copy, lambda sample, _: sample["size"]))
     assert [open_checkpoint(path).step for path in checkpoints.folders_in(copy.path)][-1] == 4
     assert (copy / "set_aside/1/metrics.jsonl").read_bytes() == (trained[0] / "metrics.jsonl").read_bytes()
+
+
+def test_a_sweeps_jobs_are_all_rescored_and_what_is_set_aside_is_no_job(tmp_path):
+    for number, answer in enumerate(["YES", "no"]):
+        scoring_run(tmp_path / str(number), [answer] * 2, overrides=[f"vars.answer={answer}"], sweep="sweep")
+    rescore(RunFolder(tmp_path), "eval.qa.normalize=lowercase", "eval.qa.cluster_by=prediction")
+    with (tmp_path / "summary.csv").open() as summary:
+        jobs = {row["job"]: float(row["eval/qa/exact_match"]) for row in csv.DictReader(summary)}
+    assert jobs == {"0": 1, "1": 0}
+    assert len(list_runs(tmp_path).rows) == 2
+    assert RunFolder(tmp_path / "0").samples("qa", 0)[1]["in_cluster"] == 0
 
 
 def test_a_judges_lost_scores_are_made_up_and_a_failure_loses_none(tmp_path):
