@@ -42,7 +42,7 @@ _SHOWN_SECTIONS = ("seed", "precision", "select", "early_stopping", "model", "da
 # These say where or how a run was carried out, or hold the data itself.
 _HIDDEN_KEY = re.compile(r"rows|base_url|request|hub_\w+|run_name|\w+_dir")
 _PATH_KEY = re.compile(r"(\w+_)?(path|root|files?)|name|chat_template|_target_|function|loss|optimizer|callbacks")
-_FOLDERS_IN_TEXT = re.compile(r"(?<![\w/<.:}-])(~|\.\.?)?/([^\s/]+/)+|file://\S*/")
+_FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s"'=])(~|\.\.?|file://)?/([\w.@+-]+/)+""")
 _MAIN_PACKAGES = ("genexp", "python", "torch", "transformers", "accelerate", "peft", "datasets", "lm-eval")
 
 
@@ -294,7 +294,7 @@ def _public(value: Any, key: str, facts: _Facts) -> Any:
         return [_public(item, key, facts) for item in value]
     if not isinstance(value, str) or _is_on_hub(value, facts):
         return value
-    is_path = _PATH_KEY.fullmatch(key) or value.startswith(("/", "~/", "./", "../"))
+    is_path = _PATH_KEY.fullmatch(key) or re.match(r"(~|\.\.?|/\w[^/]*)/", value)
     if is_path and "{" not in value and "\n" not in value:
         return Path(value.partition("?")[0]).name or value
     return _FOLDERS_IN_TEXT.sub("", value)

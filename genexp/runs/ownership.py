@@ -13,7 +13,7 @@ from genexp.data.loading import few_shot_source
 from genexp.data.sources import local_files
 from genexp.data.spec import DataSpec, Source
 from genexp.models.checkpoint import own_files
-from genexp.runs import checkpoints
+from genexp.runs import checkpoints, replacement
 from genexp.runs.added_scores import AddedScores, whole_manifest
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import ADDED_SCORES, SET_ASIDE, RunFolder
@@ -74,6 +74,7 @@ def clear(run: RunFolder, config: RunConfig) -> None:
         if resolved.intersection(map(Path.resolve, paths)):
             raise GenexpError(f"overwriting {run.path} would delete {name}, which this run reads")
     files.remove_files(to_delete, run.path)
+    files.remove(run / replacement.STAGING)  # A `rescore` that was killed leaves it.
 
 
 def _work_files(root: Path, run: RunFolder) -> Iterator[Path]:

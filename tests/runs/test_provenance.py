@@ -47,12 +47,17 @@ def project(tmp_path_factory):
     commit_all(folder)
     git(folder, "remote", "add", "origin", f"https://me:{TOKEN}@example.org/me/study.git")
     data = {"path": str(rows), "prompt": "q", "target": "a"}
+    dates = {"type": "exact_match", "extract": r"(\d+)/(\d+)/2020", "data": data | {"instruction": f"See {rows}. "}}
     own = {"type": "function", "function": f"{folder}/metric.py:size", "data": data | {"instruction": MARKUP}}
     values = {
         "model": {"lora": {"merge": True}},
         "data": data | {"split": None},
         "trainer": {"save_steps": 2, "eval_steps": 2, "hub_token": TOKEN},
-        "eval": {"own": own | {"generate": {"max_new_tokens": 2}}, "loss": {"type": "perplexity", "data": data}},
+        "eval": {
+            "own": own | {"generate": {"max_new_tokens": 2}},
+            "loss": {"type": "perplexity", "data": data | {"instruction": "/no_think"}},
+            "dates": dates | {"generate": {"max_new_tokens": 1}},
+        },
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -153,6 +158,8 @@ def test_a_card_has_the_scores_of_its_weights_loads_them_and_hides_what_is_local
     assert project.results()["provenance"]["git"]["commit"] in card.text
     for private in (TOKEN, project.path.parent.name, "<redacted>"):
         assert private not in card.content
+    for text in ("/no_think", r"(\d+)/(\d+)/2020", "See rows.jsonl."):
+        assert text in card.text
     rendered = MarkdownIt().enable("table").render(card.text)
     assert "&lt;img src=x&gt;" in rendered
     assert "<img" not in rendered
