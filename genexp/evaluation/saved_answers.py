@@ -51,6 +51,11 @@ def _with_calls(answer: Answer) -> Answer:
     return answer._replace(text=text.rstrip(), tool_calls=tuple(calls), malformed=malformed)
 
 
+def seems_unfinished(answer: Answer, truncated: float) -> bool:
+    """Whether it ended inside its reasoning, as far as a sample's usual columns tell."""
+    return bool(answer.reasoning and truncated and not (answer.text or answer.tool_calls or answer.malformed))
+
+
 def saved_generation(example: Example, generate: Generate) -> Generation:
     """Return the example's saved prediction as if a model had just generated it."""
     # A samples file has more columns beside `prediction`: all the texts sampled, the reasoning and the tool calls.

@@ -18,7 +18,7 @@ from genexp.evaluation.capabilities import BringsExamples, ScoresSavedPrediction
 from genexp.evaluation.columns import data_spec
 from genexp.evaluation.predict import SavedPredictions
 from genexp.evaluation.sample import Sample
-from genexp.evaluation.saved_answers import expected_calls
+from genexp.evaluation.saved_answers import expected_calls, seems_unfinished
 from genexp.evaluation.score import question_text
 from genexp.evaluation.task import Task
 from genexp.evaluators.harness import restoring as harness
@@ -197,7 +197,6 @@ def _generation(example: Example, sample: Sample) -> Generation:
     reasoning, calls = sample.get("reasoning", ""), tuple(sample.predicted_calls)
     if len(texts) > 1 and (example.tools or expected_calls(example) or (reasoning and example.spec.unanswerable)):
         raise NotInSamples("its samples hold the tool calls and the reasoning of only the first answer to each row")
-    malformed = bool(sample.get("malformed_call"))
-    unfinished = bool(reasoning and truncated and not (texts[0] or calls or malformed))
-    first = Answer(texts[0], reasoning, calls, malformed, unfinished)
+    first = Answer(texts[0], reasoning, calls, bool(sample.get("malformed_call")))
+    first = first._replace(unfinished=seems_unfinished(first, truncated))
     return Generation.of([first, *map(Answer, texts[1:])], truncated)
