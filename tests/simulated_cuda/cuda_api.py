@@ -18,6 +18,9 @@ class Stream(torch.Stream):
     def synchronize(self):
         device.sync("synchronize")
 
+    def query(self):
+        return True  # All work is done by the time an operator returns.
+
 
 class Event(torch.Event):
     def __new__(cls, *_, **__):

@@ -29,6 +29,13 @@ def test_results_gradients_and_counts(device):
     assert torch.equal(torch.load(io.BytesIO(saved.getvalue())), x)
 
 
+def test_complex_gradients_equal_the_cpu():
+    """Llama 4's rotary positions multiply complex numbers, whose gradients are conjugate views."""
+    x, y = torch.randn(2, 5, dtype=torch.complex64, requires_grad=True)
+    on_cpu, on_gpu = (torch.autograd.grad((x.to(on) * y.to(on)).real.sum(), (x, y)) for on in ("cpu", "cuda"))
+    torch.testing.assert_close(on_gpu, on_cpu)
+
+
 @pytest.mark.parametrize("mix", [torch.add, lambda a, b: torch.cat([a, b]), lambda a, b: b[a]])
 def test_mixed_devices_are_refused(mix):
     with pytest.raises(RuntimeError, match="same device"):
