@@ -6,7 +6,7 @@ backward pass, and ranks that evaluate different amounts would plan different co
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor
 from genexp.core import ranks
 from genexp.core.errors import GenexpError
 from genexp.core.requests import EvalWeights
-from genexp.models.memory import free_bytes, is_out_of_memory
+from genexp.models.lockstep import fsdp_units, gathering_in_lockstep, reshard
+from genexp.models.memory import free_bytes
 
 Held = Literal["whole", "gathered", "sharded"]
 
@@ -36,10 +37,20 @@ def compute_device(model: nn.Module) -> torch.device:
     return parameter.device
 
 
-def reshard(model: nn.Module) -> None:
-    """Free all gathered weights, so that this rank holds only its shards."""
-    for unit in _fsdp_units(model):
-        unit.reshard()
+def gathers_weights(mode: EvalWeights, model_bytes: int, free: int) -> bool:
+    """Return whether an evaluation gathers the whole model on each rank, or else leaves it sharded.
+
+    `model_bytes` is the model's size in the type that it computes in. `free` is the least memory that any rank has
+    left beside its training state.
+    """
+    if mode != "auto":
+        return mode == "gathered"
+    return model_bytes <= _SHARE_OF_FREE_MEMORY * free
+
+
+def gathered_bytes(model: nn.Module, dtype: torch.dtype | None) -> int:
+    """Return the size of the whole model, with its weights cast to `dtype` if there is one."""
+    return sum(parameter.numel() * (dtype or parameter.dtype).itemsize for parameter in model.parameters())
 
 
 @contextmanager
@@ -51,46 +62,40 @@ def hold_weights(model: nn.Module, mode: EvalWeights, dtype: torch.dtype | None 
     """
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise GenexpError("FSDP1 is not supported. Use FSDP2 (`fsdp_config={'version': 2}`).")
-    units = _fsdp_units(model)
+    units = fsdp_units(model)
     if not units:
         yield "whole"
         return
     reshard(model)
-    held = _choose_mode(model, dtype) if mode == "auto" else mode
-    blocks = layers_gathered_in_turn(model) if held == "sharded" else []
-    streamed = {unit for block in blocks for unit in _fsdp_units(block)}
+    gathers = ranks.minimum(gathers_weights(mode, gathered_bytes(model, dtype), free_bytes(compute_device(model))))
+    stacks = [] if gathers else _stacks_of_layers(model)
+    streamed = {unit for stack in stacks for layer in stack for unit in fsdp_units(layer)}
     with ExitStack() as cleanup:
         cleanup.callback(reshard, model)
         for unit in units:
             cleanup.enter_context(_fsdp_hooks_off(unit))
             if unit not in streamed:
                 unit.unshard()
-        if blocks:
-            cleanup.enter_context(_gathering_in_lockstep(blocks))
-        yield held
+        if stacks:
+            cleanup.enter_context(gathering_in_lockstep(stacks))
+        yield "gathered" if gathers else "sharded"
 
 
-def _fsdp_units(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, FSDPModule)]
-
-
-def _choose_mode(model: nn.Module, dtype: torch.dtype | None) -> Literal["gathered", "sharded"]:
-    """Return "gathered" if the whole model fits on every rank, and "sharded" otherwise."""
-    needed = sum(parameter.numel() * (dtype or parameter.dtype).itemsize for parameter in model.parameters())
-    fits = needed <= _SHARE_OF_FREE_MEMORY * free_bytes(compute_device(model))
-    return "gathered" if ranks.minimum(fits) else "sharded"
-
-
-def layers_gathered_in_turn(module: nn.Module) -> list[nn.Module]:
+def layers_gathered_in_turn(model: nn.Module) -> list[nn.Module]:
     """Return the repeated layers that are FSDP units. Everything else, such as the output head, stays gathered."""
-    blocks: list[nn.Module] = []
+    return list(dict.fromkeys(layer for stack in _stacks_of_layers(model) for layer in stack))
+
+
+def _stacks_of_layers(module: nn.Module) -> list[list[nn.Module]]:
+    """Return the layers that are gathered in turn, grouped by the ModuleList that holds them."""
+    stacks: list[list[nn.Module]] = []
+    layers: list[nn.Module] = []
     for child in module.children():
-        is_block = isinstance(module, nn.ModuleList) and isinstance(child, FSDPModule)
-        if is_block:
-            blocks.append(child)
+        if isinstance(module, nn.ModuleList) and isinstance(child, FSDPModule):
+            layers.append(child)
         else:
-            blocks += layers_gathered_in_turn(child)
-    return list(dict.fromkeys(blocks))
+            stacks += _stacks_of_layers(child)
+    return [layers, *stacks] if layers else stacks
 
 
 @contextmanager
@@ -111,44 +116,3 @@ def _fsdp_hooks_off(unit: nn.Module) -> Iterator[None]:
             table.update(hooks)
         if wrapped_generate is not None:
             vars(unit)["generate"] = wrapped_generate
-
-
-@contextmanager
-def _gathering_in_lockstep(blocks: list[nn.Module]) -> Iterator[None]:
-    """Gather one block at a time, whenever any rank needs it.
-
-    Each rank names the block it wants, and all gather the earliest one named. A rank that wants a later block, or
-    has finished, takes part and drops the weights again. So ranks may run any number of passes, through any blocks.
-    """
-    positions = {block: position for position, block in enumerate(blocks)}
-    finished = len(blocks)
-
-    def all_gather_until(wanted: int) -> None:
-        while True:
-            position = ranks.minimum(wanted)
-            if position == finished:
-                return
-            _all_gather(blocks[position])
-            if position == wanted:
-                return
-            reshard(blocks[position])
-
-    with ExitStack() as hooks:
-        for block in blocks:
-            hooks.enter_context(block.register_forward_pre_hook(lambda block, _: all_gather_until(positions[block])))
-            hooks.enter_context(block.register_forward_hook(lambda block, *_: reshard(block), always_call=True))
-        yield
-    all_gather_until(finished)
-
-
-def _all_gather(block: nn.Module) -> None:
-    try:
-        for unit in _fsdp_units(block):
-            unit.unshard()
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        # The other ranks are already inside the all-gather, so this can't be retried with a smaller batch.
-        raise GenexpError(
-            f"out of memory while gathering a layer. Give the evaluator a small `batch_size`. ({error})"
-        ) from error

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from genexp.models.gathering import compute_device, reshard
+from genexp.models.gathering import compute_device
+from genexp.models.lockstep import reshard
 from genexp.models.memory import free_bytes
 from genexp.models.patched_forward import (
     replace_forward,

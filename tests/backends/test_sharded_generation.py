@@ -177,14 +177,32 @@ def test_a_fixed_batch_size_that_does_not_fit_is_a_clear_error():
         evaluated(model, generation_of(PROMPTS) | {"batch_size": 4})
 
 
-def test_running_out_of_memory_in_an_all_gather_is_not_retried():
+def test_a_layer_that_never_fits_is_a_clear_error():
     def work():
-        def no_room():
+        def no_room(**_):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
         model = sharded(causal_model())
         model.transformer.h[1].unshard = no_room
         with pytest.raises(genexp.GenexpError, match="out of memory while gathering a layer"):
-            evaluated(model, generation_of(PROMPTS), weights="sharded")
+            evaluated(model, generation_of(PROMPTS) | {"batch_size": 2}, weights="sharded")
 
     on_ranks(2, work, timeout=60)
+
+
+def test_one_rank_backs_off_from_out_of_memory_in_an_all_gather():
+    def work():
+        model, calls = sharded(causal_model(n_layer=3)), []
+        unshard = model.transformer.h[1].unshard
+
+        def sometimes_no_room(**options):
+            calls.append(True)
+            if ranks.rank() == 1 and len(calls) in (2, 5):
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return unshard(**options)
+
+        model.transformer.h[1].unshard = sometimes_no_room
+        return evaluated(model, generation_of(PROMPTS, max_new_tokens=8), weights="sharded")
+
+    result = on_ranks(2, work, timeout=60)[0]
+    assert predictions(result) == plain_generations(causal_model(n_layer=3), PROMPTS, max_new_tokens=8)
