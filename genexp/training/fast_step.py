@@ -17,10 +17,10 @@ from genexp.core.requests import IGNORED_LABEL
 from genexp.core.wrappers import base_of
 from genexp.models import architectures
 from genexp.models.architectures import LogitsTransform, text_decoder
-from genexp.models.attention import AttentionSpec, attend_rows
 from genexp.models.packed_forward import PackedModel, packed_attention
 from genexp.models.patched_forward import has_autocast_wrapper, patched_forward, replace_forward
 from genexp.runs.trainer_fields import as_installed
+from genexp.training.packed_batch import PackedBatch, varlen_kernel_works
 from genexp.training.selective_checkpointing import checkpointing_cheap_operations
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class FastStep:
         # Random numbers depend on the tensors' shapes, so dropping the padding would change such a run's losses.
         is_random = _has_dropout(model) or bool(args.neftune_noise_alpha)
         self.keeps_padding = is_random or attention_is_chosen
+        self._has_varlen_kernel = not self.keeps_padding and varlen_kernel_works(self._device)
         self._checkpoints_layers = getattr(args, as_installed("activation_checkpointing"))
 
     @contextmanager
@@ -95,7 +96,8 @@ class FastStep:
                     hidden = text_decoder(self._model)(ids, attention_mask=mask, use_cache=False).last_hidden_state
                     hidden_targets = targets
                 else:
-                    hidden = PackedModel(self._model, self._device).hidden(_PackedBatch(ids, mask.bool()))
+                    batch = PackedBatch(ids, mask.bool(), self._has_varlen_kernel)
+                    hidden = PackedModel(self._model, self._device).hidden(batch)
                     hidden_targets = targets[mask.bool()]
                 head = self._model.get_output_embeddings()
                 labelled = hidden_targets != IGNORED_LABEL
@@ -106,24 +108,6 @@ class FastStep:
 
         with replace_forward(self._model, forward):
             return wrapped(input_ids=ids)
-
-
-class _PackedBatch:
-    """An attention `Step` for a training batch: its rows end to end, without their padding."""
-
-    def __init__(self, ids: torch.Tensor, mask: torch.Tensor) -> None:
-        self.ids = ids[mask]
-        self.positions = (mask.cumsum(dim=1) - 1)[mask]
-        self._lengths = mask.sum(dim=1).tolist()
-
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
-        queries, keys, values = (
-            states.transpose(0, 1)[None].split(self._lengths, dim=2) for states in (query, key, value)
-        )
-        outputs = []
-        for row_query, row_key, row_value in zip(queries, keys, values, strict=True):
-            outputs.append(attend_rows(row_query, row_key, row_value, spec)[0].transpose(0, 1))
-        return torch.cat(outputs)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
