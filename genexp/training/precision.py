@@ -1,6 +1,8 @@
-"""Choosing a run's mixed-precision type, and warning of precision settings that are slow or lose updates."""
+"""Mixed precision: choosing its type, applying it where autocast doesn't, and warning of settings that cost."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -30,6 +32,33 @@ def advise(config: RunConfig, device: torch.device) -> None:
             "AdamW's small updates are rounded away in %s weights. Set `precision`, which trains float32 copies.",
             config.model.dtype,
         )
+
+
+@contextmanager
+def autocasting_experts(model: torch.nn.Module) -> Iterator[None]:
+    """Within this context, a mixture's experts compute in autocast's type, as linear layers do.
+
+    Autocast leaves out the grouped matrix product that they use. Without FSDP, which casts whole layers, most of such
+    a model would run in float32.
+    """
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if type(module).__name__.endswith("Experts"):
+                hooks.enter_context(module.register_forward_pre_hook(_shadow_weights_with_casts))
+                hooks.enter_context(module.register_forward_hook(_remove_casts, always_call=True))
+        yield
+
+
+def _shadow_weights_with_casts(experts: torch.nn.Module, _: object) -> None:
+    # Python finds an instance's attribute before a module's parameter, and the gradient flows back through the cast.
+    for name, weight in experts.named_parameters(recurse=False):
+        if weight.dtype == torch.float32 and torch.is_autocast_enabled(weight.device.type):
+            vars(experts)[name] = weight.to(torch.get_autocast_dtype(weight.device.type))
+
+
+def _remove_casts(experts: torch.nn.Module, *_: object) -> None:
+    for name, _weight in experts.named_parameters(recurse=False):
+        vars(experts).pop(name, None)
 
 
 def _has_bf16(device: torch.device) -> bool:

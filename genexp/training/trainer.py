@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainingArguments
 from transformers.trainer_utils import seed_worker
 
+from genexp.backends.local import LocalBackend
 from genexp.codecs.codec import Inputs
 from genexp.codecs.vision import PlaceholderCodec
 from genexp.core import heartbeat, ranks
@@ -30,7 +31,9 @@ from genexp.training.arguments import global_batch
 from genexp.training.dataset import Collator, TrainingData
 from genexp.training.fast_step import FastStep, is_patched, why_no_fast_step
 from genexp.training.order import EpochOrder
+from genexp.training.precision import autocasting_experts
 from genexp.training.run_callback import NothingLeft, RunCallback, RunContext
+from genexp.training.slow_evaluation import warn_of_slow_evaluation
 from genexp.training.user_parts import UserParts
 
 log = logging.getLogger(__name__)
@@ -78,6 +81,9 @@ class RunTrainer(transformers.Trainer):
             self.add_callback(callback)
 
     def run(self) -> None:
+        session = self._context.session
+        if isinstance(session.backend, LocalBackend):
+            warn_of_slow_evaluation(session.backend, session.tasks)
         with self._context.recorder.training(), heartbeat.timed():
             try:
                 self.train(self._resumed and str(self._resumed.path))
@@ -104,7 +110,7 @@ class RunTrainer(transformers.Trainer):
         if self._fast_step and is_patched(self.model):  # A callback may patch it at any time.
             log.info("Training runs the model's own forward pass from now on (it was patched).")
             self._fast_step = None
-        with self._fast_step.step() if self._fast_step else nullcontext():
+        with autocasting_experts(self.model), self._fast_step.step() if self._fast_step else nullcontext():
             return super().training_step(*args, **kwargs)
 
     def compute_loss(

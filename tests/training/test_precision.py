@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from genexp.core.errors import GenexpError
 from genexp.models import export, gathering
@@ -79,7 +80,11 @@ def test_auto_counts_the_bytes_that_it_would_gather():
     def choices():
         model = sharded(causal_model("llama"))
         gathering.free_bytes = lambda _: 6 * model.num_parameters()
-        return [gathering._choose_mode(model, dtype) for dtype in (None, torch.bfloat16)]
+        held = []
+        for dtype in (None, torch.bfloat16):
+            with gathering.hold_weights(model, "auto", dtype) as how:
+                held.append(how)
+        return held
 
     assert on_ranks(1, choices, grouped=True) == [["sharded", "gathered"]]
 
@@ -98,3 +103,53 @@ def test_loading_and_exporting_layer_by_layer_change_nothing(tmp_path, name, tie
     assert (parts.dtype, any(report.values())) == (torch.bfloat16, False)
     for key, weight in parts.state_dict().items():
         torch.testing.assert_close(weight.float(), whole[key], atol=2e-3, rtol=1e-2)
+
+
+class ProductTypes(TorchDispatchMode):
+    """Records the type of every grouped matrix product."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if "grouped_mm" in operator.name():
+            self.seen.add(args[1].dtype)
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3", "glm4_moe"])
+def test_unsharded_experts_compute_in_bf16_and_learn_in_float32(name):
+    model, ids = causal_model(name).train(), torch.arange(1, 40)[None]
+    model.set_experts_implementation("grouped_mm")
+    weights = [weight for weight in model.parameters() if weight.dim() == 3]
+
+    def step():
+        with ProductTypes() as products:
+            with torch.autocast("cpu"):
+                loss = model(ids, labels=ids).loss
+            gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, weights)])
+        return products.seen, gradient
+
+    with precision.autocasting_experts(model):
+        types, gradient = step()
+    types_afterwards, expected = step()
+    assert (types, types_afterwards, gradient.dtype) == ({torch.bfloat16}, {torch.float32}, torch.float32)
+    assert torch.cosine_similarity(gradient, expected, dim=0) > 0.98
+
+
+@pytest.mark.slow
+def test_a_bf16_run_without_fsdp_has_no_float32_experts(tmp_path):
+    def refuse_float32():
+        grouped_mm = torch.nn.functional.grouped_mm
+
+        def checked(rows, weights, **options):
+            assert weights.dtype == torch.bfloat16
+            (tmp_path / "called").touch()
+            return grouped_mm(rows, weights, **options)
+
+        torch.nn.functional.grouped_mm = checked
+
+    job = {"model": {"name": saved(tmp_path / "base", causal_model("qwen3_moe"))}, "precision": "bf16"}
+    run(tmp_path / "run", job, {"trainer": {"max_steps": 1}}, before=refuse_float32)
+    assert (tmp_path / "called").exists()
