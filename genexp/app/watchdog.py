@@ -24,9 +24,9 @@ _HEARTBEATS_PER_TIMEOUT = 8
 # A rank whose main thread is in one of these modules is waiting for another rank.
 _WAITING_MODULES = (
     "genexp.core.ranks",
-    "torch.autograd",
     *(f"torch.distributed.{name}" for name in ("distributed_c10d", "rendezvous", "fsdp", "_functional_collectives")),
 )
+_GPU_QUERY_SECONDS = 0.5
 # Schedulers send these ahead of a time limit.
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -37,6 +37,7 @@ class Watchdog:
         self._exit_lock = threading.Lock()
         self._last_own_progress = self._last_peer_progress = self._last_exchange = time.monotonic()
         self._last_token = b""
+        self._gpu = _GpuQuery()
         self.stop_requested = False
         self.before_exit: list[Callable[[int], None]] = []
         """Called with the exit status when the rank ends early."""
@@ -92,7 +93,7 @@ class Watchdog:
     def _fail_if_stalled(self) -> None:
         """Fail if no rank has advanced within the timeout."""
         frame = sys._current_frames()[threading.main_thread().ident or 0]
-        is_waiting = frame.f_globals.get("__name__", "").startswith(_WAITING_MODULES)
+        is_waiting = self._is_waiting(frame.f_globals.get("__name__", ""))
         now = time.monotonic()
         # Work that isn't timed counts as progress for as long as it lasts, unless it is a wait for another rank.
         last_progress = heartbeat.last_beat() if heartbeat.is_timed() or is_waiting else now
@@ -105,6 +106,17 @@ class Watchdog:
             problem = "waited for another rank" if is_waiting else "made no progress"
             message = f"rank {self._rank} {problem} for {self._timeout:g} seconds, which is launch.timeout"
             self._fail(message, "".join(traceback.format_stack(frame, limit=12)))
+
+    def _is_waiting(self, module: str) -> bool:
+        """Whether this rank, whose main thread is in `module`, is waiting for another rank."""
+        if module.startswith(_WAITING_MODULES):
+            return True
+        if not _uses_nccl():
+            return module.startswith("torch.autograd")  # The backward pass has collectives of its own.
+        # NCCL's collectives return at once. The wait comes at the next read from the GPU, which may be anywhere, so
+        # the stack can't tell. But the rank that hangs leaves its GPU idle, while the others' GPUs are stuck.
+        is_silent = time.monotonic() - heartbeat.last_beat() > self._timeout / _HEARTBEATS_PER_TIMEOUT
+        return is_silent and self._gpu.is_busy()
 
     def _exchange_progress(self, now: float) -> None:
         """Write a new token to the heartbeat file if this rank has advanced. Otherwise look for a peer's new token."""
@@ -119,3 +131,35 @@ class Watchdog:
         elif (token := path.read_bytes()) != self._last_token:
             self._last_token = token
             self._last_peer_progress = now
+
+
+class _GpuQuery:
+    """Asks whether this rank's GPU has unfinished work, in a thread of its own, since a stuck driver may not answer."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._is_idle = False
+
+    def is_busy(self) -> bool:
+        """No answer counts as busy."""
+        if self._thread is None or not self._thread.is_alive():
+            self._is_idle = False
+            self._thread = threading.Thread(target=self._ask, name="genexp-gpu-query", daemon=True)
+            self._thread.start()
+        self._thread.join(_GPU_QUERY_SECONDS)
+        return not self._is_idle
+
+    def _ask(self) -> None:
+        import torch
+
+        try:
+            with torch.cuda.device(int(os.environ["LOCAL_RANK"])):  # A new thread starts on the first GPU.
+                self._is_idle = torch.cuda.default_stream().query()
+        except RuntimeError:  # A GPU that has failed is this rank's own fault, and no wait for another.
+            self._is_idle = True
+
+
+def _uses_nccl() -> bool:
+    """Whether this is one of several ranks on GPUs. It imports nothing, as the main thread may be importing."""
+    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and is_initialized is not None and is_initialized()

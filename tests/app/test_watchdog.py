@@ -2,8 +2,10 @@
 
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,6 +43,46 @@ def test_a_slow_score_ends_neither_its_rank_nor_one_that_waits(tmp_path):
 def test_a_score_that_hangs_still_ends_the_job(tmp_path):
     with pytest.raises(GenexpError, match=r"(?s)rank 1 made no progress for 2 seconds.*time.sleep\(self.seconds\)"):
         run(tmp_path, SOON, scoring(1000), ranks=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HangsUnderNccl(ExactMatch):
+    """Rank 0 is stuck outside any collective, with work on its GPU. That is how a wait looks under NCCL."""
+
+    driver_answers: bool
+
+    def score(self, example, prediction):
+        def query():
+            if ranks.rank() == 0 and not self.driver_answers:
+                time.sleep(1000)
+            return ranks.rank() == 1
+
+        torch.cuda.device = lambda _: nullcontext()
+        torch.cuda.default_stream = lambda: SimpleNamespace(query=query)
+        torch.cuda.is_initialized = lambda: True
+        if ranks.rank() == 1:  # Its watchdog comes late, so rank 0's would otherwise be the first to report.
+            from genexp.app import watchdog
+
+            fail = watchdog.Watchdog._fail
+            watchdog.Watchdog._fail = lambda *arguments: (time.sleep(1), fail(*arguments))
+        time.sleep(1000)
+
+
+@pytest.mark.parametrize("driver_answers", [True, False])
+def test_under_nccl_the_rank_with_an_idle_gpu_is_blamed(tmp_path, driver_answers):
+    hanging = {"_target_": f"{__name__}:HangsUnderNccl", "driver_answers": driver_answers, "data": HELD_OUT}
+    with pytest.raises(GenexpError, match="rank 1 made no progress"):
+        run(tmp_path, SOON, {"mode": "eval", "eval": {"hanging": hanging}}, ranks=2, timeout=60)
+
+
+@pytest.mark.cuda
+def test_the_watchdog_can_tell_that_a_gpu_is_idle(monkeypatch):
+    from genexp.app.watchdog import _GpuQuery
+
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    torch.cuda.synchronize()
+    assert torch.cuda.default_stream().query()
+    assert not _GpuQuery().is_busy()
 
 
 def test_ranks_that_all_wait_for_each_other_end_even_while_loading(tmp_path):
