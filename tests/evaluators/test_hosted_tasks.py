@@ -2,12 +2,15 @@
 
 import logging
 import math
+import time
 
 import pytest
 import transformers
 
 from genexp.app.resolvers import direction_of
+from genexp.core import ranks
 from genexp.core.errors import GenexpError
+from genexp.evaluators.harness.loading import load_tasks
 from genexp.models.export import export_checkpoint
 from genexp.runs.config import parse_config
 from tests.support.commands import command
@@ -52,6 +55,36 @@ def hosted(size, load, config):
         return result.metrics, result.samples
 
     return on_ranks(size, work, threads=2 // size)[0]
+
+
+def test_rank_0_has_loaded_a_task_before_any_other_rank_begins(tasks, tmp_path):
+    def work():
+        import datasets
+
+        load_dataset = datasets.load_dataset
+
+        def slow_download(*arguments, **options):
+            was_cached = (tmp_path / "cached").exists()
+            if not was_cached:
+                (tmp_path / f"downloaded by {ranks.rank()}").touch()
+                time.sleep(2)
+            dataset = load_dataset(*arguments, **options)
+            (tmp_path / "cached").touch()
+            return dataset
+
+        datasets.load_dataset = slow_download
+        return list(load_tasks(["pick"], [tasks["include_path"]], unsafe_code=False).tasks)
+
+    assert on_ranks(3, work) == [["pick"]] * 3
+    assert [path.name for path in tmp_path.glob("downloaded*")] == ["downloaded by 0"]
+
+
+def test_a_task_that_rank_0_cannot_load_fails_on_every_rank(tasks):
+    def work():
+        with pytest.raises(GenexpError, match="runs the code that the model writes"):
+            load_tasks(["risky"], [tasks["include_path"]], unsafe_code=False)
+
+    on_ranks(2, work, timeout=60)
 
 
 def pretrained(name):

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from genexp.core import ranks
 from genexp.core.errors import GenexpError, SettingError, describe, unknown
+from genexp.evaluation.rank_errors import attempt
 
 _SEED = 1234  # lm-eval's default for NumPy and for few-shot sampling
 
@@ -19,7 +21,16 @@ class Loaded(NamedTuple):
 
 
 def load_tasks(names: Sequence[str], folders: Sequence[str], unsafe_code: bool) -> Loaded:
-    """Load the named tasks and groups, from the user's `folders` or from those that come with lm-eval."""
+    """Load the named tasks and groups, from the user's `folders` or from those that come with lm-eval.
+
+    Every rank must call this. Rank 0 goes first, so that it alone downloads the data, and the others find it cached.
+    """
+    load = functools.partial(_load_tasks, names, folders, unsafe_code)
+    loaded_first = attempt(lambda: load() if ranks.rank() == 0 else None).value_if_no_rank_failed()
+    return attempt(lambda: loaded_first or load()).value_if_no_rank_failed()
+
+
+def _load_tasks(names: Sequence[str], folders: Sequence[str], unsafe_code: bool) -> Loaded:
     paths = tuple(Path(folder).expanduser().resolve() for folder in folders)
     # lm-eval's bundled tasks take long to index, so they are left out where the user's folders have all that is needed.
     folders_suffice = bool(paths) and all(
