@@ -12,6 +12,7 @@ from genexp.backends.handle import ModelHandle
 from genexp.codecs.codec import Codec
 from genexp.core.requests import EvalWeights
 from genexp.core.wrappers import unwrap
+from genexp.models import onednn
 from genexp.models.gathering import compute_device, hold_weights, layers_gathered_in_turn
 from genexp.models.memory import return_freed_memory
 from genexp.models.working_weights import WorkingWeights
@@ -47,6 +48,8 @@ class LocalBackend:
             # This is for an evaluator that calls the module itself. Trainer's own evaluation does the same.
             torch.autocast(device.type, self.precision) if self.precision else nullcontext(),
             hold_weights(model, self.weights, working.dtype) as held,
+            # This comes first, because a merged LoRA layer takes over the `forward` that its base layer has then.
+            onednn.linear_layers(model, device, working.dtype) as library,
             working.in_place(layers_gathered_in_turn(model) if held == "sharded" else []),
         ):
             yield ModelHandle(
@@ -56,7 +59,7 @@ class LocalBackend:
                 budget=budget,
                 seed=self.seed,
                 advance=advance,
-                paths=[f"{held} weights"],
+                paths=[f"{held} weights", *library],
                 weights_stay=held != "sharded",
             )
         return_freed_memory()

@@ -11,13 +11,13 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 
 from genexp.core import heartbeat
 from genexp.core.wrappers import replaced
+from genexp.models import onednn
 from genexp.models.architectures import LogitsTransform, text_decoder
 from genexp.models.attention import AttentionSpec, Step
 from genexp.models.patched_forward import has_instance_forward, replace_forward
@@ -80,7 +80,7 @@ class PackedModel:
         for start in range(0, head.out_features, width):
             tile = slice(start, start + width)
             yield self._transform_logits(
-                F.linear(hidden, head.weight[tile], None if head.bias is None else head.bias[tile])
+                onednn.linear(hidden, head.weight[tile], None if head.bias is None else head.bias[tile])
             )
 
 

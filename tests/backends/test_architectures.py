@@ -13,7 +13,6 @@ from genexp.evaluation.session import Session
 from genexp.evaluation.task_setup import make_tasks
 from genexp.models import architectures
 from genexp.models.tiny import tiny_tokenizer
-from tests.support.graphs import Operators
 from tests.support.models import (
     ARCHITECTURES,
     EOS,
@@ -225,17 +224,6 @@ def test_a_back_end_keeps_nothing_from_before_an_update(name):
                 if parameter.requires_grad:
                     parameter.add_(0.1 * torch.randn_like(parameter))
     assert answers[0] != answers[1]
-
-
-def test_the_released_onednn_switch_changes_no_operator(monkeypatch):
-    model, operators = causal_model("llama"), {}
-    for switch in ("0", "1"):
-        monkeypatch.setenv("GENEXP_ONEDNN", switch)
-        with Operators() as seen:
-            evaluated(model, generation_of(PROMPTS, max_new_tokens=2))
-        operators[switch] = [str(operator) for operator, *_ in seen.calls]
-    assert "aten.mm.default" in operators["0"]
-    assert operators["1"] == operators["0"]
 
 
 def test_a_small_cache_and_small_passes_change_no_answer(monkeypatch):
