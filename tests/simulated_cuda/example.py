@@ -1,6 +1,8 @@
-"""Two measurements on a simulated 80 GB card: `python -m tests.simulated_cuda.example [decoding] [training]`."""
+"""Counts on simulated 80 GB cards: `python -m tests.simulated_cuda.example [decoding] [training] [sharding]`."""
 
+import gc
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,6 +23,15 @@ QWEN3_8B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
     "max_position_embeddings": 40960,
+}
+LLAMA_70B = {
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
 }
 
 
@@ -93,6 +104,43 @@ def training():
             print(f"{rows} rows, fast_training={fast}: {(run / 'cost.txt').read_text()}", flush=True)
 
 
+def sharding(ranks=8, rows=128):
+    """What one more token in every row costs a rank while the weights stay sharded. One process stands for all."""
+    device = simulated_cuda.install(memory_gb=80, dry=True)
+    from genexp.backends.local import LocalBackend
+    from genexp.codecs.kinds import codec_for
+    from genexp.evaluation.registry import build_evaluators
+    from genexp.evaluation.task_setup import make_tasks
+    from tests.support.collectives import counted_collectives
+    from tests.support.models import generation_of, sharded
+
+    os.environ.update(SIMULATED_CUDA_FAKE_RANKS="1", WORLD_SIZE=str(ranks))
+    torch.distributed.init_process_group()
+    configs = {"Qwen3-8B": transformers.Qwen3Config(**QWEN3_8B), "Llama-70B": transformers.LlamaConfig(**LLAMA_70B)}
+    for name, config in configs.items():
+        device.memory_gb = 200  # It is built whole, and then sharded.
+        with torch.device("cuda"):
+            model = sharded(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+        gc.collect()
+        device.memory_gb = 80
+        codec, costs = codec_for(model, byte_tokenizer()), []
+        for new_tokens in (9, 17):
+            evaluator = generation_of([f"{row:03} words" for row in range(rows)], max_new_tokens=new_tokens)
+            task = make_tasks(build_evaluators({"x": evaluator}), codec)[0]
+            device.reset()
+            backend = LocalBackend(model, codec, "sharded")
+            with counted_collectives() as counts, backend.serve("x", "auto", lambda _: None) as served:
+                task.evaluator.predict(served, [unit.request for unit in task.predictor.units])
+            costs.append(counts)
+        step = {kind: count / 8 for kind, count in (costs[1] - costs[0]).items()}
+        print(
+            f"{name} on {ranks} ranks, {rows} rows each. A step: {step['votes']:g} votes, {step['all-gathers']:g} "
+            f"all-gathers, {step['bytes'] / 1e9:.1f} GB, or {step['bytes'] / rows / 1e6:.0f} MB a token. {device}",
+            flush=True,
+        )
+        del model, backend, served
+
+
 if __name__ == "__main__":
-    for measurement in sys.argv[1:] or ("decoding", "training"):
-        {"decoding": decoding, "training": training}[measurement]()
+    for measurement in sys.argv[1:] or ("decoding", "training", "sharding"):
+        {"decoding": decoding, "training": training, "sharding": sharding}[measurement]()
