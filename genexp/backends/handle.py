@@ -88,6 +88,7 @@ class ModelHandle:
                 stopping=stopping,
                 max_new_tokens=options.max_new_tokens,
                 weights_stay=self.weights_stay,
+                note=self.paths.append,
             )
 
         def run_plain(todo: list[int]) -> Iterator[tuple[int, list[int]]]:

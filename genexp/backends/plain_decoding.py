@@ -50,7 +50,7 @@ class _SeededSampling(LogitsProcessor):
         self._generated = 0
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        keys = self._keys.to(scores.device)
+        keys = self._keys = self._keys.to(scores.device)
         drawn = self._sampler.choose(scores, keys, torch.full_like(keys, self._generated))
         self._generated += 1
         return torch.full_like(scores, -torch.inf).scatter_(1, drawn[:, None], 0)
@@ -64,13 +64,15 @@ class _StopAtStrings(StoppingCriteria):
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: Any) -> torch.Tensor:
         heartbeat.beat()
-        rows = self._codec.new_tokens(input_ids, self._inputs).tolist()
+        if not self._stopping.has_stop_strings:
+            return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        rows = self._codec.new_tokens(input_ids, self._inputs).cpu().numpy()
         beams = len(rows) // len(self._draws)
         stops = [
             self._stopping.has_stop_string(row, self._draws[row_index // beams].prompt)
             for row_index, row in enumerate(rows)
         ]
-        return torch.tensor(stops, device=input_ids.device)
+        return torch.tensor(stops).to(input_ids.device, non_blocking=True)
 
 
 def generate_batch(

@@ -25,10 +25,10 @@ _OVERRIDDEN = frozenset(
 _NEUTRAL = {"repetition_penalty": 1.0, "encoder_repetition_penalty": 1.0, "guidance_scale": 1.0}
 _OPTIONS = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
 # The packed decoder applies these to the whole batch at once, on the device.
-BATCHED_SETTINGS = frozenset({"repetition_penalty", "min_new_tokens"})
+BATCHED_SETTINGS = frozenset({"repetition_penalty", "no_repeat_ngram_size", "min_new_tokens"})
 # It applies the rest of these row by row. Any setting that is not here needs `model.generate`.
 PACKED_SETTINGS = BATCHED_SETTINGS | frozenset(
-    "sequence_bias no_repeat_ngram_size bad_words_ids min_length forced_bos_token_id forced_eos_token_id "
+    "sequence_bias bad_words_ids min_length forced_bos_token_id forced_eos_token_id "
     "remove_invalid_values exponential_decay_length_penalty suppress_tokens begin_suppress_tokens "
     "renormalize_logits".split()
 )
@@ -86,6 +86,20 @@ def penalise_repeats(logits: torch.Tensor, history: torch.Tensor, penalty: float
     """Apply the repetition penalty to a batch, in place. A row of `history` must be padded with a token that it has."""
     seen = logits.gather(1, history)
     return logits.scatter_(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
+
+
+def ban_repeated_ngrams(logits: torch.Tensor, history: torch.Tensor, last: torch.Tensor, size: int) -> torch.Tensor:
+    """Rule out, in place, each token that would repeat an n-gram of this size. `last` is where each row ends."""
+    count = history.shape[1] - size + 1
+    if count <= 0:
+        return logits
+    # There is one column for each n-gram of the history. It is banned if the row ends as the n-gram begins.
+    is_banned = torch.arange(size - 1, history.shape[1], device=history.device) <= last[:, None]
+    for offset in range(size - 1):
+        token = history.gather(1, (last[:, None] - (size - 2) + offset).clamp(min=0))
+        is_banned &= history[:, offset : offset + count] == token
+    ceilings = torch.full_like(is_banned, torch.inf, dtype=logits.dtype).masked_fill_(is_banned, -torch.inf)
+    return logits.scatter_reduce_(1, history[:, size - 1 :], ceilings, "amin")
 
 
 def _alters_logits(name: str, value: Any) -> bool:

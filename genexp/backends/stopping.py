@@ -33,12 +33,17 @@ class StopConditions:
         # So many last tokens span any stop string, as a token holds at least one byte.
         # Two more keep a leading space or a split character intact.
         self._tail_tokens = max((len(stop.encode()) for stop in options.stop_strings), default=0) + 2
+        self.has_stop_strings = bool(options.stop_strings)
+        self._stop_endings = {stop.rstrip(" ")[-1:] for stop in options.stop_strings}
+        self._may_end_stop: dict[int, bool] = {}
 
     def has_stop_string(self, tokens: Sequence[int], prompt: Encoded) -> bool:
         """Whether the newest tokens complete a stop string in the answer. One in the reasoning doesn't count."""
-        if not self._options.stop_strings or not self._contains_stop_string(
-            self._codec.decode(tokens[-self._tail_tokens :])
-        ):
+        tail = list(tokens[-self._tail_tokens :])
+        # Decoding every row's tail at every step would keep a GPU waiting, and few tails can hold a stop string.
+        if not self.has_stop_strings or not any(map(self._may_end_stop_string, tail)):
+            return False
+        if not self._contains_stop_string(self._codec.decode(tail)):
             return False
         # With tools, a call may follow the line break that would stop the text. So `answer` cuts that text instead.
         return prompt.tools is None and self._contains_stop_string(self._read(tokens, prompt, is_whole=False).text)
@@ -61,6 +66,17 @@ class StopConditions:
         decode = self._codec.tokenizer.decode
         in_reasoning = self._codec.chat.reasoning.is_open(decode(prompt.ids[-_MAX_MARKER_TOKENS:].tolist()))
         return self._codec.answers.read(decode(list(tokens)), in_reasoning, prompt.tools, is_whole)
+
+    def _may_end_stop_string(self, token: int) -> bool:
+        """Whether the token holds the last character of a stop string, or some bytes of an unknown character.
+
+        Spaces don't count as a last character, since a token that is decoded alone can lose them.
+        """
+        if token not in self._may_end_stop:
+            text = self._codec.decode([token])
+            is_partial = not text or "\N{REPLACEMENT CHARACTER}" in text
+            self._may_end_stop[token] = is_partial or any(ending in text for ending in self._stop_endings)
+        return self._may_end_stop[token]
 
     def _contains_stop_string(self, text: str) -> bool:
         return any(stop in text for stop in self._options.stop_strings)

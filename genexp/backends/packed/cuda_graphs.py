@@ -46,15 +46,27 @@ def cuda_capture() -> Capture:
     return capture
 
 
+class GraphRejected(Exception):
+    """A faulty graph has run, so nothing that the step writes can be trusted, least of all the KV cache."""
+
+
 class GraphCache:
     """Keeps a graph for each shape. If any graph fails or differs from the eager step, all are turned off."""
 
     def __init__(self, capture: Capture | None) -> None:
         self._capture = capture
         self._replays: dict[Hashable, Work] = {}
+        self.failed = False
+
+    @property
+    def enabled(self) -> bool:
+        return self._capture is not None
 
     def run(self, shape: Hashable, work: Work, state: Sequence[torch.Tensor]) -> None:
-        """Do `work`, by a graph if possible. It must update the tensors of `state` and return its hidden states."""
+        """Do `work`, by a graph if possible. It must update the tensors of `state` and return its hidden states.
+
+        Raise `GraphRejected` if a new graph turns out to be faulty.
+        """
         if shape in self._replays:
             self._replays[shape]()
         elif self._capture is None:
@@ -72,20 +84,25 @@ class GraphCache:
         before = [tensor.clone() for tensor in state]
         expected = work().float()
         after = [tensor.clone() for tensor in state]
+        has_replayed = False
         try:
             _restore(state, before)
             replay = capture(work)
             _restore(state, before)
-            error = (replay().float() - expected).norm() / expected.norm()
+            has_replayed = True
+            error = float((replay().float() - expected).norm() / expected.norm().clamp(min=1e-30))
             problem = None if error <= _TOLERANCE else f"A graph's result is off by {error:.1%}."
         except Exception as failure:
             problem = "Out of memory." if is_out_of_memory(failure) else describe(failure).splitlines()[0]
         _restore(state, after)
-        if problem:
-            self.close()
-            log.warning("Decoding goes on without CUDA graphs, and so more slowly. %s", problem)
-        else:
+        if not problem:
             self._replays[shape] = replay
+            return
+        self.close()
+        self.failed = True
+        log.warning("Decoding goes on without CUDA graphs, and so more slowly. %s", problem)
+        if has_replayed:
+            raise GraphRejected
 
 
 def _restore(state: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:

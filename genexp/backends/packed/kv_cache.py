@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from genexp.backends.batching import pages_for
+
 
 class Piece(NamedTuple):
     """The end of a sequence, from position `start` on, whose keys and values are not cached yet."""
@@ -23,8 +25,9 @@ class Piece(NamedTuple):
 class PagedKVCache:
     """Pages are reference-counted. Page 0 is never allocated: padding rows write to it, and it pads page tables."""
 
-    def __init__(self, pages: int, page_size: int) -> None:
-        self.pages, self.page_size = pages, page_size
+    def __init__(self, pages: int, page_size: int, for_kernel: bool = False) -> None:
+        """`for_kernel` lays the cache out so that `as_pages` also works where values are smaller than keys."""
+        self.pages, self.page_size, self._for_kernel = pages, page_size, for_kernel
         self.layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """Each layer's keys and values, of shape (heads, slots, head size). They are allocated at its first write."""
         self._free_pages = list(range(pages, 0, -1))
@@ -40,18 +43,17 @@ class PagedKVCache:
         """The number of unused pages."""
         return len(self._free_pages)
 
-    def add(self, ids: np.ndarray, shared: int, new_tokens: int = 0) -> Piece | None:
-        """Allocate pages for a sequence and `new_tokens` more. Return what is left to compute, or None if it won't
-        fit.
+    def add(self, ids: np.ndarray, shared: int, new_tokens: int = 0, keep_free: int = 0) -> Piece | None:
+        """Allocate pages for a sequence and `new_tokens` more, and return what is left to compute.
 
-        Its first `shared` tokens must equal those of the sequence that was added before it. The caller has to
-        `release` the piece's pages.
+        Return None if that would leave fewer than `keep_free` pages. The first `shared` tokens must equal those of
+        the previous sequence. The caller has to `release` the piece's pages.
         """
         inherited = self._previous_pages[: shared // self.page_size]
         needed = pages_for(len(ids) + new_tokens, self.page_size) - len(inherited)
-        if needed > self.free:
+        if needed > self.free - keep_free:
             return None
-        pages = np.concatenate([inherited, np.array([self._free_pages.pop() for _ in range(needed)], np.int64)])
+        pages = np.concatenate([inherited, self._take(needed)])
         slots = self.slots(pages)[: len(ids)]
         partly_shared = slice(len(inherited) * self.page_size, shared)
         copies = np.stack([self._source_slots[partly_shared], slots[partly_shared]])
@@ -61,8 +63,24 @@ class PagedKVCache:
         self._ref_counts[pages] += 2  # One reference is the caller's, and one is the cache's own.
         return Piece(ids[shared:], shared, pages, copies)
 
+    def extended(self, pages: np.ndarray, count: int) -> np.ndarray:
+        """Return a sequence's pages with `count` free ones added."""
+        added = self._take(count)
+        self._ref_counts[added] += 1
+        return np.concatenate([pages, added])
+
+    def continue_from(self, pages: np.ndarray, length: int) -> None:
+        """Make the `length` tokens that are already computed in these pages the previous sequence."""
+        self._superseded.append(self._previous_pages)
+        self._previous_pages = pages[: pages_for(length, self.page_size)]
+        self._source_slots = self.slots(self._previous_pages)[:length]
+        self._ref_counts[self._previous_pages] += 1
+
     def finish_prefill(self) -> None:
-        """Release the cache's own references to all but the last sequence. Call this after every prefill."""
+        """Release the cache's own references to all but the last sequence.
+
+        Call this once for every prefill. The pieces must be computed before any more pages are allocated.
+        """
         self._source_slots = self.slots(self._previous_pages)[: len(self._source_slots)]
         while self._superseded:
             self.release(self._superseded.pop())
@@ -78,10 +96,7 @@ class PagedKVCache:
     def write(self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         """Store keys and values of shape (tokens, heads, head size) in these slots."""
         if layer not in self.layers:
-            # A masked slot is still multiplied by its zero weight, so uninitialised memory could give NaN.
-            slot_count = (self.pages + 1) * self.page_size
-            keys, values = (states.new_zeros(states.shape[1], slot_count, states.shape[2]) for states in (key, value))
-            self.layers[layer] = keys, values
+            self.layers[layer] = self._allocate(key, value)
         for stored, new in zip(self.layers[layer], (key, value), strict=True):
             stored[:, slots] = new.transpose(0, 1)
 
@@ -92,6 +107,22 @@ class PagedKVCache:
         for stored in self.layers[layer]:
             stored[:, copies[1]] = stored[:, copies[0]]
 
+    def wipe(self) -> None:
+        """Zero all keys and values."""
+        for keys, values in self.layers.values():
+            keys.zero_()
+            values.zero_()
+
+    def as_pages(self, layer: int) -> list[torch.Tensor]:
+        """Return views of [keys, values] for the paged kernel, both of shape (pages, page size, heads, key size).
+
+        Values that are smaller than their keys, as DeepSeek's are, come with the end of the key in front of them.
+        """
+        keys, values = self.layers[layer]
+        if values.shape != keys.shape:
+            values = keys.as_strided(keys.shape, keys.stride(), storage_offset=values.shape[2])
+        return [states.unflatten(1, (-1, self.page_size)).permute(1, 2, 0, 3) for states in (keys, values)]
+
     def index(self, heads: int, table: torch.Tensor) -> torch.Tensor:
         """Return the index with which `read` gathers a page table of shape (rows, pages). Layers can share it."""
         return torch.arange(heads, device=table.device)[:, None, None] * (self.pages + 1) + table
@@ -101,11 +132,19 @@ class PagedKVCache:
         gathered = []
         for stored in self.layers[layer]:
             head_size = stored.shape[2]
-            pages = stored.view(-1, self.page_size * head_size).index_select(0, index.view(-1))
+            pages = stored.view(-1, self.page_size, head_size).index_select(0, index.view(-1))
             gathered.append(pages.view(*index.shape[:2], -1, head_size))
         return gathered
 
+    def _take(self, count: int) -> np.ndarray:
+        return np.array([self._free_pages.pop() for _ in range(count)], np.int64)
 
-def pages_for(tokens: int, page_size: int) -> int:
-    """Return how many pages hold this many tokens."""
-    return -(-tokens // page_size)
+    def _allocate(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        # A masked slot is still multiplied by its zero weight, so uninitialised memory could give NaN.
+        slot_count = (self.pages + 1) * self.page_size
+        key_size, value_size = key.shape[2], value.shape[2]
+        if self._for_kernel and value_size < key_size:
+            side_by_side = key.new_zeros(key.shape[1], slot_count, key_size + value_size)
+            return side_by_side[..., :key_size], side_by_side[..., key_size:]
+        keys, values = (states.new_zeros(states.shape[1], slot_count, states.shape[2]) for states in (key, value))
+        return keys, values

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from genexp.backends.packed.kv_cache import PagedKVCache, Piece, pages_for
+from genexp.backends.batching import pages_for
+from genexp.backends.packed.kv_cache import PagedKVCache, Piece
 from genexp.codecs.codec import pad
-from genexp.models.attention import AttentionSpec, attend_rows
+from genexp.models.attention import AttentionSpec, Step, attend_rows
 
 # Pieces attend together while none is shorter than this fraction of the longest, give or take a few tokens.
 _LENGTH_SLACK = 4
@@ -49,6 +50,41 @@ class Prefill:
         for group in self._groups:
             output[group.token_indices] = group.attend(query, key, value, spec)
         return output
+
+
+class SharedPass:
+    """A prefill and a decoding step in one forward pass. The step's tokens come last, and may continue the pieces."""
+
+    def __init__(self, prefill: Prefill, decode: Step) -> None:
+        self._prefill, self._decode = prefill, decode
+        self.ids = torch.cat([prefill.ids, decode.ids])
+        self.positions = torch.cat([prefill.positions, decode.positions])
+
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
+        cut = len(self._prefill.ids)
+        prefilled = self._prefill.attend(query[:cut], key[:cut], value[:cut], spec)
+        return torch.cat([prefilled, self._decode.attend(query[cut:], key[cut:], value[cut:], spec)])
+
+
+def in_parts(piece: Piece, max_tokens: int) -> list[Piece]:
+    """Cut a piece into parts of at most `max_tokens`, each of which continues the one before it."""
+    parts = [piece._replace(ids=piece.ids[:max_tokens])]
+    for offset in range(max_tokens, len(piece.ids), max_tokens):
+        parts.append(Piece(piece.ids[offset : offset + max_tokens], piece.start + offset, piece.pages))
+    return parts
+
+
+def in_passes(pieces: Sequence[Piece], max_tokens: int) -> list[list[Piece]]:
+    """Group pieces, in order, into forward passes of at most `max_tokens`. A longer piece has a pass of its own."""
+    passes: list[list[Piece]] = []
+    tokens = 0
+    for piece in pieces:
+        if not passes or tokens + len(piece.ids) > max_tokens:
+            passes.append([])
+            tokens = 0
+        passes[-1].append(piece)
+        tokens += len(piece.ids)
+    return passes
 
 
 class _AttentionGroup:

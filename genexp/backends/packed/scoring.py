@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from genexp.backends.batching import Budget
+from genexp.backends.batching import Budget, pages_for
 from genexp.backends.likelihood import Group, GroupCollector, Scored, Targets, score_targets
-from genexp.backends.packed.kv_cache import PagedKVCache, Piece, pages_for
+from genexp.backends.packed.kv_cache import PagedKVCache, Piece
 from genexp.backends.packed.prefill import Prefill
 from genexp.core.prefixes import in_prefix_order, shared_lengths
 from genexp.core.requests import IGNORED_LABEL, Encoded
