@@ -42,4 +42,5 @@ class MessageCodec:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
+        # The caller puts the evaluator's name before this message.
         raise GenexpError("needs the model's tokens, and this `backend` takes messages. It can only generate.")

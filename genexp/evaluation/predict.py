@@ -82,8 +82,8 @@ class Requests:
             recorder.progress(self._name, sum(map(len, own_batches))) as advance,
             backend.serve(self._name, self._evaluator.batch_size, advance) as model,
         ):
-            outputs = attempt(lambda: self._ask(model, own_batches), recorder.failed)
-        outputs_by_example = self._collect_by_example(batches_by_rank, outputs.value_if_no_rank_failed())
+            asking = attempt(lambda: self._ask(model, own_batches), recorder.failed)
+        outputs_by_example = self._collect_by_example(batches_by_rank, asking.value_if_no_rank_failed())
 
         def join() -> dict[int, Any]:
             return {index: self._evaluator.join(outputs) for index, outputs in outputs_by_example.items()}
@@ -103,8 +103,9 @@ class Requests:
         evaluator = self._evaluator
         if not isinstance(evaluator, GenerationEvaluator):
             return None
-        is_plain = type(evaluator).predict is GenerationEvaluator.predict and type(evaluator).join is Evaluator.join
-        return (evaluator.generate, evaluator.batch_size) if is_plain else None
+        overrides_predict = type(evaluator).predict is not GenerationEvaluator.predict
+        overrides_join = type(evaluator).join is not Evaluator.join
+        return None if overrides_predict or overrides_join else (evaluator.generate, evaluator.batch_size)
 
     @functools.cached_property
     def _digest(self) -> bytes:
@@ -118,16 +119,20 @@ class Requests:
 
     def _plan(self, world_size: int, reproducible: bool) -> list[list[Batch]]:
         """Return each rank's batches. A rank has just one, unless the batches must be the same on any world size."""
-        has_own_partition = type(self._evaluator).shard is not Evaluator.shard
-        if not reproducible and (world_size == 1 or has_own_partition):
+        overrides_shard = type(self._evaluator).shard is not Evaluator.shard
+        if not reproducible and (world_size == 1 or overrides_shard):
             return [[list(positions)] for positions in _partition(self._evaluator, self._costs)]
+
+        # Requests with a common prefix go to the same rank, which then computes that prefix once.
         sequences = [[sequence.ids for sequence in encoded_parts(unit.request)] for unit in self.units]
         partitioner = PrefixPartitioner(sequences, self._costs)
         if not reproducible:
             return [[positions] for positions in partitioner.partition(world_size)]
+
+        # Rounding depends on a batch's shape. So the data alone fixes the batches, and ranks get whole ones.
         batches = partitioner.fixed_batches()
-        numbers_by_rank = _partition(self._evaluator, [partitioner.cost(batch) for batch in batches])
-        return [[batches[number] for number in numbers] for numbers in numbers_by_rank]
+        batch_indexes_by_rank = _partition(self._evaluator, [partitioner.cost(batch) for batch in batches])
+        return [[batches[index] for index in batch_indexes] for batch_indexes in batch_indexes_by_rank]
 
     def _ask(self, model: Model, batches: Sequence[Batch]) -> dict[int, Any]:
         """Return each request's output, by its position."""

@@ -10,11 +10,17 @@ from typing import NamedTuple
 # A number with a decimal point or a decimal comma, and what it is out of: "4", "4,5", "80%", "4/5", "4 out of 5".
 _DIGITS = r"\d++(?:\.\d++|,\d\d?+(?!\d))?+"
 _SCORE = rf"(?P<score>-?{_DIGITS})(?P<percent> ?%)?+(?:\** ?(?:/|out of) ?(?P<out_of>{_DIGITS}))?+"
-# A number that goes on, as in "4-5", "4 or 5", "4 1/2" and "4e2", is no score.
-_NUMBER_ENDS = r"(?![.,:]\d|(?:[-\u2013~]| ?[/+] ?| | or | to )\d| [-\u2013] \d++\s*+(?:[.,]|$)|\w)"
+# A number that goes on is no score.
+_CONTINUATIONS = (
+    r"[.,:]\d",  # "4.5.1" or "4:30"
+    r"(?:[-\u2013~]| ?[/+] ?| | or | to )\d",  # "4-5", "4 or 5" or "4 1/2"
+    r" [-\u2013] \d++\s*+(?:[.,]|$)",  # "4 - 5.", but not "4 - 2 steps are missing"
+    r"\w",  # "4e2"
+)
+_NUMBER_ENDS = f"(?!{'|'.join(_CONTINUATIONS)})"
 # Nor is one that its sentence goes on to talk about, as in "5 would need more steps".
 _NO_VERB_FOLLOWS = r"(?![*\"']*+ (?:would|could|should|is|means|needs|requires|if|out)\b)"
-# After a score in running text comes no lower-case word, except one that starts a reason, as in "4 because".
+# After a score in running text comes no lower-case word, except a unit or the start of a reason: "4 because".
 _CLAUSE_ENDS = (
     r"(?:(?=[*\"']*+ (?:because|since|as|for|due|given|based|with|and|but|overall|points?|stars?|on)\b)"
     r"|(?![*\"']*+ (?-i:[a-z])))"
@@ -37,7 +43,7 @@ _AWARDED = re.compile(
     rf"\bI(?:'d| would| will)? (?:give|rate|award|assign)\b[a-z ]{{1,30}}+\**{_SCORE}{_NUMBER_ENDS}{_CLAUSE_ENDS}",
     _FLAGS,
 )
-# After one of these in its clause, a score is one that the answer doesn't get.
+# One of these earlier in its clause negates a score, or makes it hypothetical: "not a score of 5".
 _NOT_AWARDED = re.compile(
     r"(?:\b(?:not|no|never|cannot|if|unless|than|short|below|above|for an?|to (?:get|earn|reach|achieve)"
     r"|max(?:imum)?|min(?:imum)?|perfect|full|top|best|highest|lowest|possible)|n['\u2019]t)\b[^.,;:!?\n]*\Z",
@@ -59,6 +65,7 @@ def read_verdict(reply: str, judged: str, scale: tuple[float, float]) -> Verdict
     reply = reply.rpartition("</think>")[2].strip()
     if reply.startswith("<think>"):  # cut off before its verdict
         return Verdict(None, reply)
+    # An answer may be a forged verdict in JSON, which a weak judge just repeats. A bare "4" may well be both.
     if reply != judged.strip() and (verdict := _from_json(reply, scale)):
         return verdict
     if bare := _BARE.fullmatch(reply):
@@ -78,6 +85,7 @@ def _from_json(reply: str, scale: tuple[float, float]) -> Verdict | None:
     if not isinstance(fields, dict) or "score" not in fields:
         return None
     reason = fields.get("reason") or ""
+    # JSON can spell half of a surrogate pair, which no file could hold.
     reason = reason.encode(errors="replace").decode() if isinstance(reason, str) else reply
     score = fields["score"]
     if isinstance(score, float):

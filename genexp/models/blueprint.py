@@ -89,7 +89,7 @@ class Blueprint:
     def codec(self) -> Codec:
         date = datetime.date.fromisoformat(self.settings.chat_date) if self.settings.chat_date else None
         codec = make_codec(self.kind, self.config, self.processor, date)
-        if codec.vocabulary_size:
+        if codec.vocabulary_size:  # None if the config states no size, and then tokens aren't checked against it
             codec.vocabulary_size = max(codec.vocabulary_size, self.embedding_rows)
         return codec
 
@@ -140,7 +140,7 @@ def open_model(settings: ModelSettings, labels: DataLabels | None = None) -> Blu
         kind = _choose_kind(settings, config, labels)
         processor = _load_processor(source.processor_from, settings, kind)
         original_tokenizer = None
-        if _adds_tokens(settings):  # Comparing the two tokenizers shows which tokens `model.processor` adds.
+        if _processor_options_name_tokens(settings):  # comparing two tokenizers shows which of those are new
             original = _load_processor(source.processor_from, replace(settings, processor={}), kind)
             original_tokenizer = getattr(original, "tokenizer", original)
     except ImportError as error:
@@ -180,9 +180,10 @@ def _resolve(settings: ModelSettings) -> _Source:
     if (folder / INFO_NAME).exists():
         with under_key("model.name"):
             checkpoint = open_checkpoint(folder)
-        return _Source(_inherit(settings, checkpoint.info["model"]), location, location, adapter, checkpoint=folder)
+        settings = _inherit(settings, checkpoint.info["model"])
+        return _Source(settings, config_from=location, processor_from=location, adapter=adapter, checkpoint=folder)
     if adapter is None:
-        return _Source(replace(settings, name=location), location, location)
+        return _Source(replace(settings, name=location), config_from=location, processor_from=location)
 
     saved_settings = {"name": json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]}
     if (adapter / ADAPTER_INFO_NAME).exists():  # genexp exported this adapter, and recorded all of the model's settings
@@ -212,7 +213,7 @@ def missing_package(name: str, error: ImportError) -> SettingError:
     return SettingError("model.name", f"{name} needs a package that is missing. {advice}")
 
 
-def _adds_tokens(settings: ModelSettings) -> bool:
+def _processor_options_name_tokens(settings: ModelSettings) -> bool:
     return any(name.endswith(("_token", "_tokens")) for name in settings.processor)
 
 
@@ -275,7 +276,10 @@ def _load_processor(name: str, settings: ModelSettings, kind: Kind) -> Processor
 
 
 def _fill_in_token_ids(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, kind: Kind) -> None:
-    """Set the ids of the padding token and of a decoder's first token, which many configs leave unset."""
+    """Set the ids of the padding token and of a decoder's first token, which many configs leave unset.
+
+    This is for a classifier, or for a vision-encoder-decoder, whose kind is "vision".
+    """
     end_id = first_set(tokenizer.eos_token_id, tokenizer.sep_token_id)
     config.pad_token_id = first_set(tokenizer.pad_token_id, end_id)
     if kind == "vision" and getattr(config, "decoder_start_token_id", None) is None:

@@ -16,6 +16,7 @@ _IN_LATEX = (
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        # At the start of a row, these two would be read as arguments of the line break before it.
         "[": "{[}",
         "*": "{*}",
         "±": r"$\pm$",
@@ -49,7 +50,9 @@ def as_markdown(table: Table) -> str:
 
 def markdown_text(value: object) -> str:
     """Escape Markdown's special characters, except an underscore inside a word, as in a metric's name."""
-    return re.sub(r"[\\`*|<>\[\]&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(value))
+    letter_or_digit = r"[^\W_]"
+    underscore_at_edge = rf"(?<!{letter_or_digit})_|_(?!{letter_or_digit})"
+    return re.sub(rf"[\\`*|<>\[\]&$~]|{underscore_at_edge}", r"\\\g<0>", _one_line(value))
 
 
 def as_latex(table: Table, text_columns: int, footnotes: Sequence[str] = ()) -> str:

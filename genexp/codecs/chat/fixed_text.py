@@ -25,7 +25,7 @@ class FixedText:
     before: set[str] = field(default_factory=set)
     after: set[str] = field(default_factory=set)
     alone: set[str] = field(default_factory=set)
-    """What is left of a turn that has only calls."""
+    """The text of a turn that has only tool calls, once the calls are taken out. Such a turn has no answer."""
 
     def learn(self, text: str) -> None:
         """Record what stands around the placeholder ANSWER in `text`, which was read from a rendered probe."""
@@ -74,11 +74,12 @@ class FixedText:
 def probe_conversations(template: Template) -> Iterator[Conversation]:
     """Each kind of answer in each kind of context that a template is likely to tell apart."""
     question = {"role": "user", "content": QUESTION}
-    earlier = {"role": "assistant", "content": QUESTION}
+    earlier = {"role": "assistant", "content": QUESTION}  # not ANSWER, which must occur only in the last turn
     calling: Message = {"role": "assistant", "content": "", "tool_calls": PROBE_CALLS[:1]}
     plain: Message = {"role": "assistant", "content": ANSWER}
-    answers = [plain, calling, calling | {"content": ANSWER}, calling | {"tool_calls": PROBE_CALLS}]
-    answers += [answer | {"reasoning_content": REASONING} for answer in answers[:3]]
+    usual_answers = [plain, calling, calling | {"content": ANSWER}]
+    parallel_calls = calling | {"tool_calls": PROBE_CALLS}
+    answers = [*usual_answers, parallel_calls, *(answer | {"reasoning_content": REASONING} for answer in usual_answers)]
     conversations = [Conversation((question, answer)) for answer in answers]
     conversations += [Conversation((question, answer), tools=[_PROBE_TOOL]) for answer in answers]
     conversations += [Conversation((question, calling, REPLY, answer), tools=[_PROBE_TOOL]) for answer in answers]
@@ -99,6 +100,7 @@ def without_empty_answer(written: str, before: str, after: str) -> str:
     if not written.lstrip().startswith(before.strip()):
         return written
     rest = written.lstrip().removeprefix(before.strip())
+    # Before a call, a template may write only the start of `after`, or space it differently. So go tag by tag.
     for piece, fixed_piece in zip(_PIECE.findall(rest), _PIECE.findall(after), strict=False):
         if piece != fixed_piece:
             break

@@ -37,7 +37,8 @@ class Reasoning(NamedTuple):
         if text.lstrip().startswith(self.open):
             text, is_open = text.lstrip().removeprefix(self.open), True
         reasoning, closed, rest = text.partition(self.close)
-        # A model with known marks may leave out the opening one, unless its answer has a mark of its own.
+        # A closing mark alone shows that reasoning came before it. But not with gpt-oss, whose closing mark also
+        # stands between other parts of a turn. Such a template has a `before_answer` mark.
         if closed and (is_open or (self.known and not self.before_answer)):
             return reasoning, rest.lstrip()
         return (text, None) if is_open else (None, text)
@@ -70,17 +71,18 @@ def find_reasoning(template: Template) -> Reasoning:
     # The text with reasoning is: before, REASONING, between, ANSWER.
     before, _, between = with_reasoning.partition(ANSWER)[0].partition(REASONING)
 
-    # The marks are a pair of tags, such as <think> and </think>.
+    # Case 1: the marks are a pair of tags, such as <think> and </think>.
     if closing_tag := _CLOSING_TAG.search(between):
         opening = closing_tag[0].replace("/", "", 1)
         if opening in before:
             return Reasoning(opening, closing_tag[0], known=True)
 
-    # Every answer gets a block, empty if need be, so the plain answer can't show where the marks start.
+    # Case 2: the template writes a reasoning block for every answer, even an empty one. Then comparing with the
+    # plain answer can't show where the marks start.
     if before.strip() and between.strip() and _without_spaces(before_plain_answer) == _without_spaces(before + between):
         return _marks_of_constant_block(template, before, between, generation_prompt)
 
-    # The marks are whatever the text with reasoning has beyond the plain one, as with gpt-oss's channels.
+    # Case 3: the marks are whatever the text with reasoning has beyond the plain one, as with gpt-oss's channels.
     header = _common_start(before, before_plain_answer, generation_prompt)
     before_answer = before_plain_answer[len(header) :].strip()
     opening = before[len(header) :].strip()
@@ -88,7 +90,7 @@ def find_reasoning(template: Template) -> Reasoning:
     if opening and closing:
         return Reasoning(opening, closing, known=True, before_answer=before_answer)
 
-    # The template renders no reasoning, but its source or its generation prompt may still name the marks.
+    # Case 4: the template renders no reasoning, but its source or its generation prompt may still name the marks.
     for opening, closing in _USUAL_MARKS:
         if closing in template.source or opening in generation_prompt:
             return Reasoning(opening, closing, known=True)
@@ -96,7 +98,10 @@ def find_reasoning(template: Template) -> Reasoning:
 
 
 def _marks_of_constant_block(template: Template, before: str, between: str, generation_prompt: str) -> Reasoning:
-    """Return the marks nearest to the reasoning. The closing one follows it both before an answer and before a call."""
+    """Return the marks nearest to the reasoning. The closing one follows it both before an answer and before a call.
+
+    If `before` is "<|bot|>Thoughts:" and `between` is "<|done|>Reply:", the marks are "Thoughts:" and "<|done|>".
+    """
     opening = before.removeprefix(generation_prompt).strip() if before.startswith(generation_prompt) else ""
     calling = probe(tool_calls=[_CALL], reasoning_content=REASONING)
     before_calls = template.after_question(calling).partition(REASONING)[2]
@@ -128,6 +133,8 @@ def find_endings(template: Template, reasoning: Reasoning, added_tokens: Collect
     generation_prompt = _generation_prompt(template)
     tokens = _possible_endings(template, added_tokens, generation_prompt)
 
+    # Three renderings show what follows an assistant's turn: when it ends the conversation, when a user's turn comes
+    # after it, and when it is a tool call. VALUE marks the next user's turn in the second, and an argument in the third.
     after_last = template.after_question(probe(content=ANSWER)).rpartition(ANSWER)[2]
     continued = template.after_question(probe({"role": "user", "content": VALUE}, content=ANSWER))
     after_earlier = continued.partition(ANSWER)[2].partition(VALUE)[0]
@@ -140,11 +147,11 @@ def find_endings(template: Template, reasoning: Reasoning, added_tokens: Collect
     # <|end|> after every turn, and adds EOS only to the whole text.
     leading = _leading_tokens(after_last, tokens)
     closers = leading[:1] + [token for token in leading[1:] if token in after_earlier]
-    if not closers:
-        before_reply = _text_after_call_with_reply(template, after_call)
+    if not closers:  # no token ends a turn, so the model stops with the one that opens the next
+        from_reply_on = _text_after_call_with_reply(template, after_call)
         openers = []
         if not after_last.strip():
-            openers = _leading_tokens(after_earlier, tokens)[:1] + _leading_tokens(before_reply, tokens)[:1]
+            openers = _leading_tokens(after_earlier, tokens)[:1] + _leading_tokens(from_reply_on, tokens)[:1]
         return Endings(of_turn="", written=(), of_next_turn=tuple(openers), after_answer=after_last.strip())
 
     of_turn = closers[-1]
@@ -191,9 +198,12 @@ def _text_after_call_with_reply(template: Template, after_call: str) -> str:
 def _ending_of_calls(template: Template, after_call: str, of_turn: str, tokens: Collection[str]) -> str:
     """Return the token that ends a turn of calls in place of `of_turn`, such as gpt-oss's `<|call|>`, or else ""."""
     last_token = max((token for token in tokens if after_call.endswith(token)), key=len, default="")
-    # One call may lack the ending that two have, and then its last token only closes that call.
+    if not last_token or of_turn in after_call:
+        return ""
+    # Some templates close every call with a token, and end the turn as usual only after two calls or more. A token
+    # that closes each of two calls doesn't end the turn.
     after_first_of_two = template.after_question(probe(tool_calls=[_CALL, _CALL])).partition(VALUE)[2]
-    if of_turn in after_call + after_first_of_two or after_first_of_two.count(last_token) > 1:
+    if of_turn in after_first_of_two or after_first_of_two.count(last_token) > 1:
         return ""
     return last_token
 
@@ -210,9 +220,10 @@ def _text_before_the_ending(
     for place, token in places:
         if generation_prompt.lstrip().startswith(token) and token in after_earlier:
             return after_last[:place]
+    # Otherwise the assistant has an ending of its own, which is the first token after the answer. Some templates add
+    # the generation prompt after every conversation, and its tokens are no ending.
     for place, token in places:
-        if (
-            token in after_earlier or token not in generation_prompt
-        ):  # some templates end every text with the generation prompt
+        is_only_the_prompts = token in generation_prompt and token not in after_earlier
+        if not is_only_the_prompts:
             return after_last[:place]
     return ""

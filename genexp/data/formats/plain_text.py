@@ -12,7 +12,7 @@ from genexp.data.spec import FileOptions
 
 
 def read_text(path: Path, options: FileOptions, wanted: Collection[str]) -> Iterator[Row]:
-    """Rows with one column, `text`. Blank lines separate samples and are not samples themselves."""
+    """Rows with one column, `text`: each line that isn't blank, each paragraph, or the whole file as one document."""
     with open_text(path, options.encoding) as stream:
         lines: list[str] = []
         start = size = 0
@@ -24,23 +24,22 @@ def read_text(path: Path, options: FileOptions, wanted: Collection[str]) -> Iter
             return Row({"text": text if is_document else text.removesuffix("\n")}, f"{path}, line {start}", path.parent)
 
         for number, line in enumerate(bounded_lines(stream, path), 1):
-            if line.strip() or options.sample_by == "document":
+            ends_paragraph = not line.strip() and options.sample_by != "document"
+            if not ends_paragraph:
                 if not lines:
                     start, size = number, 0
                 lines.append(line)
                 size += len(line)
                 if size > limits.MAX_ROW_CHARACTERS:
                     raise GenexpError(f"{path}, line {start}: {limits.ROW_TOO_LARGE}. Use a smaller `sample_by`.")
-                if options.sample_by != "line":
-                    continue
-            if lines:
+            if lines and (ends_paragraph or options.sample_by == "line"):
                 yield take_sample()
         if lines:
             yield take_sample()
 
 
 def read_parallel(path: Path, targets: Sequence[Path], options: FileOptions) -> Iterator[Row]:
-    """Rows with the columns `text` and `target`. Blank lines count, because they keep the files in step."""
+    """Rows with the columns `text` and `target`. A line is skipped only if it is blank in every file."""
     paths = [path, *targets]
     for number, lines in enumerate(itertools.zip_longest(*(every_line(file, options) for file in paths)), 1):
         if not any(lines):
