@@ -134,7 +134,7 @@ def find_endings(template: Template, reasoning: Reasoning, added_tokens: Collect
     tokens = _possible_endings(template, added_tokens, generation_prompt)
 
     # Three renderings show what follows an assistant's turn: when it ends the conversation, when a user's turn comes
-    # after it, and when it is a tool call. VALUE marks the next user's turn in the second, and an argument in the third.
+    # after it, and when it is a tool call. VALUE is the user's text in the second, and an argument in the third.
     after_last = template.after_question(probe(content=ANSWER)).rpartition(ANSWER)[2]
     continued = template.after_question(probe({"role": "user", "content": VALUE}, content=ANSWER))
     after_earlier = continued.partition(ANSWER)[2].partition(VALUE)[0]
