@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 from genexp import compat
 from genexp.backends.protocol import Model
 from genexp.core.errors import SettingError
-from genexp.core.requests import Encoded, Generate, Generation, Kind
+from genexp.core.requests import Answer, Encoded, Generate, Generation, Kind
 from genexp.core.settings import MayChange, Settings
 from genexp.data.example import Example
 from genexp.data.spec import DataSpec
@@ -22,7 +22,7 @@ from genexp.evaluation.metric import Totals as Totals
 from genexp.evaluation.partitions import balanced
 from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Reduction
-from genexp.evaluation.saved_answers import expected_calls, saved_generation
+from genexp.evaluation.saved_answers import expected_calls, saved_generation, seems_unfinished
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
@@ -152,8 +152,22 @@ class GenerationEvaluator(ScoresSavedPredictions, Evaluator):
             "predicted_calls": list(first.tool_calls),
             "malformed_call": first.malformed,
             "reference_calls": expected_calls(example),
+            "answer_parts": _answer_parts(prediction),
+            "truncated": prediction.truncated,
         }
         return {"prediction": first.text} | {name: value for name, value in optional_columns.items() if value}
+
+
+def _answer_parts(generation: Generation) -> list[dict[str, Any]] | None:
+    """Return all but the text of each answer, for `rescore`. Return None where the other columns tell it all."""
+    answers = generation.answers
+    if len(answers) == 1:
+        is_needed = answers[0].unfinished != seems_unfinished(answers[0], generation.truncated)
+    else:
+        is_needed = any(answer != Answer(answer.text) for answer in answers)
+    if not is_needed:
+        return None
+    return [{name: part for name, part in answer._asdict().items() if name != "text"} for answer in answers]
 
 
 def encoded_parts(request: Any) -> list[Encoded]:

@@ -17,6 +17,7 @@ from genexp.reporting.summary import RunSummary, summarise, summarise_jobs, vary
 from genexp.reporting.verdict import describe_sensitivity, was_trained
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import DeclaredMetric
+from genexp.runs.same_rows import have_same_rows
 from genexp.tracking import console
 
 _LONGEST_SHOWN = 120
@@ -195,7 +196,7 @@ def _comparable_evaluators(a: _RunAtStep, b: _RunAtStep) -> list[str]:
 
 
 def _check_comparable(name: str, a: RunSummary, b: RunSummary) -> None:
-    if a.rows_fingerprint(name) != b.rows_fingerprint(name):
+    if not have_same_rows(name, a.run, b.run):
         raise GenexpError(f"eval.{name} has other data in {a.run.path} than in {b.run.path}, so they can't be paired")
     if _required_metrics(a.manifest["evaluators"][name]) != _required_metrics(b.manifest["evaluators"][name]):
         raise GenexpError(f"eval.{name} has other metrics in {a.run.path} than in {b.run.path}")

@@ -11,6 +11,7 @@ from genexp.reporting.report import write_report, write_run_report
 from genexp.reporting.settings_table import settings_table
 from genexp.reporting.summary import RunSummary, summarise_jobs, varying_overrides
 from genexp.reporting.verdict import verdict_of
+from genexp.runs.provenance import commit_columns
 from genexp.tracking import console
 
 _SIGNATURE = "Written by genexp."
@@ -103,6 +104,7 @@ def _jobs_table(folder: Path, ranking: Ranking) -> Table:
             "step": job.step,
             "best_step": job.best_step,
             "error": (job.manifest.get("error") or "").partition("\n")[0],
+            **commit_columns(job.run),
             **job.final,
             **{f"best/{key.removeprefix('eval/')}": value for key, value in job.best.items()},
         }
