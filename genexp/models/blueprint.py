@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import functools
-import json
 import logging
 import re
 from dataclasses import dataclass, replace
@@ -180,12 +179,18 @@ def _resolve(settings: ModelSettings) -> _Source:
     if (folder / INFO_NAME).exists():
         with under_key("model.name"):
             checkpoint = open_checkpoint(folder)
+        if settings.adapter and adapter is None:
+            log.warning(
+                "model.lora has no effect: %s is a checkpoint of a whole model, which goes on as it was. To put an "
+                "adapter on it, export it and name the export.",
+                folder,
+            )
         settings = _inherit(settings, checkpoint.info["model"])
         return _Source(settings, config_from=location, processor_from=location, adapter=adapter, checkpoint=folder)
     if adapter is None:
         return _Source(replace(settings, name=location), config_from=location, processor_from=location)
 
-    saved_settings = {"name": json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]}
+    saved_settings = {"name": files.read_json(adapter / "adapter_config.json")["base_model_name_or_path"]}
     if (adapter / ADAPTER_INFO_NAME).exists():  # genexp exported this adapter, and recorded all of the model's settings
         saved_settings = files.read_versioned(adapter / ADAPTER_INFO_NAME)["model"]
     settings = _inherit(settings, saved_settings)
