@@ -106,7 +106,7 @@ def _show_sequences(
 ) -> tuple[int, int]:
     """Print a few sequences and a table of lengths. Return (number of sequences, tokens with loss).
 
-    Where no token carries loss, as for a classifier, each sequence counts as one token.
+    The second figure weighs a mixture's parts. A classifier has one label a sequence, so there it repeats the first.
     """
     console.say(f"\n== {title}")
     lengths, loss_token_counts = [], []
@@ -118,7 +118,7 @@ def _show_sequences(
                 text = f"{text[: _LONGEST_SHOWN // 2]}\n[...]\n{text[-_LONGEST_SHOWN // 2 :]}"
             console.say(f"\n-- {sequence.origin}" + "".join(f" (image: {path})" for path in sequence.images))
             console.say(text)
-            if examples and sequence.labels is None:
+            if examples and sequence.labels is None:  # a prompt alone, so its expected answer is printed after it
                 example = examples[sequence.index]
                 references = list(example.references)
                 console.say(f"-> {example.tool_calls or references or example.label}")

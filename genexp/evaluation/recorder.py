@@ -11,11 +11,11 @@ class Recorder:
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator[Callable[[float], None]]:
-        """Yield a function to call with each number of rows that are finished."""
+        """Yield a function that takes how many more rows have been finished since its last call."""
         yield lambda _: None
 
     def failed(self, error: Exception) -> None:
         """Called at once on the rank that failed, while the others may still be working."""
 
     def record(self, step: int, results: Mapping[str, Result], selected_step: int | None = None) -> None:
-        """`selected_step` is the step whose weights were scored, where that may be another than `step`."""
+        """`selected_step` is given after training, when the model holds the weights of that earlier step."""

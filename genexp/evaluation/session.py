@@ -92,15 +92,15 @@ class Session:
     def _run(self, task: Task, answered: list[tuple[Task, Predictions]]) -> Result:
         start = time.perf_counter()
         with random_state_kept(), heartbeat.timed():
-            predictions, path = self._predict(task, answered)
+            predictions = self._predict(task, answered)
             # Trainer's autocast is for the model. An evaluator's own arithmetic must give the same in every mode.
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                samples = self._score(task, predictions)
+                samples = self._score(task, predictions.by_example)
                 summary = self._summarise(task, samples)
 
-        seconds, paths = zip(*ranks.all_gather((time.perf_counter() - start, path)), strict=True)
-        path = max(paths, key=len)  # a rank that had no rows has less to tell
-        log.info("eval.%s ran with %s", task.name, path)
+        seconds, code_paths = zip(*ranks.all_gather((time.perf_counter() - start, predictions.path)), strict=True)
+        code_path = max(code_paths, key=len)  # it is told in words, and a rank that had no rows has less to tell
+        log.info("eval.%s ran with %s", task.name, code_path)
         added_metrics = task.counts | {"seconds": max(seconds)}
         for name in summary.declared:  # an evaluator's own metric keeps its name
             added_metrics.pop(name, None)
@@ -108,7 +108,7 @@ class Session:
             metrics=summary.metrics | added_metrics,
             samples=samples,
             tables=summary.tables,
-            path=path,
+            path=code_path,
             declared=summary.declared,
             saved_variation=as_saved(summary.variations, with_means=has(task.evaluator, OwnRowMeans)),
             no_interval=summary.no_interval,
@@ -127,6 +127,8 @@ class Session:
             samples = list(score_all(task.evaluator, pairs, advance))
         for index, sample in zip(predictions, samples, strict=True):
             if task.within_groups:
+                # A score such as CIDEr depends on the corpus, so a group's metric needs the row scored with its group
+                # alone. To keep the file small, the sample holds only the fields that then differ.
                 in_group = score(task.evaluator, task.within_groups[index], predictions[index])
                 differing = [name for name in task.evaluator.reduce if in_group[name] != sample[name]]
                 sample["within_group"] = {name: in_group[name] for name in differing}

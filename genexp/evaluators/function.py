@@ -50,6 +50,7 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
 
     @property
     def metrics(self) -> Mapping[str, Metric]:
+        """Without `keys`, only scoring shows which fields there are. `for_samples` then returns a copy with `keys`."""
         declared = {key: Metric(better, mean_of=key if self.keys else None) for key, better in self._directions.items()}
         return declared | {"truncated": Metric(None, mean_of="truncated")}
 
@@ -102,6 +103,7 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
                 raise GenexpError(
                     f"{example.origin}: {self._name} gave {value!r} for {key!r}, not a number or a boolean"
                 )
+            # Unless the config lists them, each sample lists the function's metrics in a column called "keys".
             if key in _RESERVED_NAMES or (key == "keys" and not self.keys):
                 raise GenexpError(f"{example.origin}: {self._name} returned {key!r}, a name that genexp uses itself")
             values[str(key)] = float(number)

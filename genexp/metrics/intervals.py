@@ -70,7 +70,10 @@ def interval_of_resamples(value: float, resamples: np.ndarray, draws: int, scale
 
 
 def share_equal_to(value: float, resamples: np.ndarray) -> float:
-    """It is large if the score hangs on a few rows, since many resamples then draw just as many of those."""
+    """Return the share of the resamples that give exactly the score itself.
+
+    It stands in for how much the rows agree: it is 1 if they all do, and near 0 if they vary continuously.
+    """
     return float(np.isclose(resamples, value, rtol=1e-6, atol=1e-9).mean())
 
 
@@ -85,16 +88,21 @@ def wilson(share: float, trials: float, quantile: float) -> Interval:
 def _on_scale(
     value: float, variance: float, draws: float, degrees_of_freedom: float, agreement: float, scale: Scale
 ) -> Interval:
-    """Return Wilson's interval, for as many right-or-wrong trials as would vary as much as this score does."""
+    """Return Wilson's interval, for as many right-or-wrong trials as would vary as much as this score does.
+
+    `agreement` is the share of the rows that have about the same value, from 0 to 1.
+    """
     lowest, span = scale[0], scale[1] - scale[0]
     share = min(1.0, max(0.0, (value - lowest) / span))
     # Sums of squared deviations: of these rows, and of as many rows that are each 0 or 1 and have the same mean.
     observed, if_binary = variance / span**2 * draws * (draws - 1), draws * share * (1 - share)
-    # Rows that agree may hide rare ones that don't. This much would come from two more rows at each end of the scale.
+    # Rows that agree may hide rare ones that don't. Two imagined rows at each end of the scale would add 1 to both
+    # sums. That allowance fades quickly as the rows vary, since their own spread can then be trusted.
     unseen = agreement**2
     if observed + unseen == 0:
         raise NoInterval(NO_SPREAD)
-    low, high = wilson(share, draws * (if_binary + unseen) / (observed + unseen), t_95(degrees_of_freedom))
+    effective_trials = draws * (if_binary + unseen) / (observed + unseen)
+    low, high = wilson(share, effective_trials, t_95(degrees_of_freedom))
     return Interval(lowest + span * low, lowest + span * high)
 
 
@@ -102,10 +110,11 @@ def _skew_corrected_t(mean: RowMean) -> Interval:
     """Student's interval, lengthened on the side of a long tail, such as squared errors have, by Hall's method."""
     if np.ptp(mean.values) == 0 or mean.variance == 0:
         raise NoInterval(NO_SPREAD)
-    error, quantile, third = math.sqrt(mean.variance), t_95(mean.degrees_of_freedom), mean.skewness / 3
+    error, quantile, bend = math.sqrt(mean.variance), t_95(mean.degrees_of_freedom), mean.skewness / 3
 
-    def corrected(plain: float) -> float:
-        return float(np.cbrt(1 + 3 * third * (plain - third / 2)) - 1) / third if abs(third) > 1e-6 else plain
+    def skewed(symmetric: float) -> float:
+        return float(np.cbrt(1 + 3 * bend * (symmetric - bend / 2)) - 1) / bend if abs(bend) > 1e-6 else symmetric
 
-    below, above = max(quantile, corrected(quantile)), max(quantile, -corrected(-quantile))
+    # These are quantiles of (mean - truth) / error. So the upper one says how far below the mean the truth may lie.
+    below, above = max(quantile, skewed(quantile)), max(quantile, -skewed(-quantile))
     return Interval(mean.value - below * error, mean.value + above * error)

@@ -59,7 +59,10 @@ class ParsedCalls(NamedTuple):
 
 @dataclass(frozen=True)
 class Syntax:
-    """Each call is a JSON object that holds its name. This also serves a template that has no calls of its own."""
+    """Reads calls that are JSON objects with a name in them, which also serves a template that has no calls.
+
+    Subclasses replace `_calls` for a name that stands before its arguments, and `_arguments` for other notations.
+    """
 
     marker: str = "<tool_call>"
     """What opens the first call, if that is a tag."""
@@ -118,7 +121,11 @@ class _PythonCall(_NameThenJson):
     """A call is written as in Python, with keyword arguments."""
 
     def _calls(self, text: str, start: int, tools: Tools) -> Iterator[tuple[int, Call | None]]:
-        """Prose such as "g(x)" looks like a call. With no marker before it, a call must name a tool or a keyword."""
+        """Prose such as "g(x)" or "g()" looks like a call.
+
+        So with no marker before it, a call must name one of the tools, or have an argument such as `x=1`. Where no
+        tools are listed, there is no name to check, and any call that parses counts.
+        """
         is_marked = bool(self.marker) and self.marker in text
         names = tuple(f"{tool['function']['name']}(" for tool in tools)
         for place, tool_call in super()._calls(text, start, tools):
@@ -148,7 +155,7 @@ class _TokenQuoted(_NameThenJson):
         quote = re.escape(self.quote)
         string_or_key = rf"(?s){quote}(?P<string>.*?){quote}|(?P<key>[\w.\-]+)(?=\s*:)"
         arguments, _ = _json_at(re.sub(string_or_key, as_json, text[start:]), 0)
-        return arguments, start
+        return arguments, start  # offsets in the rewritten text don't fit `text`, so the search goes on from here
 
 
 @dataclass(frozen=True)
@@ -156,7 +163,7 @@ class _Markup(_NameThenJson):
     """Markup around each key and value. Only the tool's schema tells the text "7" from the number."""
 
     pair: str = ""
-    """The pattern for one argument, with the groups `key` and `value`. `text` matches if it is marked as a string."""
+    """The pattern for one argument, with the groups `key` and `value`, and `is_string` if it is marked as one."""
     end: str = ""
     """The pattern for the tag that closes a call."""
     says_type: bool = False
@@ -167,10 +174,10 @@ class _Markup(_NameThenJson):
         for match in re.compile(f"(?s){self.pair}|{self.end}|(?P<next>{self.head})").finditer(text, start):
             if match["next"]:  # The next call starts before this one is closed.
                 return None, match.start()
-            if match["key"] is None:
+            if match["key"] is None:  # It is the tag that closes the call.
                 return arguments, match.start()
             if self.says_type:
-                allowed = set() if match["text"] is None else {"string"}
+                allowed = set() if match["is_string"] is None else {"string"}
             else:
                 allowed = types.get(match["key"], set())
             arguments[match["key"]] = _typed(match["value"], allowed)
@@ -181,6 +188,9 @@ def learn_syntax(one_call: str, two_calls: str, before_answer: str) -> Syntax:
     """Return a parser, given what the template writes for the first of PROBE_CALLS and for both.
 
     `before_answer` is the mark that opens an answer. A tag that the calls share with it can't be their marker.
+
+    In `<tool_call><function=NAME><parameter=KEY>VALUE...`, `before_name` is `<tool_call><function=`, `after_name` is
+    `><parameter=`, and the marker is `<tool_call>`.
     """
     if not all(word in one_call for word in (NAME, KEY, VALUE, _OTHER_KEY, str(_NUMBER))):
         return Syntax()
@@ -213,7 +223,11 @@ def learn_syntax(one_call: str, two_calls: str, before_answer: str) -> Syntax:
 
 
 def _learn_markup(marker: str, head: str, after_name: str, key_to_string: str, after_string: str) -> Syntax:
-    """Return the parser for a call that reads: NAME, after_name, KEY, key_to_string, VALUE, after_string."""
+    """Return the parser for a call that reads: NAME, after_name, KEY, key_to_string, VALUE, after_string.
+
+    The probe's second argument is a number. In `...KEY>VALUE</parameter><parameter=KEY2>7</parameter></function>`,
+    `key_to_string` and `key_to_number` are both `>`, and `closing` is `</parameter></function>`.
+    """
     before_second_key, _, after_second_key = after_string.partition(_OTHER_KEY)
     key_to_number, _, closing = after_second_key.partition(str(_NUMBER))
     closing_tags = _TAG.findall(closing)
@@ -221,7 +235,7 @@ def _learn_markup(marker: str, head: str, after_name: str, key_to_string: str, a
         return Syntax(marker)
     end_of_value, end_of_call = closing_tags[:2]
     before_key = _loosely(_from_a_whole_tag(_common_end(after_name, before_second_key)))
-    separator = f"(?:(?P<text>{_tightly(key_to_string)})|{_tightly(key_to_number)})"
+    separator = f"(?:(?P<is_string>{_tightly(key_to_string)})|{_tightly(key_to_number)})"
     after_value = (r"\n?" if closing.startswith("\n") else "") + re.escape(end_of_value)
     pair = rf"{before_key}(?P<key>[^\n<>\"]+?){separator}(?P<value>.*?){after_value}"
     return _Markup(marker, head, pair, re.escape(end_of_call), says_type=key_to_string != key_to_number)
