@@ -7,6 +7,7 @@ import yaml
 
 from genexp.reporting.listing import list_runs
 from genexp.runs.folder import runs_in
+from tests.support.browser import column
 from tests.support.commands import command
 from tests.support.jobs import QUICK_SMOKE, run
 from tests.support.weights import assert_same_weights, losses
@@ -100,3 +101,12 @@ def test_sharded_ranks_stop_together_and_go_on_once_the_key_is_unset(tmp_path):
 )
 def test_it_is_refused_where_it_cannot_work(tmp_path, arguments, message):
     assert message in command(*arguments, cwd=tmp_path, status=1)
+
+
+@pytest.mark.reference
+def test_the_report_marks_a_pruned_setting(tmp_path, open_report):
+    command(*SWEEP, "fsdp=none", GOOD_THEN_BAD, "seed=1,2", cwd=tmp_path)
+    page = open_report(tmp_path / "sweep")
+    assert "2 of 4 jobs finished · 2 pruned" in page.locator("header").text_content()
+    assert column(page, "settings", 3) == ["2", "0, and 2 pruned"]
+    assert column(page, "jobs", 5) == ["finished", "finished", "pruned", "pruned"]
