@@ -30,7 +30,7 @@ def preflight(config: RunConfig) -> None:
         raise SettingError(
             "model.name", f"{name} is a run folder. Give {Path(name, 'model')}, or one of its checkpoints."
         )
-    parts = config.data.parts if config.mode in ("train", "preview") and config.has_training_data else []
+    parts = config.data.parts if config.mode in ("train", "preview", "plan") and config.has_training_data else []
     for part in parts:
         if _is_quick_to_read(part.spec):
             with under_key(part.key):
@@ -41,6 +41,8 @@ def preflight(config: RunConfig) -> None:
         if _is_quick_to_read(evaluator.data):
             with under_key(f"eval.{evaluator_name}"):
                 _read_first_row(data_spec(evaluator, with_model=with_model))
+        if config.mode == "plan":  # Looking for shared rows would read all the training data.
+            continue
         if shared := sum(_shared_rows(part.spec, evaluator.data, evaluator_name) for part in parts):
             log.warning(
                 "eval.%s: %d of its rows are training rows, so its scores are not held out. "
