@@ -13,6 +13,7 @@ from genexp.app.evaluate_command import base_config
 from genexp.app.rescore_plan import Rescoring, plan
 from genexp.core import files
 from genexp.core.errors import GenexpError, SettingError, unknown
+from genexp.evaluation.metric import Better
 from genexp.evaluation.result import Result
 from genexp.evaluation.sample import Sample
 from genexp.evaluation.session import Session
@@ -186,7 +187,7 @@ def _stage_objective(staged: RunFolder, tasks: list[Task], select: Any, old_sele
         return False
     key = str(objective.key if objective and select == old_select else select).removeprefix("eval/")
     manifest, config = staged.manifest(), staged.config()
-    directions = {}
+    directions: dict[str, Better] = {}
     for name, metrics in manifest["evaluators"].items():
         if (config.get("eval", {}).get(name) or {}).get("every") != "end" or config.get("mode", "train") != "train":
             directions |= {f"{name}/{metric}": entry["better"] for metric, entry in metrics.items() if entry["better"]}

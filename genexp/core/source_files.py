@@ -76,12 +76,13 @@ def with_dependencies(paths: Iterable[Path]) -> list[Path]:
 
 def _imported_by(path: Path) -> Iterator[Path]:
     """Yield the files that a module's imports may stand for, also the imports inside its functions."""
+    search_path = [*map(Path, sys.path), path.parent]
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
             for alias in node.names:
-                yield from _module_files(alias.name, [*sys.path, path.parent])
+                yield from _module_files(alias.name, search_path)
         elif isinstance(node, ast.ImportFrom):
-            folders = path.parents[node.level - 1 : node.level] if node.level else [*sys.path, path.parent]
+            folders = path.parents[node.level - 1 : node.level] if node.level else search_path
             for alias in node.names:  # Each imported name may be a submodule.
                 yield from _module_files(f"{node.module or ''}.{alias.name}".lstrip("."), folders)
 

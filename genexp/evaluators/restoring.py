@@ -34,6 +34,7 @@ class NotInSamples(GenexpError):
 
 def restore_task(name: str, evaluator: Evaluator, samples: Sequence[Sample], had_model: bool) -> Task:
     """Return the task of the rows that these samples answer. `with_answers` then gives it one step's predictions."""
+    examples: Sequence[Example]
     if isinstance(evaluator, LmEval):
         examples = harness.documents_of(evaluator, samples)
     else:

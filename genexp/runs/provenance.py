@@ -9,22 +9,25 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from genexp.core import secrets, source_files, user_code
 from genexp.core.version import __version__
 from genexp.data import hub
 from genexp.data.loading import few_shot_source
 from genexp.data.spec import DataSpec
-from genexp.evaluation.task import Task
 from genexp.runs import scoring_code
 from genexp.runs.added_scores import AddedScores
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import GitState, LaterOrigin, Origin, Provenance
 
+if TYPE_CHECKING:  # It imports torch, which the process that only starts the ranks does without.
+    from genexp.evaluation.task import Task
+
 
 def present_origin(
     run: RunFolder,
-    tasks: Sequence[Task] = (),
+    tasks: Sequence["Task"] = (),
     models: Iterable[tuple[str, str | None]] = (),
     training_data: Iterable[DataSpec] = (),
     script: ModuleType | None = None,
@@ -119,7 +122,7 @@ def _commit_text(git: GitState | None) -> str:
     return f"{git['commit']}-dirty" if git["dirty"] else git["commit"]
 
 
-def _datasets(tasks: Sequence[Task], training_data: Iterable[DataSpec]) -> list[tuple[str, str | None]]:
+def _datasets(tasks: Sequence["Task"], training_data: Iterable[DataSpec]) -> list[tuple[str, str | None]]:
     """Return (name, revision) of all that is read through the `datasets` library."""
     from genexp.evaluators.harness.evaluator import LmEval
     from genexp.evaluators.harness.sources import task_datasets

@@ -9,22 +9,24 @@ import shlex
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from genexp.core import source_files, user_code
 from genexp.core.errors import GenexpError
 from genexp.data.sources import file_hash
 from genexp.evaluation.base import Evaluator
-from genexp.evaluation.task import Task
 from genexp.runs.added_scores import whole_manifest
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import CodeHashes
+
+if TYPE_CHECKING:  # It imports torch, which the process that only starts the ranks does without.
+    from genexp.evaluation.task import Task
 
 _IN_SCRIPT = " (the metric in it)"
 """Follows a script's name where only its metrics are hashed."""
 
 
-def hashes_of(tasks: Iterable[Task], run: RunFolder) -> dict[str, CodeHashes]:
+def hashes_of(tasks: Iterable["Task"], run: RunFolder) -> dict[str, CodeHashes]:
     """Return the hashes of each task's code and task files, by the task's name."""
     return {task.name: evaluator_hashes(task.evaluator, run) for task in tasks}
 

@@ -7,6 +7,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import sys
 
 import huggingface_hub
 import pytest
@@ -117,6 +118,11 @@ def test_the_users_imports_are_followed_and_installed_packages_are_not(tmp_path)
     for name, text in (sources | {"scoring/unused.py": ""}).items():
         (tmp_path / name).write_text(text)
     assert set(with_dependencies([tmp_path / "metric.py"])) == {tmp_path / name for name in sources}
+
+
+def test_the_process_that_starts_the_ranks_imports_no_torch():
+    code = "import sys, genexp.app.hydra_app; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_hub_commits_are_read_from_the_cache(tmp_path, monkeypatch):
