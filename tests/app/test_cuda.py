@@ -36,6 +36,14 @@ def test_generation_equals_plain_transformers(name):
     assert predictions(result) == plain_generations(model, prompts, max_new_tokens=10)
 
 
+def test_long_answers_of_unequal_length_equal_plain_transformers():
+    model, prompts = causal_model("llama", max_position_embeddings=1024), texts([3, 9, 20, 250, 14, 5])
+    expected = plain_generations(model, prompts, max_new_tokens=300)
+    lengths = sorted(map(len, expected))
+    assert lengths[-1] > max(KERNEL_PAGE_SIZE, 2 * lengths[0])
+    assert predictions(evaluated(model.to(DEVICE), generation_of(prompts, max_new_tokens=300))) == expected
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
 def test_half_precision_decoding_keeps_its_graphs_and_kernel(name, caplog, monkeypatch):
     """Both must really run. Each checks itself against the portable code, and warns if it falls back."""

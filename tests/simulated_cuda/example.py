@@ -124,7 +124,7 @@ def sharding(ranks=8, rows=128):
         gc.collect()
         device.memory_gb = 80
         codec, costs = codec_for(model, byte_tokenizer()), []
-        for new_tokens in (9, 17):
+        for new_tokens in (2, 3):
             evaluator = generation_of([f"{row:03} words" for row in range(rows)], max_new_tokens=new_tokens)
             task = make_tasks(build_evaluators({"x": evaluator}), codec)[0]
             device.reset()
@@ -132,7 +132,7 @@ def sharding(ranks=8, rows=128):
             with counted_collectives() as counts, backend.serve("x", "auto", lambda _: None) as served:
                 task.evaluator.predict(served, [unit.request for unit in task.predictor.units])
             costs.append(counts)
-        step = {kind: count / 8 for kind, count in (costs[1] - costs[0]).items()}
+        step = costs[1] - costs[0]
         print(
             f"{name} on {ranks} ranks, {rows} rows each. A step: {step['votes']:g} votes, {step['all-gathers']:g} "
             f"all-gathers, {step['bytes'] / 1e9:.1f} GB, or {step['bytes'] / rows / 1e6:.0f} MB a token. {device}",
