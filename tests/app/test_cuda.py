@@ -1,6 +1,7 @@
 """The paths that only a GPU takes. These use every GPU up to two. `make gpu-check DEVICE=cpu` rehearses them."""
 
 import os
+import re
 from collections import Counter
 
 import pytest
@@ -37,11 +38,13 @@ def test_generation_equals_plain_transformers(name):
 
 
 def test_long_answers_of_unequal_length_equal_plain_transformers():
-    model, prompts = causal_model("llama", max_position_embeddings=1024), texts([3, 9, 20, 250, 14, 5])
-    expected = plain_generations(model, prompts, max_new_tokens=300)
-    lengths = sorted(map(len, expected))
-    assert lengths[-1] > max(KERNEL_PAGE_SIZE, 2 * lengths[0])
-    assert predictions(evaluated(model.to(DEVICE), generation_of(prompts, max_new_tokens=300))) == expected
+    model, prompts = causal_model("llama", max_position_embeddings=1024), texts([3, 9, 250])
+    whole = plain_generations(model, prompts, max_new_tokens=300)
+    stop = re.search("[A-Za-z0-9]{2}", whole[0])[0]  # This ends the first answer early.
+    expected = [text.partition(stop)[0] for text in whole]
+    assert max(map(len, expected)) > max(KERNEL_PAGE_SIZE, 2 * len(expected[0]))
+    result = evaluated(model.to(DEVICE), generation_of(prompts, max_new_tokens=300, stop=stop))
+    assert predictions(result) == expected
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])

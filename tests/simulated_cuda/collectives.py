@@ -37,6 +37,10 @@ def _init_process_group(backend: str | None = None, *args: Any, _real: Any = dis
 def _collective(name: str, *args: Any) -> Any:
     device.operators[name] += 1
     host = mapped(lambda each: on_host(each) if each.is_cuda else each, args)
+    if device.dry and name == "_allgather_base_" and args[0].is_floating_point():
+        # A dry run needs no weights, and copying them would fill the host's memory. One number a rank stands in.
+        output, shard = host[:2]
+        host = (output.flatten()[: output.numel() // shard.numel()], shard.flatten()[:1], *host[2:])
     originals = {id(view): each for view, each in zip(tensors_in(host), tensors_in(args), strict=True)}
     result = getattr(torch.ops.c10d, name).default(*host)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
