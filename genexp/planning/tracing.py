@@ -7,7 +7,7 @@ and the others are counted as copies of it. So a deep model takes no longer than
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any, cast
@@ -129,7 +129,7 @@ class _Trace:
     def __init__(self, skeleton: Skeleton) -> None:
         self._skeleton, self._counter = skeleton, MemoryCounter()
         self._in_backward = False
-        self._example_by_kind: dict[Hashable, nn.Module] = {}
+        self._example_by_kind: dict[object, nn.Module] = {}
         self._copies: dict[nn.Module, int] = {}
         """For each layer that ran, the number of layers that it stands for."""
         self._last_output: Any = None
@@ -167,7 +167,8 @@ class _Trace:
     def _stacks_of_layers(self) -> list[list[nn.Module]]:
         """Return the lists of layers that run one after another, such as an encoder's and a decoder's."""
         layers = set(self._skeleton.layers)
-        stacks, inner_modules = [], set()
+        stacks = []
+        inner_modules: set[nn.Module] = set()
         for module in self._skeleton.model.modules():
             if isinstance(module, nn.ModuleList) and module not in inner_modules and layers.issuperset(module):
                 stacks.append(list(module))
@@ -196,7 +197,7 @@ class _Trace:
             self._begin(None)
         return output
 
-    def _kind(self, layer: nn.Module, position: int, hidden: torch.Tensor) -> Hashable:
+    def _kind(self, layer: nn.Module, position: int, hidden: torch.Tensor) -> object:
         """Return a value that is equal for two layers that take the same memory."""
         if position == 0:  # It may make what all the layers share, such as T5's position bias.
             return layer

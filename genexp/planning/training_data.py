@@ -103,8 +103,8 @@ class TrainingSample:
                 f"{part.key} is too large to count quickly. It has more than the {data.rows:,} rows read."
             )
         if rows_tokenised < data.rows:
-            source = "its" if data.was_read_whole else "the first of its"
-            self.notes.append(f"{part.key} is sized from {rows_tokenised:,} of {source} {data.rows:,} rows.")
+            caveat = "" if data.was_read_whole else " Only its start was read, so a longer row may follow."
+            self.notes.append(f"{part.key} is sized from {rows_tokenised:,} of its {data.rows:,} rows.{caveat}")
         sequences = max(1, round(len(sample) * data.rows / rows_tokenised))
         return _Part(sample, max([*sample, *of_longest_row], key=_length), sequences, part.weight)
 
