@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chat_training, contenders, large_model, tokenising, training
+from benchmarks import chat_training, contenders, large_model, pruning, tokenising, training
 from benchmarks.contenders import Job
 from benchmarks.measuring import (
     CORES,
@@ -38,6 +38,7 @@ _SELF_COMPARISONS = (
     "twentieth",
     "training",
     "sharded_weights",
+    "pruning",
 )
 _PEER_COLUMNS = "Work|Model|Rows|Peer (batch)|Peer s|genexp s|Speed|Target|oneDNN off s|Peak GB|Of the limit|Equal"
 _SELF_COMPARISON_COLUMNS = "Work|A|B|A s|B s|Speed|Peak GB"
@@ -78,6 +79,10 @@ def main() -> None:
     for name, name_a, name_b, a, b in _against_itself(chosen, known, data, options.repeats):
         peaks = f"{a.peak_bytes / 1e9:.2f} / {b.peak_bytes / 1e9:.2f}" if a.peak_bytes else ""
         _row(name, name_a, name_b, f"{a.seconds:.2f}", f"{b.seconds:.2f}", f"{a.seconds / b.seconds:.2f}", peaks)
+    if "pruning" in chosen:
+        _header(pruning.COLUMNS)
+        for cells in pruning.rows():
+            _row(*cells)
     print(f"\nThis took {(time.monotonic() - start) / 60:.0f} minutes.")
     if not all(agreed):
         sys.exit("Some answers differ from the peer's.")
