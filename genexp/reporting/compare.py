@@ -146,7 +146,7 @@ def _jobs_by_setting(sweep: Path) -> list[list[_RunAtStep]]:
     if len(settings) == 1:  # Only the seed varies, so the two best seeds are compared.
         settings = [[job] for job in settings[0]]
     if len(settings) < 2:
-        raise GenexpError("give two run folders, or a sweep with two finished jobs")
+        raise GenexpError("give two run folders, or a sweep with two finished jobs. For a pruned job, name its folder.")
     best, keys = settings[0][0], seed_keys(settings[0] + settings[1])
     settings[1].sort(key=lambda job: any(job.overrides.get(key) != best.overrides.get(key) for key in keys))
     return [[_RunAtStep(job) for job in jobs] for jobs in settings]

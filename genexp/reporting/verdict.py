@@ -16,6 +16,8 @@ def verdict_of(ranking: Ranking) -> str:
         spread = setting.spread(ranking.key)
         if spread and not math.isnan(spread.mean):
             means[position] = spread.mean
+    if len(means) == 1 and any(job.status == "pruned" for job in ranking.jobs if job not in ranking.settings[0].jobs):
+        return f"Only {ranking.settings[0].label} finished. Pruned jobs were clearly behind when they stopped."
     if ranking.key is None or len(means) < 2:
         return ""
     best, runner_up, *others = (ranking.settings[position] for position in means)

@@ -24,6 +24,12 @@ def copy(stored, tmp_path):
     return RunFolder(shutil.copytree(stored.path, tmp_path / "copy"))
 
 
+def assert_same_scores(event, released):
+    """The releases' intervals were too narrow, so those alone may differ."""
+    scores = {key: value for key, value in released.items() if not key.endswith(("_ci_low", "_ci_high"))}
+    assert {key: event[key] for key in scores} == pytest.approx(scores, rel=1e-5)
+
+
 def test_it_reports_and_compares(stored, copy, capsys):
     commands.run(["report", str(copy.path)])
     assert sampled(stored, "dates", 4, "references")[0][0] in (copy / "report.html").read_text()
@@ -58,7 +64,7 @@ def test_an_unfinished_one_reports_resumes_and_compares(tmp_path):
     run(copy.path, {"resume": "auto"}, base=stored.config(), ranks=2)
     uninterrupted = read_events(stored.path.with_suffix(".uninterrupted.jsonl"))
     for event, expected in zip(copy.events(), map(without_timings, uninterrupted), strict=True):
-        assert {key: event[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+        assert_same_scores(event, expected)
     chat, _ = compare_runs([stored.path, copy.path], None)
     assert (chat["a"]["step"], chat["b"]["step"], chat["metrics"]["loss"]["verdict"]) == (2, 6, "B is better")
 
@@ -76,8 +82,7 @@ def test_one_with_groups_and_a_later_evaluation_reports_resumes_and_is_scored_fu
     run(copy.path, {"resume": "auto"}, base=stored.config())
     uninterrupted = read_events(stored.path.with_suffix(".uninterrupted.jsonl"))
     for event, expected in zip(copy.events(), map(without_timings, uninterrupted), strict=True):
-        scores = {key: value for key, value in expected.items() if not key.endswith(("_ci_low", "_ci_high"))}
-        assert {key: event[key] for key in scores} == pytest.approx(scores, rel=1e-5)
+        assert_same_scores(event, expected)
 
     command("evaluate", copy.path, cwd=tmp_path)
     added = read_events(copy / "evaluated_later/metrics.jsonl")

@@ -80,7 +80,7 @@ class LmEval(
     data: DataSpec = field(default_factory=DataSpec)
 
     model_kinds = ("causal", "vision")
-    reduce = {}
+    reduce = {}  # lm-eval aggregates the scores, in `own_estimate`
 
     def check(self) -> None:
         self.require_at_least(0, "num_fewshot")
@@ -223,6 +223,7 @@ class LmEval(
         return estimate
 
     def own_row_means(self, samples: Samples) -> Mapping[str, tuple[RowMean | None, int]]:
+        # Bits per byte is a ratio of two sums, and so no mean of rows.
         ratios = {name: (None, count) for name, count in right_answers.draw_counts(self._loaded, samples).items()}
         return aggregation.row_means(self._loaded, samples) | ratios
 
@@ -292,7 +293,8 @@ def _example(index: int, spec: DataSpec, document: _Document) -> Example:
         question = task.doc_to_choice(first.doc)[int(question)] if _has_gold(task, first.doc) else first.args[0]
     elif task.OUTPUT_TYPE == "multiple_choice" and isinstance(target, int):
         target = task.doc_to_choice(first.doc)[target] if _has_gold(task, first.doc) else []
-    # Training data may hold the question without the task's template, so the column that it came from counts too.
+    # The check for overlap looks for `questions` in the training data. That may hold the question without the task's
+    # template, so the column that it came from is listed too.
     texts = [value for value in first.doc.values() if isinstance(value, str)]
     source_texts = [text for text in texts if text.strip() in question or question in text]
     return Example(
@@ -310,6 +312,7 @@ def _example(index: int, spec: DataSpec, document: _Document) -> Example:
 def _responses(instance: Any, outputs: list[Any]) -> list[Any]:
     """Return an instance's outputs as lm-eval's own model class would give them: one response per repeat."""
     if instance.request_type == "generate_until":
+        # Sampling gives a text for each repeat. Greedy decoding gives one, which is repeated.
         return list(outputs[0].texts) * (instance.repeats // len(outputs[0].texts))
     loglikelihood = -sum(output.nll for output in outputs)
     if instance.request_type == "loglikelihood_rolling":
