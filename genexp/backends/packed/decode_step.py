@@ -199,7 +199,7 @@ class DecodeStep:
 
         private = pages.copy()
         common_start = np.full((max_shape.rows, max_shape.common_pages), _UNREACHABLE_POSITION)
-        for index in np.flatnonzero(common_counts):
+        for index in np.flatnonzero(common_counts).tolist():
             count = common_counts[index]
             private[index] = 0
             private[index, : max_shape.private_pages - count] = pages[index, count:]
