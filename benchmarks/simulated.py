@@ -99,7 +99,7 @@ def counted(model: Any, lengths: Sequence[int], limit: int) -> Counts:
     gc.collect()
     with (
         # The fake ranks would copy every shard, which only fills this machine's memory.
-        mock.patch("torch.distributed.all_gather_single", lambda *_, **__: None),
+        mock.patch("torch.distributed.all_gather_single", lambda *_, **__: None),  # noqa: PT008  A mock keeps them.
         LocalBackend(model, codec_for(model, tiny_tokenizer()), "auto", 0).serve("", "auto", lambda _: None) as handle,
         model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1)),
         mock.patch.object(DecodeStep, "advance", recorded),
