@@ -25,7 +25,6 @@ from genexp.evaluation.task import Task, fingerprints_of
 from genexp.evaluation.task_setup import make_tasks
 from genexp.models.checkpoint import Checkpoint, open_checkpoint
 from genexp.models.saved_weights import load_weights
-from genexp.reporting.model_card import write_run_cards
 from genexp.reporting.report import write_run_report
 from genexp.runs import provenance, scoring_code
 from genexp.runs.added_scores import AddedScores, all_events, whole_manifest
@@ -68,8 +67,6 @@ class CheckpointScorer:
             console.say("Every step that was asked for has its scores already.")
         if ranks.rank() == 0:
             self._warn_of_gaps()
-            if steps_scored and self._run.results():
-                write_run_cards(self._run)
             self._recorder.close(0)
 
     def _score(self, to_score: StepToScore) -> None:
