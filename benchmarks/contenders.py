@@ -229,7 +229,8 @@ def caption_loop(job: Job, batch_size: int) -> Pass:
             inputs = processor(text=[prompt] * len(batch), images=images, padding=True, return_tensors="pt").to(DEVICE)
             output = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)
             texts += processor.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-        return texts
+        # The space after "Assistant:" belongs to the chat template, and genexp leaves it out of the answer.
+        return [text.removeprefix(" ") for text in texts]
 
     run(task.examples[:2], 2)
     return lambda: run(task.examples, task.evaluator.generate.max_new_tokens)
