@@ -20,7 +20,7 @@ hydra:
       genexp trains a model and scores what it generates.
 
         python -m genexp +experiment=smoke                         train
-        python -m genexp +experiment=smoke mode=eval               also: mode=score, mode=preview
+        python -m genexp +experiment=smoke mode=eval               also: mode=score, mode=preview, mode=plan
         python -m genexp -m +experiment=smoke seed=1,2             sweep
         python -m genexp --config-dir my_conf +experiment=mine     your own experiment
         python -m genexp resume=RUN                                continue a run

@@ -45,16 +45,19 @@ def as_evaluation(run: RunFolder, values: dict[str, Any], request: Request) -> d
     leaving out evaluators.
     """
     base = base_config(run)
-    if base.get("mode", "train") != "train" or not (request.watch or checkpoints.complete_checkpoints(run.path)):
+    was_trained = base.get("mode", "train") == "train"
+    has_or_awaits_checkpoints = was_trained and (request.watch or checkpoints.complete_checkpoints(run.path))
+    if not has_or_awaits_checkpoints:
         raise GenexpError(f"{run.path} has no checkpoint. A run saves them with trainer.save_steps.")
     if "best" in request.steps and not run.manifest()["select"]:
         raise SettingError("--steps", "the run has no best step, since it had no `select`")
     values = values | _EVALUATION_OVERRIDES
     config = parse_config(values)
-    # Both configs get the same set of evaluators, so that only a change to an existing one shows as a difference.
-    existing = {name: settings for name, settings in base["eval"].items() if name in config.evaluators and settings}
-    saved_config = parse_config(base | _EVALUATION_OVERRIDES | {"eval": values["eval"] | existing})
-    if changes := resume.changes(saved_config, config):
+    # The config to compare with is the run's, but with today's set of evaluators, each as the run had it if it did.
+    # So only a change to an existing evaluator shows as a difference. One that is null has been turned off.
+    as_the_run_had_them = {name: base["eval"][name] for name in config.evaluators if base["eval"].get(name)}
+    config_before = parse_config(base | _EVALUATION_OVERRIDES | {"eval": values["eval"] | as_the_run_had_them})
+    if changes := resume.changes(config_before, config):
         key, change = next(iter(changes.items()))
         advice = "Add an evaluator under another name." if key.startswith("eval.") else "It has to stay the run's."
         raise GenexpError(f"evaluate can't change {change}. {advice}")
@@ -70,7 +73,7 @@ def evaluators_to_run(run: RunFolder, config: RunConfig) -> dict[str, Evaluator]
     return {
         name: evaluator
         for name, evaluator in config.evaluators.items()
-        if evaluator.every != "end" or not in_run.get(name)
+        if not (evaluator.every == "end" and in_run.get(name))
     }
 
 

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 # What an image counts as when sizing a batch.
 _IMAGE_TOKENS = 512
 # Without a row of logits per token, a batch can hold this many times more tokens.
-_TOKEN_FACTOR_WITHOUT_LOGITS = 8
+TOKEN_FACTOR_WITHOUT_LOGITS = 8
 
 
 @functools.cache
@@ -97,7 +97,7 @@ class ModelHandle:
                 name for name in settings if self.codec.continues_prompt or name.startswith("encoder_")
             ]
             may_pad = ALLOW_PADDING.issuperset(input_reading_settings)
-            tokens = _TOKEN_FACTOR_WITHOUT_LOGITS * self.budget.tokens // options.num_beams
+            tokens = TOKEN_FACTOR_WITHOUT_LOGITS * self.budget.tokens // options.num_beams
             unanswered = [draws[position].prompt for position in todo]
             for batch in self._plan("generate", unanswered, tokens, may_pad, options.max_new_tokens):
                 rows_in_batch = [draws[todo[index]] for index in batch]

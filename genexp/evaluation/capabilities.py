@@ -1,6 +1,7 @@
 """What only some evaluators can do. An evaluator lists such a class before `Evaluator` among its bases."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeGuard, TypeVar
 
 from genexp import compat
@@ -93,6 +94,18 @@ class RightOrWrong:
 
     def is_right(self, example: Example, answer: Answer, reference: str | None) -> bool:
         """Whether the main metric gives `answer` full marks. `reference` is the one that it was made from, if any."""
+        raise NotImplementedError
+
+
+class HasOwnSources:
+    """It reads files and datasets that its `data` doesn't name. A run's provenance lists those too."""
+
+    def task_files(self) -> list[Path]:
+        """Return the user's files that decide its scores."""
+        raise NotImplementedError
+
+    def task_datasets(self) -> list[tuple[str, str | None]]:
+        """Return (name, revision) of each hub dataset."""
         raise NotImplementedError
 
 

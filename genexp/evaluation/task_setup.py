@@ -40,12 +40,12 @@ def make_tasks(evaluators: Mapping[str, Evaluator], codec: Codec | MessageCodec 
     for name, evaluator in evaluators.items():
         with under_key(f"eval.{name}"):
             if codec is None:
-                task = _with_groups(_task_for_saved_predictions(name, evaluator), None)
+                task = with_groups(_task_for_saved_predictions(name, evaluator), None)
             elif isinstance(codec, MessageCodec):
-                task = _with_groups(_task_for_messages(name, evaluator, codec), None)
+                task = with_groups(_task_for_messages(name, evaluator, codec), None)
             else:
-                task = _with_groups(_task_for_tokens(name, evaluator, codec), codec)
-            task = _with_clusters(task)
+                task = with_groups(_task_for_tokens(name, evaluator, codec), codec)
+            task = with_clusters(task)
             if evaluator.keep_columns:
                 for example in task.examples:
                     task.source_columns(example.index)  # a missing column raises now, and not after generating
@@ -61,10 +61,12 @@ def _task_for_tokens(name: str, evaluator: Evaluator, codec: Codec) -> Task:
     if codec.kind == "vision" and spec.messages:
         spec = with_default_columns(spec, {"image": IMAGE_COLUMNS[:2]})
     warn_of_unused_keys(spec, codec, f"eval.{name}")
-    examples = evaluator.own_examples(codec) if has(evaluator, BringsExamples) else _read(name, evaluator, spec, codec)
+    examples = (
+        evaluator.own_examples(codec) if has(evaluator, BringsExamples) else read_examples(name, evaluator, spec, codec)
+    )
     _check_images(examples)
 
-    prepared, audit = _prepare(evaluator, examples, codec), Audit(codec, spec)
+    prepared, audit = prepare_examples(evaluator, examples, codec), Audit(codec, spec)
     requests = Requests(name, evaluator, prepared, codec, audit)
     _warn(audit.findings.warnings(f"eval.{name}"))
     counts: dict[str, float] = {"too_long": len(requests.too_long)}
@@ -72,7 +74,7 @@ def _task_for_tokens(name: str, evaluator: Evaluator, codec: Codec) -> Task:
         counts["unknown_tokens"] = audit.findings.unknown_tokens
     if requests.too_long and spec.too_long == "skip":
         examples = _without(examples, requests.too_long, "are too long for the model")
-        prepared = _prepare(evaluator, examples, codec)
+        prepared = prepare_examples(evaluator, examples, codec)
         requests = Requests(name, evaluator, prepared, codec)
 
     prompts = [unit.request for unit in requests.units]
@@ -85,10 +87,10 @@ def _task_for_tokens(name: str, evaluator: Evaluator, codec: Codec) -> Task:
 def _task_for_messages(name: str, evaluator: Evaluator, codec: MessageCodec) -> Task:
     if not isinstance(evaluator, GenerationEvaluator):
         raise GenexpError("needs the model's tokens, and this `backend` takes messages. It can only generate.")
-    examples = _read(name, evaluator, data_spec(evaluator, with_model=True), None)
+    examples = read_examples(name, evaluator, data_spec(evaluator, with_model=True), None)
     _warn(findings_without_a_model(examples).warnings(f"eval.{name}"))
     _check_images(examples)
-    prepared = _prepare(evaluator, examples, None)
+    prepared = prepare_examples(evaluator, examples, None)
     counts = {"too_long": 0} | _check_references(name, evaluator, examples, prepared)
     return Task(name, evaluator, prepared, Requests(name, evaluator, prepared, codec), counts)
 
@@ -97,15 +99,15 @@ def _task_for_saved_predictions(name: str, evaluator: Evaluator) -> Task:
     read_prediction = evaluator.saved_prediction if has(evaluator, ScoresSavedPredictions) else None
     if read_prediction is None or has(evaluator, BringsExamples):
         raise GenexpError(f"{type(evaluator).__name__} needs a model, so it can't run with mode=score")
-    examples = _read(name, evaluator, data_spec(evaluator, with_model=False), None)
+    examples = read_examples(name, evaluator, data_spec(evaluator, with_model=False), None)
     _warn(findings_without_a_model(examples).warnings(f"eval.{name}"))
-    prepared = _prepare(evaluator, examples, None)
+    prepared = prepare_examples(evaluator, examples, None)
     predictions = [read_prediction(example) for example in prepared]
     counts = {"too_long": 0} | _check_references(name, evaluator, examples, prepared)
     return Task(name, evaluator, prepared, SavedPredictions(evaluator, predictions), counts)
 
 
-def _read(name: str, evaluator: Evaluator, spec: DataSpec, codec: Codec | None) -> Sequence[Example]:
+def read_examples(name: str, evaluator: Evaluator, spec: DataSpec, codec: Codec | None) -> Sequence[Example]:
     examples = list(iter_examples(spec, one_per_image=has(evaluator, OneExamplePerImage), for_scoring=True))
     reasons = evaluator.left_out(examples, codec) if has(evaluator, LeavesOutRows) else {}
     if not reasons:
@@ -131,7 +133,7 @@ def _check_images(examples: Sequence[Example]) -> None:
             check_image(image, example.origin)
 
 
-def _prepare(evaluator: Evaluator, examples: Sequence[Example], codec: Codec | None) -> Sequence[Example]:
+def prepare_examples(evaluator: Evaluator, examples: Sequence[Example], codec: Codec | None) -> Sequence[Example]:
     if needs_references(evaluator):
         for example in examples:
             if example.messages and not example.references:
@@ -162,7 +164,7 @@ def _check_references(
     return {} if value is None else {"ceiling": value}
 
 
-def _with_groups(task: Task, codec: Codec | None) -> Task:
+def with_groups(task: Task, codec: Codec | None) -> Task:
     field = group_field(task.evaluator)
     if not field:
         return task
@@ -170,7 +172,7 @@ def _with_groups(task: Task, codec: Codec | None) -> Task:
     return _prepared_within_groups(task, codec) if has(task.evaluator, ScoresAgainstCorpus) else task
 
 
-def _with_clusters(task: Task) -> Task:
+def with_clusters(task: Task) -> Task:
     field = cluster_field(task.evaluator)
     if not field:
         return task

@@ -39,10 +39,10 @@ def restore_task(name: str, evaluator: Evaluator, samples: Sequence[Sample], had
         examples = harness.documents_of(evaluator, samples)
     else:
         _check_can_be_restored(evaluator)
-        rows = task_setup._read(name, evaluator, data_spec(evaluator, with_model=had_model), None)
+        rows = task_setup.read_examples(name, evaluator, data_spec(evaluator, with_model=had_model), None)
         examples = _prepared(evaluator, _answered(rows, samples), samples)
     task = Task(name, evaluator, examples, SavedPredictions(evaluator, []))
-    task = task_setup._with_clusters(task_setup._with_groups(task, None))
+    task = task_setup.with_clusters(task_setup.with_groups(task, None))
     return replace(task, seen=frozenset(sample.index for sample in samples if sample.seen_in_training))
 
 
@@ -124,17 +124,17 @@ def _prepared(evaluator: Evaluator, examples: Sequence[Example], samples: Sequen
     if _takes_likelihood(evaluator):
         return [replace(example, context=sample["bytes"]) for example, sample in pairs]
     if _takes_generation(evaluator):
-        return _prepare(evaluator, [_with_calls_as_read(example, sample) for example, sample in pairs])
-    prepared = _prepare(evaluator, [_as_saved(evaluator, example, sample) for example, sample in pairs])
+        return prepare_examples(evaluator, [_with_calls_as_read(example, sample) for example, sample in pairs])
+    prepared = prepare_examples(evaluator, [_as_saved(evaluator, example, sample) for example, sample in pairs])
     return [
         replace(ready, spec=source.spec, row=source.row, label=source.label)
         for ready, source in zip(prepared, examples, strict=True)
     ]
 
 
-def _prepare(evaluator: Evaluator, examples: Sequence[Example]) -> Sequence[Example]:
+def prepare_examples(evaluator: Evaluator, examples: Sequence[Example]) -> Sequence[Example]:
     try:
-        return task_setup._prepare(evaluator, examples, None)
+        return task_setup.prepare_examples(evaluator, examples, None)
     except AttributeError as error:
         raise NotInSamples(f"its `prepare` fails without the model's tokenizer. {describe(error)}") from error
 

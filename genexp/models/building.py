@@ -37,7 +37,7 @@ _AUTO_CLASSES = {
     "classifier": "AutoModelForSequenceClassification",
 }
 # transformers can dequantise these formats while it loads them. gpt-oss and DeepSeek-V3 are published in them.
-_DEQUANTISABLE = ("mxfp4", "fp8")
+DEQUANTISABLE = ("mxfp4", "fp8")
 
 
 def load_model(
@@ -52,8 +52,8 @@ def load_model(
 
     `mixed_dtype` is the type to compute in under mixed precision.
     """
-    method = _quantisation_method(blueprint.config)
-    stays_quantised = method is not None and method not in _DEQUANTISABLE
+    method = quantisation_method(blueprint.config)
+    stays_quantised = method is not None and method not in DEQUANTISABLE
     if stays_quantised and (training or fsdp.enabled):
         raise SettingError(
             "model.name",
@@ -69,7 +69,7 @@ def load_model(
     untrained = _untrained_tokens(base, blueprint) if training else []
     missing = ranks.from_first(base.missing_weights) if training else []
     model = with_adapter(base, blueprint, empty, Unlearned(untrained, missing))
-    _freeze(model, blueprint.settings.freeze)
+    freeze_parts(model, blueprint.settings.freeze)
     if training and not any(parameter.requires_grad for parameter in model.parameters()):
         raise SettingError("model.freeze", "leaves nothing to train")
     if untrained and not any(weight.requires_grad for weight in model.get_output_embeddings().parameters()):
@@ -127,7 +127,7 @@ def _load_deferred(blueprint: Blueprint, deferred: DeferredWeights) -> PreTraine
     adapter_reads_base = adapter_config.get("use_dora") or isinstance(adapter_config.get("init_lora_weights"), str)
     has_random_weights = blueprint.new_head or settings.name == tiny.NAME
     has_custom_code = settings.trust_remote_code or settings._target_
-    if has_random_weights or adapter_reads_base or has_custom_code or _quantisation_method(blueprint.config):
+    if has_random_weights or adapter_reads_base or has_custom_code or quantisation_method(blueprint.config):
         return None
 
     run_dtype = getattr(torch, settings.dtype)
@@ -166,7 +166,7 @@ def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> PreTrainedMo
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     if settings.attention:
         options["attn_implementation"] = settings.attention
-    if _quantisation_method(config) in _DEQUANTISABLE:
+    if quantisation_method(config) in DEQUANTISABLE:
         config.quantization_config = dict(config.quantization_config, dequantize=True)
     try:
         if empty or _is_whole_in_checkpoint(blueprint) or settings.name == tiny.NAME:
@@ -182,7 +182,7 @@ def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> PreTrainedMo
         model.generation_config = transformers.GenerationConfig.from_pretrained(blueprint.adapter)
     if config.model_type == "vision-encoder-decoder" and model.generation_config.decoder_start_token_id is None:
         model.generation_config.decoder_start_token_id = config.decoder_start_token_id
-    if _quantisation_method(model.config) in _DEQUANTISABLE:
+    if quantisation_method(model.config) in DEQUANTISABLE:
         del model.config.quantization_config  # or the export would claim to be quantised
     return model
 
@@ -227,7 +227,7 @@ def _from_pretrained(
     return model
 
 
-def _quantisation_method(config: PreTrainedConfig) -> str | None:
+def quantisation_method(config: PreTrainedConfig) -> str | None:
     quantisation = getattr(config, "quantization_config", None)
     if not quantisation:
         return None
@@ -235,7 +235,7 @@ def _quantisation_method(config: PreTrainedConfig) -> str | None:
     return str(values.get("quant_method", "bitsandbytes"))
 
 
-def _freeze(model: PreTrainedModel, patterns: tuple[str, ...]) -> None:
+def freeze_parts(model: PreTrainedModel, patterns: tuple[str, ...]) -> None:
     """Freeze the parameters whose dotted name contains a pattern as whole parts, such as `h.0` or `vision_model`."""
     parameters = list(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:

@@ -36,7 +36,7 @@ def open_checkpoint(path: Path, *, contents: bool = True) -> Checkpoint:
     With `contents=False` only the files' sizes are checked, which is quicker.
     """
     info = files.read_versioned(path / INFO_NAME)
-    digest_differs = "digest" in info and info["digest"] != _info_digest(info)
+    digest_differs = "digest" in info and info["digest"] != digest_of_info(info)
     if digest_differs or not isinstance(info.get("files"), dict):
         raise files.DamagedError(path / INFO_NAME, "has changed since it was saved")
     for name, saved_size in info["files"].items():
@@ -46,7 +46,7 @@ def open_checkpoint(path: Path, *, contents: bool = True) -> Checkpoint:
         size = file.stat().st_size
         if size != saved_size:
             raise files.DamagedError(file, f"is damaged: it has {size:,} bytes, and was saved with {saved_size:,}")
-        if contents and "digests" in info and _digest(file) != info["digests"][name]:
+        if contents and "digests" in info and file_digest(file) != info["digests"][name]:
             raise files.DamagedError(file, "is damaged: it has changed since it was saved")
     return Checkpoint(path, info)
 
@@ -58,9 +58,9 @@ def write_info(path: Path, info: dict[str, Any]) -> None:
         "format_version": files.FORMAT_VERSION,
         **info,
         "files": {name: file.stat().st_size for name, file in contents.items()},
-        "digests": {name: _digest(file) for name, file in contents.items()},
+        "digests": {name: file_digest(file) for name, file in contents.items()},
     }
-    files.write_json(path / INFO_NAME, info | {"digest": _info_digest(info)})
+    files.write_json(path / INFO_NAME, info | {"digest": digest_of_info(info)})
 
 
 def own_files(path: Path) -> list[Path]:
@@ -75,7 +75,7 @@ def own_files(path: Path) -> list[Path]:
     return sorted({*listed, *files.saved_files(path)}, key=lambda file: file.name != INFO_NAME)
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     digest = hashlib.sha256()
     size = path.stat().st_size
     with path.open("rb") as stream:
@@ -85,6 +85,6 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _info_digest(info: dict[str, Any]) -> str:
+def digest_of_info(info: dict[str, Any]) -> str:
     content = {key: value for key, value in info.items() if key != "digest"}
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]

@@ -53,7 +53,7 @@ def shard_model(
     # A rank whose batch has no image skips the vision tower, and would miss the all-gathers of any units inside it.
     # So the tower stays in the root unit, which every rank gathers.
     images_are_optional = isinstance(blueprint.codec, PlaceholderCodec)
-    for block in _blocks(model, blueprint.settings.wrap, skip_vision_tower=images_are_optional):
+    for block in fsdp_blocks(model, blueprint.settings.wrap, skip_vision_tower=images_are_optional):
         fill(block)
         if settings.efficient_loading:
             _receive_weights(block, device)
@@ -95,7 +95,7 @@ def _mesh(settings: FsdpSettings, device: torch.device) -> DeviceMesh:
     return init_device_mesh(device.type, (world // size, size), mesh_dim_names=("replicate", "shard"))
 
 
-def _blocks(model: nn.Module, wrap: tuple[str, ...], skip_vision_tower: bool) -> list[nn.Module]:
+def fsdp_blocks(model: nn.Module, wrap: tuple[str, ...], skip_vision_tower: bool) -> list[nn.Module]:
     """Return the layers that become FSDP units of their own, the most deeply nested first."""
     modules = dict(model.named_modules())
     candidates = _layers_of_classes(modules, wrap) if wrap else _repeated_layers(modules)

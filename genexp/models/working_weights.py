@@ -28,7 +28,7 @@ class WorkingWeights:
         reshard(model)
         self._model, self.dtype = model, dtype
         self._trained_storages = {_local(parameter).untyped_storage().data_ptr() for parameter in model.parameters()}
-        layers = _mergeable_lora_layers(model)
+        layers = mergeable_lora_layers(model)
         extra_bytes = 0
         for layer in layers:
             weight = layer.base_layer.weight
@@ -97,7 +97,7 @@ def _local(parameter: torch.Tensor) -> torch.Tensor:
     return parameter.to_local() if isinstance(parameter, DTensor) else parameter
 
 
-def _mergeable_lora_layers(model: nn.Module) -> list[Any]:
+def mergeable_lora_layers(model: nn.Module) -> list[Any]:
     """Return the plain LoRA layers whose base weight is not tied to another module's."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     layers: list[Any] = [module for module in model.modules() if _is_plain_lora(module)]

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from genexp.backends.batching import GPU_PAGE_SIZE, Budget, cache_size, pages_for
-from genexp.backends.handle import _TOKEN_FACTOR_WITHOUT_LOGITS
+from genexp.backends.handle import TOKEN_FACTOR_WITHOUT_LOGITS
 from genexp.core.wrappers import base_of
 from genexp.models import architectures
 from genexp.models.attention import AttentionSpec
 from genexp.models.gathering import gathers_weights
 from genexp.models.packed_forward import packed_attention
-from genexp.models.working_weights import _mergeable_lora_layers
+from genexp.models.working_weights import mergeable_lora_layers
 from genexp.planning.evaluation_data import Work, Workload
 from genexp.planning.fake_tensors import MemoryCounter
 from genexp.planning.skeleton import Skeleton, size_of
@@ -98,7 +98,7 @@ class EvaluationMemory:
             base_dtype = getattr(torch, skeleton.blueprint.settings.dtype)
             merged_bytes = 0
             if dtype in (None, base_dtype):  # Otherwise LoRA is merged into the cast copies.
-                layers = _mergeable_lora_layers(skeleton.model)
+                layers = mergeable_lora_layers(skeleton.model)
                 merged_bytes = sum(layer.base_layer.weight.numel() for layer in layers) * base_dtype.itemsize
             merges = config.reproducible or merged_bytes < free // 2
             return "whole", cast_bytes + (merged_bytes if merges else 0)
@@ -173,7 +173,7 @@ class EvaluationMemory:
         options = work.options
         beams = options.num_beams if options else 1
         length = len(work.longest.ids) + (options.max_new_tokens if options else 0)
-        max_tokens = _TOKEN_FACTOR_WITHOUT_LOGITS * budget.tokens // beams if options else budget.tokens
+        max_tokens = TOKEN_FACTOR_WITHOUT_LOGITS * budget.tokens // beams if options else budget.tokens
         if self._skeleton.blueprint.kind == "classifier":
             max_tokens *= 2
         rows = max(1, min(budget.rows, math.ceil(work.sequences / gpus), max_tokens // length))

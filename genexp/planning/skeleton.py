@@ -13,8 +13,8 @@ from torch import nn
 from genexp.codecs.vision import PlaceholderCodec
 from genexp.models.adapters import Unlearned, with_adapter
 from genexp.models.blueprint import Blueprint
-from genexp.models.building import _freeze, load_base
-from genexp.models.fsdp import _blocks
+from genexp.models.building import freeze_parts, load_base
+from genexp.models.fsdp import fsdp_blocks
 from genexp.planning.fake_tensors import fake_like
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Skeleton:
     def __init__(self, blueprint: Blueprint, mixed_dtype: torch.dtype | None, training: bool) -> None:
         self.blueprint, self.mixed_dtype = blueprint, mixed_dtype
         self.model = _on_the_meta_device(blueprint)
-        self.layers = _blocks(self.model, blueprint.settings.wrap, isinstance(blueprint.codec, PlaceholderCodec))
+        self.layers = fsdp_blocks(self.model, blueprint.settings.wrap, isinstance(blueprint.codec, PlaceholderCodec))
         """The repeated layers. Under FSDP each is a unit, which is gathered as a whole."""
         embeddings = {module.weight for module in self.model.modules() if isinstance(module, nn.Embedding)}
         weights = {}
@@ -88,5 +88,5 @@ def _on_the_meta_device(blueprint: Blueprint) -> PreTrainedModel:
     blueprint = replace(blueprint, settings=settings, config=copy.deepcopy(blueprint.config))
     with torch.device("meta"):
         model = with_adapter(load_base(blueprint, empty=True), blueprint, True, Unlearned((), ()))
-    _freeze(model, settings.freeze)
+    freeze_parts(model, settings.freeze)
     return model

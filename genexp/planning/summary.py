@@ -3,7 +3,7 @@
 from typing import Any
 
 from genexp.metrics.differences import TYPICAL_SHARE_CHANGED
-from genexp.models.building import _DEQUANTISABLE, _quantisation_method
+from genexp.models.building import DEQUANTISABLE, quantisation_method
 from genexp.planning.advice import as_overrides, changed, changes_that_fit
 from genexp.planning.evaluation_data import Workload
 from genexp.planning.evaluation_memory import EvaluationPlan
@@ -86,8 +86,8 @@ def _evaluator(workload: Workload, evaluation: EvaluationPlan) -> dict[str, Any]
 def _not_modelled(planner: Planner, config: RunConfig) -> list[str]:
     """Return a sentence for each setting of this job whose effect on memory the plan leaves out."""
     notes = []
-    method = _quantisation_method(planner.skeleton(config).blueprint.config)
-    if method and method not in _DEQUANTISABLE:
+    method = quantisation_method(planner.skeleton(config).blueprint.config)
+    if method and method not in DEQUANTISABLE:
         notes.append(f"The model is quantised with {method}, and is counted as if it were not.")
     if config.launch.device == "cpu":
         notes.append("launch.device is cpu, and the plan is for GPUs.")

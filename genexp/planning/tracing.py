@@ -25,7 +25,7 @@ from genexp.planning.skeleton import Skeleton
 from genexp.runs.config import RunConfig
 from genexp.runs.trainer_fields import as_installed
 from genexp.training import fast_step
-from genexp.training.packed_batch import PackedBatch, _fits_kernel
+from genexp.training.packed_batch import PackedBatch, fits_kernel
 
 
 def trainer_value(config: RunConfig, name: str, default: Any = None) -> Any:
@@ -80,7 +80,7 @@ class _PackedAsOnAGpu(PackedBatch):
     """Fake tensors claim to be on the CPU, whose attention keeps other tensors than a GPU's."""
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
-        attend = self.attend_with_kernel if _fits_kernel(query, value, spec) else self.attend_padded
+        attend = self.attend_with_kernel if fits_kernel(query, value, spec) else self.attend_padded
         return attend(query, key, value, spec)
 
 

@@ -16,7 +16,7 @@ from genexp.data.spec import MixPart
 from genexp.planning.sampling import survey
 from genexp.planning.tracing import trainer_value
 from genexp.runs.config import RunConfig
-from genexp.training.sequences import _block_size, _blocks, _sequences_of, training_sequences, with_usual_columns
+from genexp.training.sequences import block_size_of, packed_blocks, sequences_of, training_sequences, with_usual_columns
 
 _SECONDS_TO_READ = 8
 _SECONDS_TO_TOKENISE = 6
@@ -87,14 +87,16 @@ class TrainingSample:
         sample: list[Encoded] = []
         rows_tokenised = 0
         for example in data.sample:
-            sample += _sequences_of(example, codec, audit)
+            sample += sequences_of(example, codec, audit)
             rows_tokenised += 1
             if rows_tokenised >= _FEWEST_ROWS_TOKENISED and time.monotonic() > deadline:
                 break
-        of_longest_row: Sequence[Encoded] = _sequences_of(data.longest, codec, audit)
+        of_longest_row: Sequence[Encoded] = sequences_of(data.longest, codec, audit)
         if isinstance(codec, CausalCodec) and not (spec.target or spec.messages):
-            size = _block_size(spec, codec)
-            sample, of_longest_row = (list(_blocks(texts, size, spec.packing)) for texts in (sample, of_longest_row))
+            size = block_size_of(spec, codec)
+            sample, of_longest_row = (
+                list(packed_blocks(texts, size, spec.packing)) for texts in (sample, of_longest_row)
+            )
         if not sample:
             raise GenexpError("no row is left to train on. mode=preview shows why.")
 

@@ -30,6 +30,7 @@ _ABOUT_THESE_WEIGHTS = (
     "too, and compare the sweep."
 )
 _ONE_SEED = "One seed doesn't show how much training varies by chance. Sweep over `seed` too."
+_OTHER_CODE = "These runs were scored by different versions of the metric's code. `rescore` brings them level."
 _MAY_BE_CHANCE = '"may be chance": among this many groups, some intervals miss 0 by chance alone.'
 
 
@@ -247,6 +248,9 @@ def _notes(
         name = next(iter(metrics))
         other_scores = [[evaluation.metrics().get(name, math.nan) for evaluation in side] for side in others]
         notes.append(describe_sensitivity(name, paired_difference(a, b, name, other_scores), int(a[0].metrics()["n"])))
+    hashes = [evaluation.summary.manifest.get("scoring_code", {}).get(evaluation.name) for evaluation in (*a, *b)]
+    if len({frozenset(by_file.values()) for by_file in hashes if by_file}) > 1:
+        notes.append(_OTHER_CODE)
     if any(metric["verdict"] == "may be chance" for metric in metrics.values()):
         notes.append(_MAY_BE_CHANCE)
     return notes

@@ -16,6 +16,7 @@ from genexp.core.version import __version__
 from genexp.data import hub
 from genexp.data.loading import few_shot_source
 from genexp.data.spec import DataSpec
+from genexp.evaluation.capabilities import HasOwnSources, has
 from genexp.runs import scoring_code
 from genexp.runs.added_scores import AddedScores
 from genexp.runs.folder import RunFolder
@@ -124,15 +125,12 @@ def _commit_text(git: GitState | None) -> str:
 
 def _datasets(tasks: Sequence["Task"], training_data: Iterable[DataSpec]) -> list[tuple[str, str | None]]:
     """Return (name, revision) of all that is read through the `datasets` library."""
-    from genexp.evaluators.harness.evaluator import LmEval
-    from genexp.evaluators.harness.sources import task_datasets
-
     specs = [*training_data, *(task.examples[0].spec for task in tasks)]
     specs += [shots for shots in map(few_shot_source, specs) if shots]
     datasets = [(spec.source, spec.revision) for spec in specs if hub.is_dataset(spec) and "/" in spec.source]
     for task in tasks:
-        if isinstance(task.evaluator, LmEval):
-            datasets += task_datasets(task.evaluator)
+        if has(task.evaluator, HasOwnSources):
+            datasets += task.evaluator.task_datasets()
     return datasets
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from genexp.core import files, secrets
 from genexp.evaluation.selection import EarlyStopping, Objective, Selection
-from genexp.models.checkpoint import INFO_NAME, Checkpoint, _digest, _info_digest, open_checkpoint
+from genexp.models.checkpoint import INFO_NAME, Checkpoint, digest_of_info, file_digest, open_checkpoint
 from genexp.runs import checkpoints, replacement, resume
 from genexp.runs.added_scores import AddedScores
 from genexp.runs.folder import ADDED_SCORES, RunFolder, read_events, write_events
@@ -98,12 +98,12 @@ class StagedRun:
             events = _with_scores(read_events(checkpoint.path / "metrics.jsonl"), scores)
             write_events(staged / "metrics.jsonl", events)
             info["files"] = info["files"] | {"metrics.jsonl": (staged / "metrics.jsonl").stat().st_size}
-            info["digests"] = info["digests"] | {"metrics.jsonl": _digest(staged / "metrics.jsonl")}
+            info["digests"] = info["digests"] | {"metrics.jsonl": file_digest(staged / "metrics.jsonl")}
         if saved_steps is not None:
             stopping = EarlyStopping(**self.folder.config().get("early_stopping", {}))
             info["selection"] = _selection_state(objective_of(self.folder), stopping, events, saved_steps)
         if "digest" in info:
-            info["digest"] = _info_digest(info)
+            info["digest"] = digest_of_info(info)
         files.write_json(staged / INFO_NAME, info)
 
 

@@ -15,6 +15,7 @@ from genexp.core import source_files, user_code
 from genexp.core.errors import GenexpError
 from genexp.data.sources import file_hash
 from genexp.evaluation.base import Evaluator
+from genexp.evaluation.capabilities import HasOwnSources, has
 from genexp.runs.added_scores import whole_manifest
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import CodeHashes
@@ -32,10 +33,7 @@ def hashes_of(tasks: Iterable["Task"], run: RunFolder) -> dict[str, CodeHashes]:
 
 
 def evaluator_hashes(evaluator: Evaluator, run: RunFolder) -> CodeHashes:
-    from genexp.evaluators.harness.evaluator import LmEval
-    from genexp.evaluators.harness.sources import task_files
-
-    paths = task_files(evaluator) if isinstance(evaluator, LmEval) else []
+    paths = evaluator.task_files() if has(evaluator, HasOwnSources) else []
     waiting = source_files.definitions_behind(evaluator)
     for field in dataclasses.fields(evaluator):
         value = getattr(evaluator, field.name)

@@ -36,7 +36,7 @@ class PackedBatch:
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
         if query.device.type == "cpu":
             return self.attend_row_by_row(query, key, value, spec)
-        if self._has_kernel and _fits_kernel(query, value, spec):
+        if self._has_kernel and fits_kernel(query, value, spec):
             return self.attend_with_kernel(query, key, value, spec)
         return self.attend_padded(query, key, value, spec)
 
@@ -135,7 +135,7 @@ def _kernel_equals_plain_attention(device: torch.device) -> bool:
     return True
 
 
-def _fits_kernel(query: torch.Tensor, value: torch.Tensor, spec: AttentionSpec) -> bool:
+def fits_kernel(query: torch.Tensor, value: torch.Tensor, spec: AttentionSpec) -> bool:
     head_size = query.shape[2]
     has_usual_heads = head_size == value.shape[2] and head_size <= _KERNEL_MAX_HEAD_SIZE and head_size % 8 == 0
     is_half = query.dtype in (torch.bfloat16, torch.float16)

@@ -61,7 +61,8 @@ class RunCallback(TrainerCallback):
         if self._resumed:
             self._restore(self._resumed, state)
         is_finished = state.global_step >= state.max_steps or self._selection.is_out_of_patience
-        self._schedule.add_due(everything=is_finished or (self._eval_on_start and not self._resumed))
+        if is_finished or (self._eval_on_start and not self._resumed):
+            self._schedule.add_due(everything=True)
         evaluations_left = self._schedule.remaining(args, state)
         self._context.recorder.expect_evaluations(evaluations_left)
         self._set_up_pruning(state, evaluations_left)
@@ -82,7 +83,8 @@ class RunCallback(TrainerCallback):
         )
         control.should_training_stop, control.should_evaluate, control.should_save, control.should_log = asked
         self._schedule.on_step_end(args, state, control)
-        self._schedule.add_due(everything=control.should_training_stop)
+        if control.should_training_stop:
+            self._schedule.add_due(everything=True)
         self._scheduled_save = control.should_save
         self._awaits_log = control.should_log
         control.should_evaluate = control.should_save = False  # `_after_step` does both, so Trainer must not.
@@ -198,14 +200,14 @@ class RunCallback(TrainerCallback):
 
     def _stop_requested(self) -> bool:
         """Return whether any rank was asked to stop. Every rank must call this."""
-        all_continue = ranks.minimum(not self._context.stop_requested())
-        return not all_continue
+        (any_rank_must_stop,) = ranks.any_of(self._context.stop_requested())
+        return any_rank_must_stop
 
     def _save(self) -> None:
         trainer = self._trainer
         context = self._context
         step = trainer.state.global_step
-        with heartbeat.timed(False):
+        with heartbeat.timed(False):  # Saving may take long, and must not count as a hang.
             # A step is saved once. If that was before the step's evaluation, a resumed run repeats the evaluation.
             if self._saved_step != step:
                 path = checkpoints.checkpoint_path(context.folder.path, step)
@@ -222,7 +224,7 @@ class RunCallback(TrainerCallback):
     def _checkpoint_info(self) -> dict[str, Any]:
         return {
             "step": self._trainer.state.global_step,
-            "scheduled": self._scheduled_save,
+            "scheduled": self._scheduled_save,  # Rotation keeps these, and drops those saved only for a stop.
             "world_size": ranks.world_size(),
             "global_batch": global_batch(self._trainer.args),
             "selection": self._selection.state(),

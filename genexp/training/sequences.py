@@ -53,7 +53,7 @@ def training_sequences(
     elif not (spec.target or spec.messages):
         is_plain_text = spec.text and not spec.prompt and not spec.image
         if is_plain_text and isinstance(codec, CausalCodec):
-            return _blocks(_encoded(spec, codec, audit, keys), _block_size(spec, codec), spec.packing)
+            return packed_blocks(_encoded(spec, codec, audit, keys), block_size_of(spec, codec), spec.packing)
         plain_text = ", or `text`" if isinstance(codec, CausalCodec) else ""
         raise GenexpError(f"a {codec.kind} model trains on `prompt` and `target`, or `messages`{plain_text}")
     return _encoded(spec, codec, audit, keys)
@@ -124,7 +124,7 @@ def _encoded(spec: DataSpec, codec: Codec, audit: Audit, keys: IO[bytes] | None)
         sequences: list[Encoded] = []
         batch_keys = []
         for example in examples:
-            example_sequences = _sequences_of(example, codec, batch_audit)
+            example_sequences = sequences_of(example, codec, batch_audit)
             sequences += example_sequences
             if keys and example_sequences:
                 batch_keys.append(training_keys(example))
@@ -142,7 +142,7 @@ def _encoded(spec: DataSpec, codec: Codec, audit: Audit, keys: IO[bytes] | None)
         yield from sequences
 
 
-def _sequences_of(example: Example, codec: Codec, audit: Audit) -> list[Encoded]:
+def sequences_of(example: Example, codec: Codec, audit: Audit) -> list[Encoded]:
     """Return an example's sequences, for every one of its references. Plain text is not yet cut into blocks."""
     spec = example.spec
     if isinstance(codec, ClassifierCodec):
@@ -166,12 +166,12 @@ def _sequences_of(example: Example, codec: Codec, audit: Audit) -> list[Encoded]
     return sequences
 
 
-def _block_size(spec: DataSpec, codec: Codec) -> int:
+def block_size_of(spec: DataSpec, codec: Codec) -> int:
     longest = codec.max_length(Example(index=0, origin=spec.source, spec=spec, row={}))
     return longest if spec.max_length else min(longest, _LONGEST_DEFAULT_BLOCK)
 
 
-def _blocks(documents: Iterable[Encoded], size: int, packing: bool) -> Iterator[Encoded]:
+def packed_blocks(documents: Iterable[Encoded], size: int, packing: bool) -> Iterator[Encoded]:
     """Cut documents into blocks of at most `size` tokens. A long document continues in the next block.
 
     With `packing`, the next document fills up a partial block. A block's origin is that of its first token.

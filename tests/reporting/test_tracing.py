@@ -57,3 +57,11 @@ def test_a_generation_comes_back_whole_from_its_sample(answers, truncated):
     samples = [Sample(json.loads(json.dumps(score(evaluator, next(iter_examples(evaluator.data)), generation))))]
     task = with_answers(restore_task("qa", evaluator, samples, had_model=True), samples)
     assert task.predictor.predict(None, None).by_example == {0: generation}
+
+
+@pytest.mark.parametrize(("second_hash", "is_said"), [("1", False), ("2", True)])
+def test_compare_says_when_other_code_scored_a_run(tmp_path, second_hash, is_said):
+    for name, code_hash in (("a", "1"), ("b", second_hash)):
+        scoring_run(tmp_path / name, ["yes", "no"]).update_manifest(scoring_code={"qa": {"metric.py": code_hash}})
+    (comparison,) = compare_runs([tmp_path / "a", tmp_path / "b"], None)
+    assert any("different versions" in note for note in comparison["notes"]) == is_said

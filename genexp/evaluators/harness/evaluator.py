@@ -26,6 +26,7 @@ from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import (
     AdaptsToSamples,
     BringsExamples,
+    HasOwnSources,
     LoadsItsMetrics,
     MetricsKnownLate,
     OwnEstimate,
@@ -34,7 +35,7 @@ from genexp.evaluation.capabilities import (
 )
 from genexp.evaluation.metric import Better, Estimate, Metric, Samples
 from genexp.evaluation.presentation import Presentation
-from genexp.evaluators.harness import aggregation, right_answers
+from genexp.evaluators.harness import aggregation, right_answers, sources
 from genexp.evaluators.harness.loading import Loaded, build_requests, filters_of, load_tasks
 from genexp.evaluators.harness.requests import Request, Tokeniser
 from genexp.metrics.row_mean import RowMean
@@ -49,7 +50,7 @@ Outputs = dict[int, list[Any]]
 """For each of a document's instances, what its requests gave."""
 
 
-class _Document(NamedTuple):
+class Document(NamedTuple):
     """An example's `context`."""
 
     task: Any
@@ -65,6 +66,7 @@ class LmEval(
     AdaptsToSamples,
     OwnEstimate,
     OwnRowMeans,
+    HasOwnSources,
     UsesOutsideResources,
     Evaluator,
 ):
@@ -133,7 +135,7 @@ class LmEval(
                     documents[instance.doc_id].append(instance)
                 _warn_of_missing_gold(task, [instances[0] for instances in documents.values()])
                 for instances in documents.values():
-                    examples.append(_example(len(examples), self.data, _Document(task, instances, tokeniser)))
+                    examples.append(example_of(len(examples), self.data, Document(task, instances, tokeniser)))
         return examples
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[Request]:
@@ -227,6 +229,12 @@ class LmEval(
         ratios = {name: (None, count) for name, count in right_answers.draw_counts(self._loaded, samples).items()}
         return aggregation.row_means(self._loaded, samples) | ratios
 
+    def task_files(self) -> list[Path]:
+        return sources.task_files(self._loaded, self._folders)
+
+    def task_datasets(self) -> list[tuple[str, str | None]]:
+        return sources.task_datasets(self._loaded)
+
     @property
     def _names(self) -> list[str]:
         names = self.tasks.split(",") if isinstance(self.tasks, str) else self.tasks
@@ -280,7 +288,7 @@ def _warn_of_missing_gold(task: Any, instances: Sequence[Any]) -> None:
         )
 
 
-def _example(index: int, spec: DataSpec, document: _Document) -> Example:
+def example_of(index: int, spec: DataSpec, document: Document) -> Example:
     task = document.task
     first = document.instances[0]
     target = task.doc_to_target(first.doc)

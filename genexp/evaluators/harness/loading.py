@@ -34,9 +34,9 @@ def _load_tasks(names: Sequence[str], folders: Sequence[str], unsafe_code: bool)
     paths = tuple(Path(folder).expanduser().resolve() for folder in folders)
     # lm-eval's bundled tasks take long to index, so they are left out where the user's folders have all that is needed.
     folders_suffice = bool(paths) and all(
-        _is_in_index(name, _manager(paths, with_bundled_tasks=False).task_index) for name in names
+        _is_in_index(name, task_manager(paths, with_bundled_tasks=False).task_index) for name in names
     )
-    manager = _manager(paths, with_bundled_tasks=not folders_suffice)
+    manager = task_manager(paths, with_bundled_tasks=not folders_suffice)
     for name in names:
         if name not in manager.task_index:
             raise SettingError("tasks", unknown("task", name, manager.all_tasks))
@@ -82,7 +82,7 @@ def filters_of(task: Any) -> list[Any]:
 
 
 @functools.cache
-def _manager(folders: tuple[Path, ...], with_bundled_tasks: bool) -> Any:
+def task_manager(folders: tuple[Path, ...], with_bundled_tasks: bool) -> Any:
     from lm_eval.tasks import TaskManager
 
     return TaskManager(include_path=list(folders), include_defaults=with_bundled_tasks)

@@ -10,14 +10,14 @@ from genexp.core.randomness import random_state_kept
 from genexp.core.requests import Answer, Generation, Likelihood
 from genexp.data.example import Example
 from genexp.evaluation.sample import Sample
-from genexp.evaluators.harness.evaluator import LmEval, Outputs, _Document, _example
+from genexp.evaluators.harness.evaluator import Document, LmEval, Outputs, example_of
 from genexp.evaluators.harness.loading import build_requests
 
 
 def documents_of(evaluator: LmEval, samples: Sequence[Sample]) -> list[Example]:
     """Return an example for each sample. Under `chat` it takes the sample's prompt, which a chat template made."""
     no_tokeniser: Any = None
-    documents: dict[tuple[str, int], _Document] = {}
+    documents: dict[tuple[str, int], Document] = {}
     with random_state_kept():
         for task in evaluator._loaded.tasks.values():
             build_requests(task, evaluator.num_fewshot, evaluator.limit, chat=None)
@@ -25,13 +25,13 @@ def documents_of(evaluator: LmEval, samples: Sequence[Sample]) -> list[Example]:
             for instance in sorted(task.instances, key=lambda instance: instance.idx):
                 instances_by_document[instance.doc_id].append(instance)
             for number, instances in instances_by_document.items():
-                documents[task.task_name, number] = _Document(task, instances, no_tokeniser)
+                documents[task.task_name, number] = Document(task, instances, no_tokeniser)
     if documents.keys() != {(sample["task"], sample["doc_id"]) for sample in samples}:
         raise GenexpError("its tasks now have other documents than those that were answered")
 
     examples = []
     for sample in samples:
-        example = _example(sample.index, evaluator.data, documents[sample["task"], sample["doc_id"]])
+        example = example_of(sample.index, evaluator.data, documents[sample["task"], sample["doc_id"]])
         if evaluator.chat and example.questions[0].strip() in (sample.prompt or ""):
             example = replace(example, prompt=sample.prompt)
         examples.append(example)
