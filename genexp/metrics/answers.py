@@ -1,5 +1,6 @@
 """Comparing a short answer with its references."""
 
+import functools
 import math
 import re
 import string
@@ -24,6 +25,7 @@ _PUNCTUATION = regex.compile(rf"[\p{{P}}{regex.escape(string.punctuation)}]")
 _ARTICLE = regex.compile(r"\b(a|an|the)\b")
 
 
+@functools.lru_cache(maxsize=32)  # the ceiling asks about each reference several times in a row
 def extract(text: str, pattern: str, which: Literal["first", "last"]) -> str | None:
     """The match's first group that took part, or the whole match if the pattern has no group."""
     matches = list(regex.finditer(pattern, text, timeout=EXTRACT_SECONDS))

@@ -20,6 +20,7 @@ from genexp.models.lockstep import fsdp_units, gathering_in_lockstep, reshard
 from genexp.models.memory import free_bytes
 
 Held = Literal["whole", "gathered", "sharded"]
+"""The weights were never sharded; or are gathered for the whole evaluation; or are gathered a layer at a time."""
 
 # `auto` leaves the rest of the free memory to activations and the KV cache.
 _SHARE_OF_FREE_MEMORY = 0.5

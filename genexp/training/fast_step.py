@@ -87,7 +87,7 @@ class FastStep:
         """
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         targets = F.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
-        # accelerate's autocast wraps the very method that is replaced here.
+        # accelerate's autocast wraps the very method that is replaced here, so the replacement enters it itself.
         context = autocast if has_autocast_wrapper(self._model) else nullcontext()
 
         def forward(**_: object) -> torch.Tensor:
@@ -157,7 +157,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 if grad_bias is not None:
                     grad_bias += grad_logits.sum(dim=0)
         ctx.gradients = (grad_hidden, grad_weight, grad_bias)
-        ctx.scale = transform.scale
+        ctx.scale = transform.scale  # The gradients still lack this factor of the logits. `backward` applies it.
         return loss
 
     @staticmethod

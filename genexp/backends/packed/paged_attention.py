@@ -35,9 +35,9 @@ class PageTables(NamedTuple):
     private_start: torch.Tensor
     """The position of the first token in each row's private pages."""
     common: torch.Tensor
-    """The pages that many rows share."""
+    """The pages that many rows share, as a flat list."""
     common_start: torch.Tensor
-    """Where each common page starts in each row, as (rows, pages). A row that lacks it has an unreachable position."""
+    """Where each common page starts in each row, as (rows, common pages). It is unreachable if a row lacks it."""
     widths: Sequence[int] | None = None
     """For each row, a limit on the private pages that it and all later rows use. None means the whole table."""
 
@@ -78,8 +78,8 @@ class Kernel:
             values,
             table.query_starts,
             table.key_starts,  # FlashAttention 2 wants these, though `seqused_k` decides
-            1,
-            table.pages.shape[1] * step.cache.page_size,
+            1,  # the longest query
+            table.pages.shape[1] * step.cache.page_size,  # the most keys that a row may have
             return_aux=None if spec.sinks is None else varlen.AuxRequest(lse=True),
             scale=spec.scale,
             window_size=(spec.window - 1, 0) if spec.window else (-1, -1),
