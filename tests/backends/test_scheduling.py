@@ -52,7 +52,7 @@ def rows_of(prompts):
         ("gemma2", {"no_repeat_ngram_size": 2}, {"steps_per_sync": 4, "capture": Recorder()}),
         ("llama4_text", {}, {"steps_per_refill": 1, "prefill_shares_pass": True}),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
 def test_dropped_rows_answer_as_plain_transformers_does(name, options, tuning, monkeypatch):
     model, options = causal_model(name), {"max_new_tokens": 40, "min_new_tokens": 35, **options}
