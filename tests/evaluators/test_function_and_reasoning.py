@@ -50,7 +50,8 @@ def test_a_faulty_function_is_named_with_its_row(function, message):
 def test_a_key_keeps_its_value_where_genexp_would_derive_that_name(name, order):
     result = scored(lambda text, references, row: dict([("a", len(text)), (name, 70)][::order]), group_by="id")
     assert (result.metrics["a"], result.metrics[name], result.metrics[f"macro/{name}"]) == (11 / 3, 70, 70)
-    assert (result.metrics[f"{name}_ci_low"], result.declared[name].mean_of) == (70, name)
+    assert (result.metrics[f"{name}_stderr"], result.declared[name].mean_of) == (0, name)
+    assert "the rows all agree" in result.no_interval[name]
 
 
 @pytest.mark.parametrize("name", ["n", "seen_in_training", "within_group"])
