@@ -83,7 +83,12 @@ def _run_cases(rank: int, folder: str, working_folder: str) -> None:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         try:
             result = results_of(model, tokenizer, {"checked": evaluator})["checked"]
-            metrics = {name: value for name, value in result.metrics.items() if name != "seconds"}
+            # An interval follows from the samples, and a bound near 0 would magnify their rounding.
+            metrics = {
+                name: value
+                for name, value in result.metrics.items()
+                if name != "seconds" and not name.endswith(("_ci_low", "_ci_high"))
+            }
             outcomes.append({"metrics": metrics, "samples": result.samples})
         except Exception as error:
             outcomes.append(str(error) if isinstance(error, OtherRankError) else describe(error))

@@ -22,7 +22,8 @@ def row_means(metrics: Mapping[str, Metric], subsets: Mapping[str, Samples]) -> 
     for prefix, samples in subsets.items():
         clusters = clusters_of(samples)
         for name, metric in metrics.items():
-            if metric.mean_of and metric.better and metric.interval:
+            is_taken = prefix + name in means  # by a metric of the evaluator's own, such as `by/x/y`
+            if metric.mean_of and metric.better and metric.interval and not is_taken:
                 means[prefix + name] = RowMean.of([sample[metric.mean_of] for sample in samples], clusters)
     return means
 

@@ -1,5 +1,6 @@
 """Correlation and mean squared error between the numbers that a regression model predicts and the true ones."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -28,7 +29,7 @@ class Regression(UsualColumns, ScoresSavedPredictions, Evaluator):
     metrics = {
         "pearson": Metric(scale=(-1, 1)),
         "spearman": Metric(scale=(-1, 1)),
-        "mse": Metric("lower", mean_of="squared_error"),
+        "mse": Metric("lower", mean_of="squared_error", scale=(0, math.inf)),
     }
 
     def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:

@@ -1,5 +1,6 @@
 """How one score would vary over other draws of the rows. Its interval, and any comparison with it, come from this."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,10 +35,18 @@ class Variation:
 
     def interval(self) -> Interval:
         if self.mean is not None:
-            return interval_of_mean(self.mean, self.scale)
-        if self.resamples is None:
+            low, high = interval_of_mean(self.mean, self.finite_scale)
+        elif self.resamples is not None:
+            low, high = interval_of_resamples(self.value, self.resamples, self.draws, self.finite_scale)
+        else:
             raise NoInterval(ONE_DRAW if self.draws < 2 else NO_RESAMPLES)
-        return interval_of_resamples(self.value, self.resamples, self.draws, self.scale)
+        lowest, highest = self.scale or (-math.inf, math.inf)
+        return Interval(max(float(lowest), low), min(float(highest), high))
+
+    @property
+    def finite_scale(self) -> Scale | None:
+        """A scale with one end, such as a squared error's, only keeps the interval from passing that end."""
+        return self.scale if self.scale and math.isfinite(self.scale[1] - self.scale[0]) else None
 
 
 def inferred_scale(values: np.ndarray, higher_is_better: bool) -> Scale | None:
@@ -50,7 +59,7 @@ def inferred_scale(values: np.ndarray, higher_is_better: bool) -> Scale | None:
 def paired(a: Sequence[Variation], b: Sequence[Variation]) -> Difference:
     """Return B less A as far as the rows make it uncertain. A side with several seeds counts by their average."""
     both = [*a, *b]
-    scale = both[0].scale if all(variation.scale == both[0].scale for variation in both) else None
+    scale = both[0].finite_scale if all(variation.scale == both[0].scale for variation in both) else None
     means = [variation.mean for variation in both if variation.mean is not None]
     if len(means) == len(both) and len({len(mean.values) for mean in means}) == 1:
         layout = min(means, key=lambda mean: mean.cluster_count)  # if any side knows that rows are related, they are

@@ -58,6 +58,12 @@ def test_where_no_interval_is_honest_the_last_table_says_why(tmp_path):
     assert "none: the rows all agree, and the metric has no known scale" in output
 
 
+def test_a_squared_errors_interval_stays_above_zero():
+    result = scored([{"label": 0.0, "prediction": error} for error in (0.1, 0.2, 3.0)], "regression")
+    low, high = interval(result, "mse")
+    assert (low, high > 9) == (0, True)
+
+
 def test_copies_of_a_row_count_once_under_cluster_by():
     right = np.random.default_rng(0).random(40) < 0.6
     copies = answers(np.repeat(right, 5), passage=np.repeat(np.arange(40), 5).tolist())

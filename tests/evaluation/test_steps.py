@@ -74,7 +74,8 @@ def test_score_needs_only_an_example_and_its_prediction():
 def test_summarise_needs_only_scored_rows():
     truth, chosen = "aabbc", "abbbb"
     rows = [{"accuracy": a == b, "pairs": [[a, b]], "decisions": 0} for a, b in zip(truth, chosen, strict=True)]
-    metrics, tables, *_ = summarise(Classification(data={}), rows)
+    summary = summarise(Classification(data={}), rows)
+    metrics, tables = summary.metrics, summary.tables
     assert (metrics["n"], metrics["f1_macro"]) == (5, pytest.approx(f1_score([*truth], [*chosen], average="macro")))
     assert ["b", "b", 2] in tables["confusion_matrix"].rows
 
