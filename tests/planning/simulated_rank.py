@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
+import torch
+
 from tests import simulated_cuda
 
+# Under `make cuda-sim`, importing torch has installed the device already, and this changes its settings.
 device = simulated_cuda.install(memory_gb=1000, dry=True)
 
-import torch  # noqa: E402
 import transformers  # noqa: E402
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook  # noqa: E402
 
