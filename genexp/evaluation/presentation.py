@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 ALERT_FROM_SHARE = 0.1
 """A warning is given once it concerns this share of the rows."""
@@ -18,6 +19,8 @@ def _usual_details() -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Presentation:
+    view: Literal["answer", "choices", "transcript", "pairwise"] = "answer"
+    """The kind of row, which decides how the report shows a sample."""
     has_answers: bool = True
     """False if the samples hold only figures, so that there is no text to browse."""
     details: Mapping[str, str] = field(default_factory=_usual_details)
