@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from genexp.evaluation.partitions import balanced, contiguous, strided
     from genexp.evaluation.presentation import Presentation
     from genexp.evaluation.reductions import Count, Gather, Sum
+    from genexp.rewards.script import reward
     from genexp.training.mixin import EvaluatorsMixin, Trainer
 
 compat.keep_old_module_paths()
@@ -42,6 +43,7 @@ __all__ = [
     "check_evaluator",
     "contiguous",
     "evaluate",
+    "reward",
     "strided",
 ]
 
@@ -56,6 +58,7 @@ _MODULES = {
     "evaluation.presentation": ("Presentation",),
     "evaluation.reductions": ("Count", "Gather", "Sum"),
     "evaluation.partitions": ("balanced", "contiguous", "strided"),
+    "rewards.script": ("reward",),
     "training.mixin": ("EvaluatorsMixin", "Trainer"),
 }
 

@@ -9,6 +9,7 @@ import transformers
 
 from genexp.app.preflight import uses_a_model
 from genexp.app.preview_sources import show_sources, show_sources_of_task
+from genexp.app.preview_text import CLOSE, OPEN, ROWS_SHOWN, marked, shortened, show_lengths
 from genexp.codecs.audit import Audit, warn_of_unused_keys
 from genexp.codecs.chat.sequences import TURN_BY_TURN
 from genexp.codecs.codec import Codec
@@ -28,9 +29,8 @@ from genexp.training.sequences import labels_in, training_sequences, with_usual_
 
 log = logging.getLogger(__name__)
 
-_SEQUENCES_SHOWN = 3
-_LONGEST_SHOWN = 1500
-_OPEN, _CLOSE = "\u27e6", "\u27e7"
+# TRL's own default.
+_MAX_COMPLETION_LENGTH = 512
 
 
 def preview(config: RunConfig) -> None:
@@ -45,11 +45,15 @@ def preview(config: RunConfig) -> None:
     with under_key("data"):
         labels = labels_in(config) if config.has_training_data else None
     codec = open_model(config.model, labels).codec
-    console.say(f"Tokens between {_OPEN} and {_CLOSE} carry loss, or are scored.")
+    console.say(f"Tokens between {OPEN} and {CLOSE} carry loss, or are scored.")
     parts = config.data.parts if config.has_training_data else []
-    sizes = [_show_training(part, codec) for part in parts]
+    sizes = [_show_part(part, codec, config) for part in parts]
     if len(parts) > 1:
-        _show_mix(parts, sizes)
+        _show_mix(parts, sizes, knows_tokens=not config.rewards)
+    if config.rewards:
+        from genexp.app.preview_methods import show_rewards
+
+        show_rewards(config.rewards)
     for task in make_tasks(config.evaluators, codec):
         units = task.predictor.units if isinstance(task.predictor, Requests) else []
         sequences = (sequence for unit in units for sequence in encoded_parts(unit.request))
@@ -61,6 +65,19 @@ def preview(config: RunConfig) -> None:
 def _show_ceiling(task: Task) -> None:
     if "ceiling" in task.counts:
         console.say(f"ceiling: {task.counts['ceiling']:.4f}, the score of a model that writes every reference.")
+
+
+def _show_part(part: MixPart, codec: Codec, config: RunConfig) -> tuple[int, int]:
+    method = config.trainer.get("method") or "sft"
+    if method == "sft":
+        return _show_training(part, codec)
+    from genexp.app.preview_methods import show_pairs, show_prompts  # It imports `datasets`, which takes a second.
+
+    if method == "dpo":
+        return show_pairs(part, codec)
+    return show_prompts(
+        part, codec, config.rewards, config.trainer.get("max_completion_length") or _MAX_COMPLETION_LENGTH
+    )
 
 
 def _show_training(part: MixPart, codec: Codec) -> tuple[int, int]:
@@ -78,7 +95,7 @@ def _show_training(part: MixPart, codec: Codec) -> tuple[int, int]:
     return size
 
 
-def _show_mix(parts: Sequence[MixPart], sizes: Sequence[tuple[int, int]]) -> None:
+def _show_mix(parts: Sequence[MixPart], sizes: Sequence[tuple[int, int]], knows_tokens: bool) -> None:
     """Show what each part's weight comes to, in rows, in tokens with loss and in passes over its data."""
     rows, tokens = np.array(sizes, dtype=float).clip(min=1).T
     row_shares = np.array([part.weight for part in parts]) / sum(part.weight for part in parts)
@@ -87,7 +104,7 @@ def _show_mix(parts: Sequence[MixPart], sizes: Sequence[tuple[int, int]]) -> Non
     passes = row_shares * rows.sum() / rows
     lines = []
     for index, part in enumerate(parts):
-        shares = [f"{row_shares[index]:.1%}", f"{token_shares[index]:.1%}"]
+        shares = [f"{row_shares[index]:.1%}", f"{token_shares[index]:.1%}" if knows_tokens else "unknown"]
         lines.append([part.spec.source, int(rows[index]), *shares, f"{passes[index]:.2f}"])
     console.table(["data.mix", "rows", "share of rows", "share of tokens with loss", "passes an epoch"], lines)
 
@@ -112,12 +129,9 @@ def _show_sequences(
     lengths, loss_token_counts = [], []
     cut_count = 0
     for number, sequence in enumerate(sequences):
-        if number < _SEQUENCES_SHOWN:
-            text = _rendered(sequence, codec)
-            if len(text) > _LONGEST_SHOWN:
-                text = f"{text[: _LONGEST_SHOWN // 2]}\n[...]\n{text[-_LONGEST_SHOWN // 2 :]}"
+        if number < ROWS_SHOWN:
             console.say(f"\n-- {sequence.origin}" + "".join(f" (image: {path})" for path in sequence.images))
-            console.say(text)
+            console.say(shortened(_rendered(sequence, codec)))
             if examples and sequence.labels is None:  # a prompt alone, so its expected answer is printed after it
                 example = examples[sequence.index]
                 references = list(example.references)
@@ -127,15 +141,8 @@ def _show_sequences(
         if sequence.labels is not None and codec.kind != "classifier":
             loss_token_counts.append(int((sequence.labels != IGNORED_LABEL).sum()))
     console.say(f"\n{len(lengths):,} sequences, {cut_count:,} of them cut to fit.")
-    rows = [
-        _statistics(name, values) for name, values in (("input", lengths), ("with loss", loss_token_counts)) if values
-    ]
-    console.table(["tokens", "min", "median", "95%", "max", "total"], rows)
+    show_lengths({"input": lengths, "with loss": loss_token_counts})
     return len(lengths), sum(loss_token_counts) or len(lengths)
-
-
-def _statistics(name: str, values: Sequence[int]) -> list[object]:
-    return [name, *(int(percentile) for percentile in np.percentile(values, [0, 50, 95, 100])), sum(values)]
 
 
 def _rendered(sequence: Encoded, codec: Codec) -> str:
@@ -146,12 +153,12 @@ def _rendered(sequence: Encoded, codec: Codec) -> str:
     labels = sequence.labels.tolist()
     if isinstance(codec, ClassifierCodec):
         names = [f"{label:g}" if codec.regression else codec.classes[label] for label in labels]
-        return f"{decode(ids)} -> {_OPEN}{', '.join(names)}{_CLOSE}"
+        return f"{decode(ids)} -> {marked(', '.join(names))}"
     if not codec.continues_prompt:
-        return f"{decode(ids)} -> {_OPEN}{decode(labels)}{_CLOSE}"
+        return f"{decode(ids)} -> {marked(decode(labels))}"
 
     spans = []
     for has_loss, span in itertools.groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != IGNORED_LABEL):
         text = decode([token for token, _ in span])
-        spans.append(f"{_OPEN}{text}{_CLOSE}" if has_loss else text)
+        spans.append(marked(text) if has_loss else text)
     return "".join(spans)

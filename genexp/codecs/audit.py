@@ -169,7 +169,7 @@ def findings_without_a_model(examples: Iterable[Example]) -> Findings:
 def warn_of_unused_keys(spec: DataSpec, codec: Codec, where: str) -> None:
     unused = {
         "separator": spec.separator != " " and not spec.fewshot and (spec.chat or spec.messages),
-        "packing": not spec.packing and (spec.target or spec.messages or spec.label),
+        "packing": not spec.packing and (spec.prompt or spec.target or spec.messages or spec.label or spec.chosen),
         "text": spec.text and (spec.prompt or spec.messages),
         "text_pair": spec.text_pair and codec.kind != "classifier",
         "source_language": spec.source_language and codec.kind != "seq2seq",

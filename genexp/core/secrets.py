@@ -32,6 +32,9 @@ def remember(values: Any, name: str = "") -> None:
     if isinstance(values, Mapping) and name != "rows":  # `rows` holds data, whose columns may have any name
         for key, value in values.items():
             remember(value, str(key))
+    elif isinstance(values, list) and name != "rows":
+        for value in values:
+            remember(value, name)
     elif _is_secret(name, values) and len(values) >= _SHORTEST:
         known.add(values)
 

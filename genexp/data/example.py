@@ -30,6 +30,9 @@ class Example:
     image: Path | None = None
     more_images: tuple[Path, ...] = ()
     choices: tuple[str, ...] = ()
+    chosen: "Example | None" = field(default=None, repr=False)
+    """In a preference pair, this example with the better answer as its one reference."""
+    rejected: "Example | None" = field(default=None, repr=False)
     label: Any = None
     prediction: Any = None
     questions: tuple[str, ...] = field(default=(), repr=False)

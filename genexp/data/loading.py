@@ -121,6 +121,8 @@ def few_shot_source(spec: DataSpec) -> DataSpec | None:
         spec,
         **overrides,
         target=target,
+        chosen=None,
+        rejected=None,
         limit=shots.n,
         shuffle=shots.shuffle,
         seed=shots.seed,

@@ -22,7 +22,7 @@ def training_keys(example: Example) -> bytes:
     A conversation also holds the question as it stood at each earlier user turn, and a plain text each of its lines.
     """
     questions = list(example.questions)
-    if example.spec.messages:
+    if example.messages:
         user_turns = [message["content"] for message in example.messages or () if message["role"] == "user"]
         questions += ["".join(user_turns[:end]) for end in range(1, len(user_turns))]
     if example.text and "\n" in example.text and example.label is None:

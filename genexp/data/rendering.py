@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from genexp.core.errors import GenexpError
-from genexp.data import chat_rows
+from genexp.data import chat_rows, pairs
 from genexp.data.conversations import (
     IMAGE_TAG,
     Conversation,
@@ -31,7 +31,18 @@ from genexp.data.tools import defines_tools, listed, unread_tool_keys
 
 log = logging.getLogger(__name__)
 
-FIELD_KEYS = ("text", "text_pair", "prompt", "target", "messages", "tools", "image", "label", "prediction")
+FIELD_KEYS = (
+    "text",
+    "text_pair",
+    "prompt",
+    "target",
+    "messages",
+    *pairs.SIDES,
+    "tools",
+    "image",
+    "label",
+    "prediction",
+)
 _MAY_BE_EMPTY = ("image", "tools", "template_args", "system", "prediction")
 _MAY_BE_MISSING = ("image", "tools", "template_args")
 _ROWS_TO_LOOK_IN = 100_000
@@ -48,9 +59,9 @@ _REPLACED = "end with an assistant's turn, which `target` replaces"
 class EmptyFieldError(GenexpError):
     """A field that must hold something is empty."""
 
-    def __init__(self, origin: str, key: str, advice: str | None = None) -> None:
+    def __init__(self, origin: str, key: str, advice: str | None = None, problem: str | None = None) -> None:
         """`advice` replaces the usual one to skip the row, where that would hide the cause."""
-        super().__init__(f"{origin}: `{key}` is empty")
+        super().__init__(f"{origin}: {problem or f'`{key}` is empty'}")
         self.key, self.advice = key, advice
 
 
@@ -87,8 +98,37 @@ class Renderer:
 
     def __call__(self, row: Row, index: int, prefix: str = "") -> Example:
         """Return the row's example. `prefix` goes before its prompt, and includes any shots."""
-        spec, origin = self.spec, row.origin
         values = {key: self._value(field, row) for key, field in self._fields.items()}
+        if "chosen" in values:
+            return self._pair(row, values, index, prefix)
+        if chat_rows.holds_turns(values.get("prompt")):  # TRL's data calls a conversation so far a prompt.
+            values["messages"] = values.pop("prompt")
+        return self._example(row, values, index, prefix)
+
+    def _pair(self, row: Row, values: dict[str, Any], index: int, prefix: str) -> Example:
+        """Return the example of a pair's prompt, which holds an example for each of the two answers."""
+        try:
+            pair = pairs.read_pair(row, values, self.spec.chat)
+        except pairs.BrokenPair as error:
+            raise EmptyFieldError(
+                row.origin, "chosen", "To leave such rows out, set `on_empty: skip`.", str(error)
+            ) from None
+        shared = {key: value for key, value in values.items() if key not in ("prompt", "messages", *pairs.SIDES)}
+        if isinstance(pair, pairs.TextPair):
+            side_values = [{"prompt": pair.prompt, "target": answer} for answer in pair.answers]
+            answer_turns = 1
+        else:
+            side_values = [{"messages": conversation} for conversation in pair.conversations]
+            answer_turns = len(pair.conversations[0].messages) - pair.prompt_turns
+        chosen, rejected = (self._example(row, shared | side, index, prefix) for side in side_values)
+        prompt = replace(chosen, answer=None, references=(), unread_keys=(), remarks=pair.remarks)
+        if chosen.messages:
+            # A side's `messages` are all its turns but the last.
+            prompt = replace(prompt, messages=chosen.messages[: len(chosen.messages) + 1 - answer_turns])
+        return replace(prompt, chosen=chosen, rejected=rejected)
+
+    def _example(self, row: Row, values: dict[str, Any], index: int, prefix: str) -> Example:
+        spec, origin = self.spec, row.origin
         text, text_pair, prompt = (
             _text(values[key], key, origin) if key in values else None for key in ("text", "text_pair", "prompt")
         )
@@ -140,7 +180,7 @@ class Renderer:
 
     def _only_other_rows_have(self, row: Row, column: str) -> bool:
         """Return whether the row lacks a column that other rows have. Only some conversations have images or tools."""
-        if not self.spec.messages or matching_columns(column, row.values):
+        if not (self.spec.messages or self.spec.chosen) or matching_columns(column, row.values):
             return False
         if column not in self._in_other_rows:
             rows = itertools.islice(read_rows(self.spec), _ROWS_TO_LOOK_IN)
@@ -201,7 +241,7 @@ class Renderer:
         if "tools" in values:
             tools = chat_rows.tools_of(row, values["tools"])
         else:
-            tools = chat_rows.usual_tools(unnamed, is_conversation=bool(spec.messages))
+            tools = chat_rows.usual_tools(unnamed, is_conversation="messages" in values)
         if spec.system is not None:
             # The config sets the system prompt, so only columns of tools are worth a remark.
             unnamed = row._replace(
@@ -274,6 +314,8 @@ class Renderer:
 
 def _read_messages(row: Row, values: Mapping[str, Any]) -> Conversation:
     """Conversation `messages`, and after them the turns that `target` holds, if it holds turns."""
+    if isinstance(values["messages"], Conversation):  # One side of a pair, which has been read already.
+        return values["messages"]
     clean = without_padding if row.columnar else lambda value: value
     is_prompt = "target" in values or "completion" in values
     conversation = read_conversation(clean(values["messages"]), row.origin, is_prompt)

@@ -15,6 +15,7 @@ from genexp.core.settings import MayChange, MayChangeInEvaluation, Settings, bui
 
 FormatName = Literal["json", "csv", "parquet", "arrow", "excel", "text"]
 
+NOT_IN_A_PAIR = ("text", "target", "choices", "label")
 # The columns that COCO files and image folders usually have.
 CAPTION_COLUMNS = {
     "image": ("image", "file_name", "image_path"),
@@ -142,6 +143,10 @@ class Fields(Settings):
     """The answer, or a list of accepted answers."""
     messages: str | None = None
     """A conversation, in place of `prompt`."""
+    chosen: str | None = None
+    """The better answer of a preference pair, or the whole conversation that ends with it."""
+    rejected: str | None = None
+    """The worse one."""
     tools: str | None = None
     """The tools that the model may call."""
     image: str | None = None
@@ -157,6 +162,15 @@ class Fields(Settings):
         super().check()
         if self.messages and self.prompt:
             raise SettingError("messages", "give either messages or prompt, not both")
+        if self.chosen and not self.rejected:
+            raise SettingError("chosen", "needs `rejected`, the other answer of the pair")
+        if self.rejected and not self.chosen:
+            raise SettingError("rejected", "needs `chosen`, the other answer of the pair")
+        for name in NOT_IN_A_PAIR:
+            if self.chosen and getattr(self, name):
+                raise SettingError(
+                    name, "has no place in a pair, which is `prompt` or `messages`, `chosen` and `rejected`"
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -289,7 +303,7 @@ class DataSpec(LengthOptions, Languages, ChatOptions, Prompting, CellOptions, Fi
             return
         super().check()
         for name in ("system", "tools", "template_args"):
-            if getattr(self, name) and not (self.chat or self.messages):
+            if getattr(self, name) and not (self.chat or self.messages or self.chosen):
                 raise SettingError(name, "needs chat: true or messages")
         if self.target_path:  # parallel files have just these two columns
             object.__setattr__(self, "prompt", self.prompt or "text")

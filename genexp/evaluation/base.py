@@ -62,6 +62,10 @@ class Evaluator(Settings, compat.ReleasedHooks):
         self.require_at_least(0, "bootstrap")
         if self.data.mix:
             raise SettingError("data.mix", "is for training. Give each set an evaluator of its own")
+        if self.data.chosen and not any("chosen" in need for need in self.needs):
+            raise SettingError(
+                "data.chosen", "is for DPO, and this evaluator would ignore it. Give the better answer as `target`"
+            )
 
     # What it declares. A subclass may give each of these as a plain class attribute.
 

@@ -23,6 +23,8 @@ class Metric:
     """False for a metric that resampling would shift, such as a count of distinct words."""
     scale: tuple[float, float] | None = None
     """Its lowest and highest possible value, which make its interval honest on few rows. A share needn't say so."""
+    row_field: str | None = None
+    """For a mean that `compute` takes over only some rows: the field with a row's own value. A reward reads it."""
 
 
 class Estimate(NamedTuple):

@@ -43,9 +43,15 @@ def build_evaluators(configs: Mapping[str, Any]) -> dict[str, Evaluator]:
             hint = f". Or did you mean eval.{close_matches[0]}?" if close_matches else ""
             raise SettingError(key, f"needs a `type` ({', '.join(BUILT_IN)}) or a `_target_`{hint}")
         if config is not None:
-            evaluators[name] = config if isinstance(config, Evaluator) else _build(config, key)
-            _check_declarations(evaluators[name], key)
+            evaluators[name] = build_evaluator(config, key)
     return evaluators
+
+
+def build_evaluator(config: Any, key: str) -> Evaluator:
+    """Return one evaluator, given an instance or its config. Errors name `key`."""
+    evaluator = config if isinstance(config, Evaluator) else _build(config, key)
+    _check_declarations(evaluator, key)
+    return evaluator
 
 
 def installed_class(type_name: Any, key: str) -> type[Evaluator]:

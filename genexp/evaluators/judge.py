@@ -72,7 +72,7 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
     @property
     def metrics(self) -> Mapping[str, Metric]:
         diagnostics = {name: Metric(None, mean_of=name) for name in ("unparsed", "failed", "truncated")}
-        return {"score": Metric(scale=(self.scale[0], self.scale[1])), **diagnostics}
+        return {"score": Metric(scale=(self.scale[0], self.scale[1]), row_field="score"), **diagnostics}
 
     def named_columns(self) -> Mapping[str, Sequence[str]]:
         supplied = ("prediction", "prompt", "reference", "references")

@@ -48,7 +48,8 @@ class ToolCalls(UsualColumns, RightOrWrong, GenerationEvaluator):
                     f"{example.origin}: the answer seems to call a tool, and that can't be read. "
                     "Give it as `tool_calls`, or as JSON objects with a `name` and `arguments`."
                 )
-        if not any(map(expected_calls, examples)):
+        is_whole_set = self.data.path or self.data.rows is not None  # A script's reward sees one batch at a time.
+        if is_whole_set and not any(map(expected_calls, examples)):
             if not any(example.tools for example in examples):
                 raise GenexpError("no row has tools, or ends with an assistant's turn that has `tool_calls`")
             log.warning("%s: no answer calls a tool, so a model that never does scores 1.", self.data.source)

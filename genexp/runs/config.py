@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from genexp.core.errors import SettingError, unknown
 from genexp.core.settings import MayChange, Settings, build
-from genexp.data.spec import DataSpec
+from genexp.data.spec import NOT_IN_A_PAIR, DataSpec
 from genexp.evaluation.base import Evaluator, presentation_of
 from genexp.evaluation.capabilities import MetricsKnownLate, has
 from genexp.evaluation.metric import Metric
 from genexp.evaluation.registry import build_evaluators
 from genexp.evaluation.selection import EarlyStopping, Objective
 from genexp.models.options import FsdpSettings, ModelSettings
+from genexp.rewards.settings import Reward, build_rewards
 from genexp.runs.trainer_fields import check_trainer
 
 LOCAL_BACKEND = "local"
@@ -95,6 +96,8 @@ class RunConfig(Settings):
         self.require_at_least(0, "seed")
         check_trainer(self.trainer)
         self._check_precision()
+        self._check_pairs()
+        self.rewards  # noqa: B018  (building them checks them)
         if not self.evaluators and self.mode in ("eval", "score"):
             raise SettingError("eval", f"mode={self.mode} needs at least one evaluator")
         if self.backend != LOCAL_BACKEND and (self.mode != "eval" or self.fsdp.enabled):
@@ -109,6 +112,17 @@ class RunConfig(Settings):
             raise SettingError("overwrite", "choose either resume or overwrite")
         if self.fsdp.enabled and self.trainer.get("torch_compile"):
             raise SettingError("trainer.torch_compile", "is not supported together with FSDP")
+
+    def _check_pairs(self) -> None:
+        method = self.trainer.get("method") or "sft"
+        for part in self.data.parts:
+            if part.spec.chosen and method != "dpo":
+                raise SettingError(
+                    f"{part.key}.chosen",
+                    f"is for trainer.method=dpo, and {method} would ignore it. Or give the better answer as `target`",
+                )
+            if method == "dpo" and (unread := [name for name in NOT_IN_A_PAIR if getattr(part.spec, name)]):
+                raise SettingError(f"{part.key}.{unread[0]}", "trainer.method=dpo trains on `chosen` and `rejected`")
 
     def _check_precision(self) -> None:
         """Trainer's own bf16 and fp16 flags may be set too, but only to what `precision` implies."""
@@ -128,6 +142,10 @@ class RunConfig(Settings):
     @functools.cached_property
     def evaluators(self) -> dict[str, Evaluator]:
         return build_evaluators(self.eval)
+
+    @functools.cached_property
+    def rewards(self) -> list[Reward]:
+        return build_rewards(self.trainer.get("reward"))
 
     @functools.cached_property
     def objective(self) -> Objective | None:

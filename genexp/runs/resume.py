@@ -79,6 +79,8 @@ def _may_change(config: RunConfig, key: str) -> bool:
     """Whether the field that a dotted key names, or a section above it, is marked with `MayChange`."""
     section: object
     match key.split("."):
+        case ["trainer", "reward", position, *names] if position.isdigit() and int(position) < len(config.rewards):
+            section = config.rewards[int(position)].evaluator
         case ["trainer", name, *_]:
             return trainer_field_may_change(name)
         case ["eval", _, name] if name in compat.PLUGIN_FIELDS_THAT_MAY_CHANGE:
@@ -136,6 +138,8 @@ def with_new_length(saved_overrides: Sequence[str], new_overrides: Sequence[str]
 
 def check_secrets_given(values: Mapping[str, Any]) -> None:
     for key, value in leaves(values):
+        if key == "trainer.reward" and isinstance(value, list):
+            check_secrets_given({key: dict(enumerate(value))})
         if isinstance(value, str) and REDACTED in value and key != "trainer.hub_token":
             raise GenexpError(f"{key} is a secret, so it was not saved. Give it again on the command line.")
 
@@ -155,6 +159,7 @@ def _flat(config: RunConfig) -> dict[str, Any]:
         name: {"type": type(evaluator).__name__, **dataclasses.asdict(evaluator)}
         for name, evaluator in config.evaluators.items()
     }
+    values["trainer"]["reward"] = {position: reward.settings() for position, reward in enumerate(config.rewards)}
     values["data"]["mix"] = dict(enumerate(values["data"]["mix"]))
     if Path(config.model.name).exists():
         values["model"]["name"] = str(Path(config.model.name).resolve())

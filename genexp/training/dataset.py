@@ -10,10 +10,10 @@ import itertools
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, ClassVar
 
 import datasets
 import numpy as np
@@ -81,12 +81,29 @@ class Collator:
         return self.codec.training_inputs([_from_row(row) for row in rows])
 
 
-def prepare_dataset(spec: DataSpec, codec: Codec) -> TrainingData:
+@dataclass(frozen=True)
+class SequenceLayout:
+    """What the cached file holds. For SFT that is labelled sequences, and trl_data.py has the other methods' layouts.
+
+    A subclass's fields are part of the cache's key.
+    """
+
+    method: ClassVar[str] = "sft"
+    schema: ClassVar[pa.Schema] = _SCHEMA
+
+    def rows(self, spec: DataSpec, codec: Codec, audit: Audit, keys: IO[bytes] | None) -> Iterator[dict[str, Any]]:
+        return map(_to_row, training_sequences(spec, codec, audit, keys))
+
+
+_SEQUENCES = SequenceLayout()
+
+
+def prepare_dataset(spec: DataSpec, codec: Codec, layout: SequenceLayout = _SEQUENCES) -> TrainingData:
     """Tokenise each dataset in the mix, unless it is cached, and join them. Every rank must call this."""
     prepared = []
     for part in spec.parts:
         with under_key(part.key):
-            prepared.append(_prepare_part(part, codec))
+            prepared.append(_prepare_part(part, codec, layout))
     if len(prepared) == 1:
         return prepared[0]
     counts: Counter[str] = Counter()
@@ -101,15 +118,15 @@ def prepare_dataset(spec: DataSpec, codec: Codec) -> TrainingData:
     )
 
 
-def _prepare_part(part: MixPart, codec: Codec) -> TrainingData:
-    spec = with_usual_columns(part.spec, codec)
+def _prepare_part(part: MixPart, codec: Codec, layout: SequenceLayout) -> TrainingData:
+    spec = with_usual_columns(part.spec, codec, layout.method)
     fingerprint = ranks.from_first(_fingerprint(spec) if ranks.rank() == 0 else "")
-    path = cache_folder("training") / f"{_cache_key(spec, codec, fingerprint)}.arrow"
+    path = cache_folder("training") / f"{_cache_key(spec, codec, fingerprint, layout)}.arrow"
     # The first rank to get here does the work. The others wait on a lock, which unlike a collective can't time out.
     with FileLock(path.with_suffix(".lock")):
         is_cached = all(path.with_suffix(suffix).exists() for suffix in (".arrow", ".json", ".keys"))
         if not is_cached or _lost_its_images(path):
-            _write(spec, codec, path, part.key)
+            _write(spec, codec, path, part.key, layout)
     notes = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
     for warning in notes["warnings"]:
         log.warning("%s", warning)
@@ -137,7 +154,7 @@ def _fingerprint(spec: DataSpec) -> str:
     return digest.hexdigest()[:16]
 
 
-def _cache_key(spec: DataSpec, codec: Codec, fingerprint: str) -> str:
+def _cache_key(spec: DataSpec, codec: Codec, fingerprint: str, layout: SequenceLayout) -> str:
     """Return a hash of everything that affects the tokenised rows."""
     tokenizer = codec.tokenizer
     template = codec.chat.template
@@ -150,7 +167,8 @@ def _cache_key(spec: DataSpec, codec: Codec, fingerprint: str) -> str:
         (type(codec).__name__, codec.context_length, codec.config.to_dict()),
         (vocabulary, tokenizer.special_tokens_map, tokenizer.truncation_side),
         (tokenizer.chat_template, codec.processor.chat_template, date_if_used),
-        (getattr(tokenizer, "src_lang", None), getattr(tokenizer, "tgt_lang", None), _SCHEMA.names),
+        (getattr(tokenizer, "src_lang", None), getattr(tokenizer, "tgt_lang", None)),
+        (repr(layout), layout.schema.names),
     ]
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
@@ -158,7 +176,7 @@ def _cache_key(spec: DataSpec, codec: Codec, fingerprint: str) -> str:
 def _lost_its_images(path: Path) -> bool:
     """Return whether the first row's image is gone. Images have their own cache, which may have been cleared."""
     with pa.memory_map(str(path)) as source:
-        image = pa.ipc.open_stream(source).read_next_batch()["image"][0].as_py()
+        image = pa.ipc.open_stream(source).read_next_batch().slice(0, 1).to_pylist()[0].get("image")
     return image is not None and not Path(image).exists()
 
 
@@ -173,7 +191,7 @@ class _WarningCollector(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-def _write(spec: DataSpec, codec: Codec, path: Path, key: str) -> None:
+def _write(spec: DataSpec, codec: Codec, path: Path, key: str, layout: SequenceLayout) -> None:
     log.info("Tokenising %s into %s", spec.source, path)
     partial = path.with_suffix(".partial")
     path.with_suffix(".json").unlink(missing_ok=True)  # This file is written last, and marks the cache as complete.
@@ -186,11 +204,11 @@ def _write(spec: DataSpec, codec: Codec, path: Path, key: str) -> None:
         with (
             path.with_suffix(".keys").open("wb") as keys,
             pa.OSFile(str(partial), "wb") as sink,
-            pa.ipc.new_stream(sink, _SCHEMA) as writer,
+            pa.ipc.new_stream(sink, layout.schema) as writer,
         ):
-            sequences = training_sequences(spec, codec, audit, keys)
-            while batch := list(itertools.islice(sequences, _ROWS_PER_WRITE)):
-                writer.write_batch(pa.RecordBatch.from_pylist([_to_row(sequence) for sequence in batch], _SCHEMA))
+            rows = layout.rows(spec, codec, audit, keys)
+            while batch := list(itertools.islice(rows, _ROWS_PER_WRITE)):
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, layout.schema))
                 rows_written += len(batch)
         if not rows_written:
             raise GenexpError(" ".join(["no row is left to train on.", *audit.findings.warnings(spec.source)]))

@@ -2,11 +2,11 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
 
@@ -23,9 +23,12 @@ from genexp.data.labels import LEFT_UNLABELLED, UNLABELLED, as_number, class_nam
 from genexp.data.loading import iter_examples, with_default_columns
 from genexp.data.overlap import training_keys
 from genexp.data.spec import CAPTION_COLUMNS, DataSpec, label_columns
+from genexp.data.trl_columns import with_pair_columns, with_prompt_columns
 from genexp.models.blueprint import DataLabels
 from genexp.runs.config import RunConfig
 from genexp.training.parallel import in_batches
+
+T = TypeVar("T")
 
 _LONGEST_DEFAULT_BLOCK = 1024
 
@@ -53,18 +56,19 @@ def training_sequences(
     elif not (spec.target or spec.messages):
         is_plain_text = spec.text and not spec.prompt and not spec.image
         if is_plain_text and isinstance(codec, CausalCodec):
-            return packed_blocks(_encoded(spec, codec, audit, keys), block_size_of(spec, codec), spec.packing)
+            documents = encoded_examples(spec, codec, audit, keys, sequences_of)
+            return packed_blocks(documents, block_size_of(spec, codec), spec.packing)
         plain_text = ", or `text`" if isinstance(codec, CausalCodec) else ""
         raise GenexpError(f"a {codec.kind} model trains on `prompt` and `target`, or `messages`{plain_text}")
-    return _encoded(spec, codec, audit, keys)
+    return encoded_examples(spec, codec, audit, keys, sequences_of)
 
 
 @contextmanager
-def training_key_file(spec: DataSpec, codec: Codec) -> Iterator[Path]:
+def training_key_file(spec: DataSpec, codec: Codec, method: str = "sft") -> Iterator[Path]:
     """Yield a temporary file with the training rows' overlap keys, without tokenising anything."""
     with tempfile.NamedTemporaryFile() as keys:
         for part in spec.parts:
-            keys.writelines(map(training_keys, streamed(with_usual_columns(part.spec, codec))))
+            keys.writelines(map(training_keys, streamed(with_usual_columns(part.spec, codec, method))))
         keys.flush()
         yield Path(keys.name)
 
@@ -98,8 +102,12 @@ def labels_in(config: RunConfig) -> DataLabels | None:
     return DataLabels(sorted(names), is_multi_label)
 
 
-def with_usual_columns(spec: DataSpec, codec: Codec) -> DataSpec:
-    """Return the spec with the conventional column names for this kind of model, where the user named none."""
+def with_usual_columns(spec: DataSpec, codec: Codec, method: str = "sft") -> DataSpec:
+    """Return the spec with the conventional column names for this model and method, where the user named none."""
+    if method == "dpo" or spec.chosen:
+        return with_pair_columns(spec)
+    if method == "grpo":
+        return with_prompt_columns(spec)
     if codec.kind == "classifier" and not spec.messages:
         return _with_label_columns(spec)
     if not (spec.messages or spec.prompt or spec.target or spec.text):
@@ -117,14 +125,22 @@ def _with_label_columns(spec: DataSpec) -> DataSpec:
     return with_default_columns(spec, label_columns(spec))
 
 
-def _encoded(spec: DataSpec, codec: Codec, audit: Audit, keys: IO[bytes] | None) -> Iterator[Encoded]:
-    def encode(examples: list[Example]) -> tuple[list[Encoded], Findings, bytes]:
+def encoded_examples(
+    spec: DataSpec,
+    codec: Codec,
+    audit: Audit,
+    keys: IO[bytes] | None,
+    encode_one: Callable[[Example, Codec, Audit], list[T]],
+) -> Iterator[T]:
+    """Yield all that `encode_one` makes of each example, using several cores."""
+
+    def encode(examples: list[Example]) -> tuple[list[T], Findings, bytes]:
         """Return a batch's sequences, findings and overlap keys. This may run in a worker process."""
         batch_audit = audit.afresh()
-        sequences: list[Encoded] = []
+        sequences: list[T] = []
         batch_keys = []
         for example in examples:
-            example_sequences = sequences_of(example, codec, batch_audit)
+            example_sequences = encode_one(example, codec, batch_audit)
             sequences += example_sequences
             if keys and example_sequences:
                 batch_keys.append(training_keys(example))
