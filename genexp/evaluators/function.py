@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import logging
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from genexp import compat
 from genexp.core.errors import GenexpError, SettingError, describe
 from genexp.core.requests import Generation
 from genexp.core.settings import convert
@@ -16,6 +18,9 @@ from genexp.evaluation.base import GenerationEvaluator
 from genexp.evaluation.capabilities import AdaptsToSamples, MetricsKnownLate, ReadsWholeRow, UsesOutsideResources
 from genexp.evaluation.metric import Metric, Samples
 from genexp.evaluation.reductions import Reduction, Sum
+from genexp.metrics.answers import pass_at_k
+
+log = logging.getLogger(__name__)
 
 Better = Literal["higher", "lower"] | None
 # These are columns of the samples file, or metrics that genexp adds.
@@ -31,6 +36,8 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
     better: Better = "higher"
     keys: tuple[str, ...] | dict[str, Any] | None = None
     """The keys of the dict that the function returns: a list, or a mapping from each key to its `better`."""
+    pass_at: tuple[int, ...] | None = None
+    """The values of k. Each metric for which higher is better then also has `<metric>/pass@k`."""
 
     def check(self) -> None:
         for key, better in self._directions.items():
@@ -39,6 +46,14 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
                 raise SettingError(
                     "keys" if self.keys else "function", f"genexp uses the name {key!r} itself. Choose another."
                 )
+        if not all(1 <= k <= self.generate.num_return_sequences for k in self._pass_at_ks):
+            raise SettingError(
+                "pass_at",
+                f"each k must be from 1 to generate.num_return_sequences, which is "
+                f"{self.generate.num_return_sequences}. Several samples need generate.do_sample",
+            )
+        if self._pass_at_ks and not self._pass_at_metrics(self._directions):
+            raise SettingError("pass_at", "needs a metric for which higher is better")
         try:
             inspect.signature(self._call).bind("prediction", "references", "row")
         except TypeError as error:
@@ -46,16 +61,19 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
 
     @property
     def reduce(self) -> Mapping[str, Reduction]:
-        return dict.fromkeys((*(self.keys or ()), "truncated"), Sum())
+        keys = self.keys or ()
+        return dict.fromkeys((*keys, *self._pass_at_metrics(keys), "truncated"), Sum())
 
     @property
     def metrics(self) -> Mapping[str, Metric]:
         """Without `keys`, only scoring shows which fields there are. `for_samples` then returns a copy with `keys`."""
         declared = {key: Metric(better, mean_of=key if self.keys else None) for key, better in self._directions.items()}
+        for name in self._pass_at_metrics(self._directions):
+            declared[name] = Metric(mean_of=name if self.keys else None)
         return declared | {"truncated": Metric(None, mean_of="truncated")}
 
     def expected_metric(self, name: str) -> Metric | None:
-        if name not in self.metrics and not self.keys:
+        if name not in self.metrics and not self.keys and name.partition("/pass@")[0] != self._name:
             raise SettingError(
                 "select",
                 f"the function's metric is {self._name!r}. If it returns a dict with {name!r}, list its `keys`.",
@@ -70,6 +88,9 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
         fields: dict[str, Any] = {}
         for key in first_keys:
             fields[key] = sum(values[key] for values in values_by_text) / len(values_by_text)
+        for name, (key, k) in self._pass_at_metrics(first_keys).items():
+            passed = self._count_passed(key, [values[key] for values in values_by_text], example.origin)
+            fields[name] = pass_at_k(len(values_by_text), passed, k)
         fields["truncated"] = prediction.truncated
         if not self.keys:
             fields["keys"] = first_keys  # `for_samples` learns the metrics' names from this
@@ -82,6 +103,36 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
         for sample in samples:
             self._check_keys(sample["keys"], samples[0]["keys"], f"the row with index {sample['index']}")
         return replace(self, keys=tuple(samples[0]["keys"]))
+
+    def _pass_at_metrics(self, keys: Iterable[str]) -> dict[str, tuple[str, int]]:
+        """Return (key, k) for each of the pass@k metrics of these keys, by the metric's name."""
+        metrics = {}
+        for key in keys:
+            if self._directions.get(key, self.better) == "higher":
+                metrics |= {f"{key}/pass@{k}": (key, k) for k in self._pass_at_ks}
+        return metrics
+
+    def _count_passed(self, key: str, values: Sequence[float], origin: str) -> int:
+        """A sample passes only with full marks, as code does only if it passes all its tests."""
+        for value in values:
+            if not 0 <= value <= 1:
+                raise GenexpError(
+                    f"{origin}: {self._name} gave {value:g} for {key!r}, and `pass_at` needs true or false. "
+                    f"To leave a metric out of pass@k, give it no direction, as in `keys: {{{key}: null}}`."
+                )
+            if 0 < value < 1 and key not in self._keys_with_partial_credit:
+                self._keys_with_partial_credit.add(key)
+                log.warning("%s: %s gave %g for %r. In pass@k only 1 counts as passed.", origin, self._name, value, key)
+        return values.count(1)
+
+    @functools.cached_property
+    def _keys_with_partial_credit(self) -> set[str]:
+        """Those that have been warned of."""
+        return set()
+
+    @property
+    def _pass_at_ks(self) -> Sequence[int]:
+        return self.pass_at if self.pass_at and not compat.has_own_field(self, "pass_at") else ()
 
     def _check_keys(self, returned: list[str], expected: list[str], where: str) -> None:
         if set(returned) != set(expected) or not returned:

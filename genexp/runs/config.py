@@ -191,7 +191,8 @@ def _expected_metric(evaluator: Evaluator, name: str) -> Metric | None:
     A subset's metric, such as `macro/accuracy` or `by/maths/accuracy`, is looked up as plain `accuracy`.
     """
     if name not in evaluator.metrics:
-        name = re.sub(r"^(macro/|unseen/|by/.+/)", "", name)
+        # A group's name may hold a slash, and so may the end of a metric's, as in `passes/pass@5`.
+        name = re.sub(r"^(macro/|unseen/|by/.+/(?=[^/]+/pass@\d+$)|by/.+/)", "", name)
     return evaluator.expected_metric(name) if has(evaluator, MetricsKnownLate) else evaluator.metrics.get(name)
 
 
