@@ -10,6 +10,7 @@ from genexp.core.user_code import load_named
 from genexp.data.spec import DataSpec
 from genexp.evaluation.base import Evaluator, GenerationEvaluator
 from genexp.evaluation.registry import build_evaluators, installed_class
+from genexp.evaluators.tool_calls import ToolCalls
 from genexp.runs import resume
 from genexp.runs.folder import RunFolder
 
@@ -17,6 +18,7 @@ _SECTIONS_THAT_MAY_CHANGE = ("eval", "select", "vars")
 _KEYS_THAT_SHAPE_ANSWERS = (
     *("type", "_target_", "generate"),
     *("window", "stride"),  # perplexity's
+    "turns",  # tool_calls'
     *("tasks", "num_fewshot", "limit", "chat", "template_args"),  # lm-eval's
 )
 
@@ -95,6 +97,12 @@ def _borrow_answers(name: str, settings: Any, answered: dict[str, Any]) -> tuple
     for other_name, other_settings in answered.items():
         other = _build(other_name, other_settings)
         shared = {key: other_settings[key] for key in ("data", *_KEYS_THAT_SHAPE_ANSWERS[2:]) if key in other_settings}
+        if isinstance(other, ToolCalls):
+            shared.pop("turns", None)
+            if issubclass(cls, ToolCalls):
+                shared["turns"] = other.turns
+            elif other.scores_every_turn:  # Its rows are turns, which no other kind of evaluator has.
+                continue
         if isinstance(other, GenerationEvaluator) and issubclass(cls, GenerationEvaluator):
             generate = dataclasses.asdict(other.generate).items()
             defaults = dataclasses.asdict(type(other.generate)())

@@ -3,11 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from genexp.data.chat_keys import UnreadKey
 from genexp.data.conversations import Message
 from genexp.data.spec import DataSpec
+
+
+class Turn(NamedTuple):
+    """Which turn of which conversation an example is."""
+
+    conversation: int
+    """The row's position among those that were read, from 0."""
+    number: int
+    """The turn's position among the assistant's turns, from 1."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -41,6 +50,8 @@ class Example:
     """The keys in its turns, calls and tools that genexp itself has no use for."""
     remarks: tuple[str, ...] = field(default=(), repr=False)
     """Warnings about how the row was read. Each completes a sentence such as "12 rows ..."."""
+    turn: Turn | None = None
+    """Set where a conversation gives an example for each of the assistant's turns."""
     context: Any = field(default=None, repr=False)
     """Whatever the evaluator's `prepare` attached."""
 

@@ -50,7 +50,7 @@ _MAY_BE_LISTS = ("target", "choices", "label", "prediction")
 _QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
 _LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
 _LIST_ADVICE = "Set `list_cells` to true to read its items, or to false to read it as text."
-_TURNS_IN_A_ROW = (
+TURNS_IN_A_ROW = (
     "have two assistant turns in a row. They stay separate turns, and only a conversation's last turn is its reference"
 )
 _REPLACED = "end with an assistant's turn, which `target` replaces"
@@ -216,7 +216,7 @@ class Renderer:
         question = chat_rows.first_question(messages)
         question["content"] = lead + question["content"]
         if any(turn["role"] == following["role"] == "assistant" for turn, following in itertools.pairwise(messages)):
-            fields["remarks"] += (_TURNS_IN_A_ROW,)
+            fields["remarks"] += (TURNS_IN_A_ROW,)
         return _with_answer(fields, messages, targets, row.origin)
 
     def _chat_fields(

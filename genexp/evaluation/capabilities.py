@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeGuard, TypeVar
 from genexp import compat
 from genexp.core.requests import Answer
 from genexp.data.example import Example
+from genexp.data.spec import DataSpec
 from genexp.evaluation.metric import Better, Estimate, Metric, Samples
 
 if TYPE_CHECKING:
@@ -39,6 +40,22 @@ class BringsExamples:
     brings_its_examples: ClassVar[bool] = True
 
     def own_examples(self, codec: "Codec") -> Sequence[Example]:
+        raise NotImplementedError
+
+
+class ReadsExamples:
+    """It makes its examples from `data` in a way of its own, such as several from one row."""
+
+    def read_examples(self, name: str, spec: DataSpec) -> Sequence[Example]:
+        """`name` is the evaluator's own, and `spec` is its `data` with the usual columns filled in."""
+        raise NotImplementedError
+
+
+class HasOtherInputs:
+    """Its scores depend on more than its `data`, and that must not change on a resume either."""
+
+    def input_hashes(self, examples: Sequence[Example]) -> Mapping[str, Mapping[str, str]]:
+        """Return hashes of each such input, under the key of its config that names the input."""
         raise NotImplementedError
 
 

@@ -24,14 +24,20 @@ def cluster_field(evaluator: Evaluator) -> str | None:
     return None if compat.has_own_field(evaluator, "cluster_by") else evaluator.cluster_by
 
 
-def find_clusters(examples: Sequence[Example], field: str) -> list[int]:
-    """Return, for each example, the index of the first one with the same value. A row with no value stands alone."""
-    read_value = Field("cluster_by", field)
+def find_clusters(examples: Sequence[Example], field: str | None) -> list[int]:
+    """Return, for each example, the index of the first one with the same value.
+
+    A row with no value stands alone, though the turns of its conversation belong together.
+    """
+    read_value = Field("cluster_by", field) if field else None
     first_with_value: dict[str, int] = {}
+    first_of_conversation: dict[int, int] = {}
     clusters = []
     for example in examples:
-        value = read_value(Row(example.row, example.origin))
-        if is_blank(value):
+        value = read_value(Row(example.row, example.origin)) if read_value else None
+        if is_blank(value) and example.turn:
+            clusters.append(first_of_conversation.setdefault(example.turn.conversation, example.index))
+        elif is_blank(value):
             clusters.append(example.index)
         else:
             key = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()

@@ -22,6 +22,7 @@ from genexp.evaluation.capabilities import (
     BringsExamples,
     LeavesOutRows,
     OneExamplePerImage,
+    ReadsExamples,
     ScoresAgainstCorpus,
     ScoresSavedPredictions,
     has,
@@ -108,7 +109,10 @@ def _task_for_saved_predictions(name: str, evaluator: Evaluator) -> Task:
 
 
 def read_examples(name: str, evaluator: Evaluator, spec: DataSpec, codec: Codec | None) -> Sequence[Example]:
-    examples = list(iter_examples(spec, one_per_image=has(evaluator, OneExamplePerImage), for_scoring=True))
+    if has(evaluator, ReadsExamples):
+        examples = list(evaluator.read_examples(name, spec))
+    else:
+        examples = list(iter_examples(spec, one_per_image=has(evaluator, OneExamplePerImage), for_scoring=True))
     reasons = evaluator.left_out(examples, codec) if has(evaluator, LeavesOutRows) else {}
     if not reasons:
         return examples
@@ -174,9 +178,9 @@ def with_groups(task: Task, codec: Codec | None) -> Task:
 
 def with_clusters(task: Task) -> Task:
     field = cluster_field(task.evaluator)
-    if not field:
+    if not field and not any(example.turn for example in task.examples):
         return task
-    columns = [*task.group_columns, *Field("cluster_by", field).columns]
+    columns = [*task.group_columns, *(Field("cluster_by", field).columns if field else ())]
     return replace(task, clusters=find_clusters(task.examples, field), group_columns=columns)
 
 
