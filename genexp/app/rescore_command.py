@@ -173,8 +173,9 @@ def _rescore_evaluator(
     if rescoring.is_changed:
         staged.set_config(name, rescoring.settings, record)
     manifest = record.manifest()
+    of_others = {key: hashes for key, hashes in manifest["fingerprints"].items() if not key.startswith(f"eval.{name}.")}
     record.update_manifest(
-        fingerprints=manifest["fingerprints"] | fingerprints_of([task]),
+        fingerprints=of_others | fingerprints_of([task]),
         scoring_code=manifest.get("scoring_code", {}) | scoring_code.hashes_of([task], run),
     )
     return task, scores

@@ -27,6 +27,7 @@ BUILT_IN = {
     "text_overlap": "genexp.evaluators.text_overlap:TextOverlap",
     "tool_calls": "genexp.evaluators.tool_calls:ToolCalls",
 }
+_PAIRWISE_JUDGE = "genexp.evaluators.pairwise_judge:PairwiseJudge"
 
 _ADDED_BY_THE_ENGINE = {"n", "seconds", "too_long"}
 
@@ -69,6 +70,9 @@ def _build(config: Any, key: str) -> Evaluator:
     type_name = fields.pop("type", None)
     target = fields.pop("_target_", None)
     cls = installed_class(type_name, key) if target is None else _load_class(str(target), key)
+    # A judge that compares two answers has other metrics than one that grades, and so a class of its own.
+    if fields.get("against") is not None and f"{cls.__module__}:{cls.__name__}" == BUILT_IN["judge"]:
+        cls = _load_class(_PAIRWISE_JUDGE, key)
     return build(cls, fields, key)
 
 

@@ -8,6 +8,7 @@ from genexp.data.example import Example
 from genexp.data.fingerprints import fingerprint
 from genexp.data.row import Row, cell, is_blank, matching_columns
 from genexp.evaluation.base import Evaluator
+from genexp.evaluation.capabilities import HasOtherInputs, has
 from genexp.evaluation.metric import Metric
 from genexp.evaluation.predict import Predictor
 from genexp.evaluation.subsets import with_subsets
@@ -26,7 +27,7 @@ class Task:
     group_columns: Sequence[str] = ()
     """The columns that `group_by` and `cluster_by` read."""
     clusters: Sequence[int] = ()
-    """For each example under `cluster_by`, the index of its cluster's first example."""
+    """For each example under `cluster_by` or `turns: all`, the index of its cluster's first example."""
     within_groups: Sequence[Example] = ()
     """Each example as prepared with its group alone, for an evaluator that scores against the corpus."""
     seen: frozenset[int] = frozenset()
@@ -45,7 +46,8 @@ class Task:
         """Return the columns of an example's sample that come from the data, and not from the evaluator."""
         example = self.examples[index]
         row = Row(example.row, example.origin)
-        columns = _id_column(example)
+        row_id = id_of(example.row)
+        columns = {} if row_id is None else {"id": row_id}
         for name in (*self.evaluator.keep_columns, *self.group_columns):
             columns[name] = cell(row, name)
         if self.groups:
@@ -61,16 +63,22 @@ class Task:
 
 
 def fingerprints_of(tasks: Iterable[Task]) -> dict[str, dict[str, str]]:
-    """Return hashes of each task's data, under its config key."""
-    return {f"eval.{task.name}.data": fingerprint(task.examples) for task in tasks}
+    """Return hashes of each task's data, and of any other input, under its config key."""
+    fingerprints = {}
+    for task in tasks:
+        fingerprints[f"eval.{task.name}.data"] = fingerprint(task.examples)
+        if has(task.evaluator, HasOtherInputs):
+            for key, hashes in task.evaluator.input_hashes(task.examples).items():
+                fingerprints[f"eval.{task.name}.{key}"] = dict(hashes)
+    return fingerprints
 
 
-def _id_column(example: Example) -> dict[str, Any]:
-    """Return {"id": the row's id}, or nothing if it has none. The column's name is matched as any other's is."""
-    columns = matching_columns("id", example.row)
-    value = example.row[columns[0]] if columns else None
+def id_of(row: Mapping[str, Any]) -> Any:
+    """Return the row's id, or None if it has none. The column's name is matched as any other's is."""
+    columns = matching_columns("id", row)
+    value = row[columns[0]] if columns else None
     if is_blank(value) or isinstance(value, list | tuple | Mapping):
-        return {}
+        return None
     if isinstance(value, float) and value.is_integer():  # pandas writes 7 as 7.0 in a column with a missing value
-        return {"id": int(value)}
-    return {"id": value if isinstance(value, str | int | float) else str(value)}
+        return int(value)
+    return value if isinstance(value, str | int | float) else str(value)

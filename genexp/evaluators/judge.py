@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from genexp import compat
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import Generation
@@ -42,7 +43,9 @@ _INSTRUCTIONS = (
 class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOutsideResources, GenerationEvaluator):
     base_url: MayChange[str]
     model: str
-    rubric: str
+    rubric: str = ""
+    against: MayChange[str | None] = None
+    """A run, RUN@STEP or a samples file, whose answers this model's are compared with. A resume checks their text."""
     scale: tuple[float, ...] = (1, 5)
     concurrency: MayChange[int] = 8
     api_key: MayChange[str | None] = field(default=None, repr=False)
@@ -62,12 +65,19 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
         self.require_at_least(0, "retries")
         if not self.base_url.startswith(("http://", "https://")):
             raise SettingError("base_url", f"must start with http:// or https://, not {self.base_url!r}")
+        if self.generate.num_return_sequences > 1:
+            raise SettingError("generate.num_return_sequences", "a judge grades one answer per row")
+        self._check_rubric()
+
+    def _check_rubric(self) -> None:
+        if self.against is not None and not compat.has_own_field(self, "against"):
+            raise SettingError("against", f"is for `type: judge`, and {type(self).__name__} grades one answer")
+        if not self.rubric:
+            raise SettingError("rubric", "is required, unless `against` names answers to compare with")
         if len(self.scale) != 2 or self.scale[0] >= self.scale[1]:
             raise SettingError("scale", "must be the lowest and the highest score, such as [1, 5]")
         if "prediction" not in self._rubric.columns or self._rubric.is_column:
             raise SettingError("rubric", "must show the answer, with {{ prediction }}")
-        if self.generate.num_return_sequences > 1:
-            raise SettingError("generate.num_return_sequences", "a judge grades one answer per row")
 
     @property
     def metrics(self) -> Mapping[str, Metric]:
@@ -110,15 +120,17 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
             "unparsed": int(score is None and not failed),
             "failed": int(failed),
         }
-        return {"score": score, "reason": reason, "points": score or 0, **counts, "truncated": prediction.truncated}
+        fields = {"score": score, "reason": reason, "points": score or 0, **counts, "truncated": prediction.truncated}
+        return fields | {"error": reason} if failed else fields
 
     def for_samples(self, samples: Samples) -> "Judge":
         if failed := [row for row in samples if row["failed"]]:
-            log.warning(
-                "The judge failed on %d rows, so this evaluation has no score. %s", len(failed), failed[0]["reason"]
-            )
+            reason = self._reason_in(failed[0])
+            log.warning("The judge failed on %d rows, so this evaluation has no score. %s", len(failed), reason)
         elif not any(row["graded"] for row in samples):
-            log.warning("The judge gave no verdict that can be read. The first is %r.", samples[0]["reason"][:300])
+            log.warning(
+                "The judge gave no verdict that can be read. The first is %r.", self._reason_in(samples[0])[:300]
+            )
         return self
 
     def compute(self, totals: Totals) -> Mapping[str, float]:
@@ -127,18 +139,22 @@ class Judge(NamesColumns, AsksServer, ScoresInThreads, AdaptsToSamples, UsesOuts
             return {"score": math.nan}
         return {"score": totals["points"] / totals["graded"]}
 
+    def _reason_in(self, sample: Mapping[str, Any]) -> str:
+        """Return why this sample has no score."""
+        return str(sample.get("error") or sample["reason"])
+
     def _messages(self, example: Example, answer: str) -> list[dict[str, str]]:
         # The tag's name holds the answer's hash, so the answer can't contain the closing tag and pose as instructions.
         tag = f"answer-{hashlib.sha256(answer.encode(errors='replace')).hexdigest()[:12]}"
-        variables: dict[str, Any] = {
-            "prediction": f"<{tag}>\n{answer}\n</{tag}>",
-            "prompt": question_text(example) or example.row.get("prompt") or "",
-        }
+        rubric = self._rendered_rubric(example, {"prediction": f"<{tag}>\n{answer}\n</{tag}>"})
+        instructions = _INSTRUCTIONS.format(tag=tag, low=self.scale[0], high=self.scale[1])
+        return [{"role": "system", "content": instructions}, {"role": "user", "content": rubric}]
+
+    def _rendered_rubric(self, example: Example, answers: Mapping[str, str]) -> str:
+        variables: dict[str, Any] = {**answers, "prompt": question_text(example) or example.row.get("prompt") or ""}
         if example.references:
             variables |= {"references": list(example.references), "reference": example.references[0]}
-        rubric = self._rubric(Row({**example.row, **variables}, example.origin))
-        instructions = _INSTRUCTIONS.format(tag=tag, low=self.scale[0], high=self.scale[1])
-        return [{"role": "system", "content": instructions}, {"role": "user", "content": str(rubric)}]
+        return str(self._rubric(Row({**example.row, **variables}, example.origin)))
 
     @functools.cached_property
     def _rubric(self) -> Field:

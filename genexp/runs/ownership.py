@@ -12,6 +12,7 @@ from genexp.core.errors import GenexpError
 from genexp.data.loading import few_shot_source
 from genexp.data.sources import local_files
 from genexp.data.spec import DataSpec, Source
+from genexp.evaluators.other_answers import split_step
 from genexp.models.checkpoint import own_files
 from genexp.runs import checkpoints, replacement
 from genexp.runs.added_scores import AddedScores, whole_manifest
@@ -129,6 +130,10 @@ def _inputs(config: RunConfig) -> Iterator[tuple[str, Iterable[Path]]]:
         *(evaluator.data for evaluator in config.evaluators.values()),
     ):
         yield from _data_inputs(spec)
+    for evaluator in config.evaluators.values():
+        if isinstance(against := getattr(evaluator, "against", None), str):  # A judge's other answers.
+            path, _ = split_step(against)
+            yield against, [path, *path.glob("samples/*/*")]
 
 
 def _data_inputs(spec: DataSpec) -> Iterator[tuple[str, Iterable[Path]]]:

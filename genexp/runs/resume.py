@@ -12,6 +12,7 @@ from genexp.core.files import DamagedError
 from genexp.core.secrets import REDACTED, redact
 from genexp.core.settings import may_change
 from genexp.core.user_code import with_whole_path
+from genexp.evaluators.other_answers import split_step
 from genexp.models.checkpoint import open_checkpoint
 from genexp.runs.checkpoints import checkpoint_path
 from genexp.runs.config import RunConfig, parse_config
@@ -49,6 +50,8 @@ def _is_path_under(folder: Path, key: str, value: str) -> bool:
     path = folder / value
     if key.endswith(_CODE_KEYS) and ".py:" in value:  # As in plugin.py:ClassName.
         return Path(str(path).rpartition(":")[0]).exists()
+    if key.startswith(".eval.") and key.endswith(".against"):
+        return split_step(str(path))[0].exists()
     takes_a_path = (
         key == ".model.name"
         or (key == ".model.chat_template" and "{" not in value)

@@ -126,11 +126,11 @@ def predictions(done, name, step=1):
 
 def test_every_config_example_has_a_test_below():
     assert set(config_examples()) == {
-        *(("evaluators", name) for name in ("gsm8k", "sums", "brief", "helpful", "qa")),
+        *(("evaluators", name) for name in ("gsm8k", "sums", "brief", "code", "helpful", "versus", "qa")),
         *(("own-code", name) for name in ("callbacks", "mine", "qa")),
         *(("data", name) for name in ("path", "mix")),
         ("benchmarks", "bench"),
-        ("chat", "answers"),
+        *(("chat", name) for name in ("answers", "steps")),
     }
 
 
@@ -155,6 +155,29 @@ def test_the_judge_example_sends_its_rubric_and_reports_the_mean_verdict(run_exa
     with mock_judge(lambda rubric: "5" if "Question: What is 7?" in rubric else "1") as server:
         done = run_example("evaluators", "helpful", {"eval": {"helpful": {"base_url": server.url}}})
     assert done.latest_metrics()["eval/helpful/score"] == (5 + 19 * 1) / 20
+
+
+def test_the_pass_at_k_example_runs_the_tests_of_each_row(run_example, tmp_path):
+    rows = [{"question": "x = 1", "tests": "assert x == 2", "prediction": [" + 1", " * 2", "", " +"]}]
+    write_rows(tmp_path / "problems.jsonl", rows)
+    done = run_example("evaluators", "code", {"mode": "score"})
+    # Of the six pairs of these samples, only the last two both fail.
+    assert done.results()["best"]["value"] == pytest.approx(5 / 6)
+
+
+def test_the_win_rate_example_compares_with_another_run(run_example):
+    run_example("evaluators", "brief", folder="runs/sft")
+    with mock_judge(lambda rubric: "tie" if rubric.startswith("Which answer explains better?") else "") as server:
+        done = run_example("evaluators", "versus", {"eval": {"versus": {"base_url": server.url}}})
+    assert (done.results()["best"]["value"], done.latest_metrics()["eval/versus/ties"]) == (0.5, 1)
+
+
+def test_the_every_turn_example_scores_each_turn(run_example, tmp_path):
+    call = {"name": "greet", "arguments": {}}
+    calling = [CHAT[0], {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Hello"}, CHAT[1]]
+    write_rows(tmp_path / "trajectories.jsonl", [{"messages": calling, "prediction": ["Hello", "Hello"]}])
+    metrics = run_example("chat", "steps", {"mode": "score"}).latest_metrics()
+    assert [metrics[f"eval/steps/by/{turn}/call_accuracy"] for turn in (1, 2)] == [0, 1]
 
 
 def test_the_groups_example_selects_on_the_mean_of_its_groups(run_example):
