@@ -36,7 +36,7 @@ def visible_gpus() -> list[str]:
 
 def place(config: RunConfig, available: Sequence[str]) -> Placement:
     launch = config.launch
-    gpus = [] if launch.device == "cpu" or config.mode == "score" else list(available)
+    gpus = [] if launch.device == "cpu" or config.mode == "score" or config.server else list(available)
     if launch.device == "cuda" and not available:
         raise SettingError("launch.device", "asks for CUDA, and torch sees no GPU. Use launch.device=cpu.")
     if config.fsdp.cpu_offload and not gpus:

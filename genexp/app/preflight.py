@@ -24,9 +24,10 @@ log = logging.getLogger(__name__)
 def preflight(config: RunConfig) -> None:
     name = config.model.name
     with_model = uses_a_model(config)
-    if with_model and name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
+    loads_model = with_model and not config.server
+    if loads_model and name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
         raise SettingError("model.name", f"{name} is not a folder")
-    if with_model and RunFolder(Path(name)).exists():
+    if loads_model and RunFolder(Path(name)).exists():
         raise SettingError(
             "model.name", f"{name} is a run folder. Give {Path(name, 'model')}, or one of its checkpoints."
         )

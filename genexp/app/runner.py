@@ -9,9 +9,12 @@ from typing import Any, cast
 import torch
 import transformers
 
+from genexp.app.kept_replies import claim_replies
 from genexp.app.model_setup import blueprint_of, load_backend
 from genexp.app.watchdog import Watchdog
 from genexp.backends.custom import CustomBackend
+from genexp.backends.server import ServerBackend
+from genexp.backends.server_settings import ServerSettings
 from genexp.codecs.messages import MessageCodec
 from genexp.core import ranks
 from genexp.core.errors import SettingError, under_key
@@ -21,6 +24,7 @@ from genexp.evaluation.selection import Selection
 from genexp.evaluation.session import Session
 from genexp.evaluation.task import Task, fingerprints_of
 from genexp.evaluation.task_setup import make_tasks
+from genexp.evaluation.unanswered import UNANSWERED_ROWS
 from genexp.models.blueprint import Blueprint
 from genexp.models.export import export_model
 from genexp.models.gathering import is_sharded
@@ -62,6 +66,8 @@ class Runner:
     def _evaluate_only(self) -> Outcome:
         """Evaluate once. The data is read before the weights, so that a mistake in it is reported early."""
         config = self._config
+        if config.server:
+            return self._evaluate_served(config.server)
         sharded = False
         session = Session([], None, self._recorder, self._selection)
         if config.mode == "score":
@@ -77,6 +83,20 @@ class Runner:
             sharded = is_sharded(local.model)
         session.evaluate(step=0)
         return {"step": 0, "sharded": sharded}
+
+    def _evaluate_served(self, server: ServerSettings) -> Outcome:
+        """The server's replies are kept until every row has one, so that a second attempt pays only for the rest."""
+        config = self._config
+        backend = ServerBackend(server, config.seed, server.cache_id)
+        tasks = self._start(make_tasks(config.evaluators, backend.codec))
+        if not server.cache_id:
+            backend.cache_id = ranks.from_first(claim_replies(backend, config, self._folder) if ranks.rank() == 0 else None)
+        results = Session(tasks, backend, self._recorder, self._selection).evaluate(step=0).results
+        if any(UNANSWERED_ROWS in result.metrics for result in results.values()):
+            console.say(f"To ask for the failed rows again: python -m genexp resume={console.for_shell(self._folder.path)}")
+        elif ranks.rank() == 0 and not server.cache_id:
+            backend.forget_replies()
+        return {"step": 0, "sharded": False}
 
     def _train(self) -> Outcome:
         from genexp.training.arguments import training_arguments, watch

@@ -8,7 +8,11 @@ from genexp.core.requests import Encoded, Generate, Generation, Likelihood
 
 
 class Model(Protocol):
-    """What an evaluator's `predict` is handed. Results come in the order of the requests."""
+    """What an evaluator's `predict` is handed. Results come in the order of the requests.
+
+    A model whose single requests can fail gives a placeholder for each, and has the attribute `failures`. That maps
+    the request's `index` to the reason, so that the row counts as failed whatever `predict` makes of the placeholder.
+    """
 
     paths: list[str]
     """How the answers were computed, for the log."""

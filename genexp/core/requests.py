@@ -191,6 +191,18 @@ class Generation(_Texts):
         return self.answers[0].tool_calls
 
 
+class FailedGeneration(Generation):
+    """Empty texts in place of the answers that a server didn't give."""
+
+    error: str = ""
+
+    @classmethod
+    def because(cls, error: str, samples: int) -> Self:
+        generation = cls(("",) * samples)
+        generation.error = error
+        return generation
+
+
 def _answers_with_texts(answers: Sequence[Answer], texts: Sequence[str]) -> tuple[Answer, ...]:
     """Return, for each text, an answer that has it. Where several do, one that isn't used yet goes first."""
     unused = list(answers)

@@ -83,6 +83,20 @@ class ReadsWholeRow:
     """It hands each row to the user's code, so nobody can tell which columns count."""
 
 
+# Predicting
+
+
+class HandlesFailedRequests:
+    """It deals with a `FailedGeneration` itself. Otherwise a request that fails makes its row an unanswered one."""
+
+
+class IdentifiesRows:
+    """Its samples have columns that say which row they are, which a row with no answer needs too."""
+
+    def row_identity(self, example: Example) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+
 # Scoring
 
 

@@ -15,10 +15,12 @@ from genexp.core.errors import GenexpError
 from genexp.core.requests import Generate
 from genexp.data.example import Example
 from genexp.evaluation.base import Evaluator, GenerationEvaluator, encoded_parts
+from genexp.evaluation.capabilities import HandlesFailedRequests, has
 from genexp.evaluation.partitions import check_partition
 from genexp.evaluation.prefix_partitions import PrefixPartitioner
 from genexp.evaluation.rank_errors import attempt
 from genexp.evaluation.recorder import Recorder
+from genexp.evaluation.unanswered import Unanswered
 
 if TYPE_CHECKING:
     from genexp.codecs.audit import Audit
@@ -86,7 +88,7 @@ class Requests:
         outputs_by_example = self._collect_by_example(batches_by_rank, asking.value_if_no_rank_failed())
 
         def join() -> dict[int, Any]:
-            return {index: self._evaluator.join(outputs) for index, outputs in outputs_by_example.items()}
+            return {index: self._join(outputs) for index, outputs in outputs_by_example.items()}
 
         predictions = attempt(join, recorder.failed).value_if_no_rank_failed()
         return Predictions(predictions, ", ".join(dict.fromkeys(model.paths)))
@@ -142,7 +144,16 @@ class Requests:
             if len(outputs) != len(batch):
                 raise GenexpError(f"`predict` gave {len(outputs)} outputs for {len(batch)} requests")
             outputs_by_position.update(zip(batch, outputs, strict=True))
+        failures = {} if has(self._evaluator, HandlesFailedRequests) else getattr(model, "failures", {})
+        for position in outputs_by_position:
+            if self.units[position].example in failures:
+                outputs_by_position[position] = Unanswered(failures[self.units[position].example])
         return outputs_by_position
+
+    def _join(self, outputs: Sequence[Any]) -> Any:
+        """An example has no answer if any of its requests failed."""
+        failed = [output for output in outputs if isinstance(output, Unanswered)]
+        return failed[0] if failed else self._evaluator.join(outputs)
 
     def _collect_by_example(
         self, batches_by_rank: Sequence[Sequence[Batch]], outputs: dict[int, Any]

@@ -6,14 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
+from genexp.backends.concurrency import own_turn
 from genexp.core import heartbeat
 from genexp.core.errors import GenexpError
 from genexp.data.conversations import Message
 from genexp.data.example import Example
 from genexp.evaluation.base import Evaluator
-from genexp.evaluation.capabilities import ScoresInThreads, has
+from genexp.evaluation.capabilities import IdentifiesRows, ScoresInThreads, has
 from genexp.evaluation.sample import Sample
-from genexp.evaluation.server_limits import AsksServer, own_turn
+from genexp.evaluation.saved_answers import expected_calls
+from genexp.evaluation.server_limits import AsksServer
+from genexp.evaluation.unanswered import Unanswered
 
 
 def score_all(
@@ -33,6 +36,8 @@ def score_all(
 
 
 def score(evaluator: Evaluator, example: Example, prediction: Any) -> Sample:
+    if isinstance(prediction, Unanswered):
+        return _unanswered_sample(evaluator, example, prediction)
     fields = dict(evaluator.score(example, prediction))
     for name, reduction in evaluator.reduce.items():
         if name not in fields:
@@ -40,6 +45,16 @@ def score(evaluator: Evaluator, example: Example, prediction: Any) -> Sample:
         fields[name] = reduction.plain(fields[name])
     heartbeat.beat()
     return Sample({**_standard_columns(example), **evaluator.show(example, prediction), **fields})
+
+
+def _unanswered_sample(evaluator: Evaluator, example: Example, unanswered: Unanswered) -> Sample:
+    """Return a sample that has the question and the error, and null for every score."""
+    columns = _standard_columns(example)
+    if calls := expected_calls(example):
+        columns["reference_calls"] = calls
+    if has(evaluator, IdentifiesRows):
+        columns |= evaluator.row_identity(example)
+    return Sample({**dict.fromkeys(columns), **dict.fromkeys(evaluator.reduce), **columns, **unanswered.columns()})
 
 
 def question_text(example: Example) -> str | None:

@@ -26,6 +26,7 @@ from genexp.evaluation.score import score, score_all
 from genexp.evaluation.selection import Selection
 from genexp.evaluation.summarise import Summary, summarise
 from genexp.evaluation.task import Task
+from genexp.evaluation.unanswered import FAILED
 from genexp.evaluation.variations import as_saved
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ class Session:
         code_path = max(code_paths, key=len)  # it is told in words, and a rank that had no rows has less to tell
         log.info("eval.%s ran with %s", task.name, code_path)
         added_metrics = task.counts | {"seconds": max(seconds)}
-        for name in summary.declared:  # an evaluator's own metric keeps its name
+        for name in (*summary.declared, *summary.metrics.keys() & {FAILED}):  # These keep the summary's value.
             added_metrics.pop(name, None)
         return Result(
             metrics=summary.metrics | added_metrics,

@@ -7,11 +7,12 @@ from typing import cast
 
 import numpy as np
 
-from genexp.evaluation.base import Evaluator, Table
-from genexp.evaluation.capabilities import AdaptsToSamples, OwnRowMeans, has
+from genexp.evaluation.base import Evaluator, Table, presentation_of
+from genexp.evaluation.capabilities import AdaptsToSamples, OwnEstimate, OwnRowMeans, has
 from genexp.evaluation.metric import Estimate, Metric, Samples
 from genexp.evaluation.statistics import estimate, totals_of
-from genexp.evaluation.subsets import MACRO, UNSEEN, clusters_of, group_prefixes, subsets_of, with_subsets
+from genexp.evaluation.subsets import GROUP, MACRO, UNSEEN, WHOLE, clusters_of, group_prefixes, subsets_of, with_subsets
+from genexp.evaluation.unanswered import FAILED, UNANSWERED_ROWS, is_unanswered
 from genexp.evaluation.variations import row_means, variations_of
 from genexp.metrics.intervals import NoInterval
 from genexp.metrics.variation import Variation
@@ -35,7 +36,41 @@ def summarise(evaluator: Evaluator, samples: Samples, grouped: bool = False) -> 
     """Summarise all the samples, and under a prefix each subset of them.
 
     The prefixes are `by/<group>/`, `macro/` for the mean of the groups, and `unseen/` for rows not trained on.
+    Rows with no answer count in `n` and in `failed`, and in nothing else.
     """
+    answered = [sample for sample in samples if not is_unanswered(sample)]
+    if len(answered) == len(samples):
+        return _summarise_answered(evaluator, samples, grouped)
+    summary = _summarise_answered(evaluator, answered, grouped) if answered else Summary()
+    log.warning("The first of the requests that failed: %s", next(filter(is_unanswered, samples))["error"])
+    return _with_unanswered(summary, evaluator, subsets_of(samples, grouped))
+
+
+def _with_unanswered(summary: Summary, evaluator: Evaluator, subsets: dict[str, Samples]) -> Summary:
+    """Return the summary with the rows that it left out counted. A score that no answered row bears on is NaN."""
+    groups = {sample["group"] for sample in subsets[WHOLE]} if group_prefixes(subsets) else ()
+    declared = dict(summary.declared)
+    if not declared or has(evaluator, OwnEstimate):  # One of lm-eval's tasks may have lost all its rows.
+        declared = dict(evaluator.metrics) | declared
+    of_all_rows = {name: metric for name, metric in declared.items() if not name.startswith((GROUP, MACRO, UNSEEN))}
+    lost_groups = [group for group in groups if f"{GROUP}{group}/n" not in summary.metrics]
+    declared = declared | with_subsets(of_all_rows, lost_groups, unseen=False)
+    metrics = dict.fromkeys(declared, math.nan) | summary.metrics
+
+    # A judge counts its own failures under the same name. A user's metric that merely has the name is left alone.
+    may_count = FAILED not in declared or FAILED in presentation_of(evaluator).no_score_when
+    for prefix, samples in subsets.items():
+        unanswered = sum(map(is_unanswered, samples))
+        own_failures = summary.metrics.get(prefix + FAILED, 0) * (len(samples) - unanswered)
+        if may_count:
+            metrics[prefix + FAILED] = (unanswered + own_failures) / len(samples)
+        metrics[prefix + "n"] = len(samples)
+        if prefix == WHOLE:
+            metrics[UNANSWERED_ROWS] = unanswered
+    return replace(summary, metrics=metrics, declared=declared)
+
+
+def _summarise_answered(evaluator: Evaluator, samples: Samples, grouped: bool) -> Summary:
     evaluator = summariser_of(evaluator, samples)
     subsets = subsets_of(samples, grouped)
     estimates = {prefix: _estimate_with_count(evaluator, rows) for prefix, rows in subsets.items()}

@@ -4,11 +4,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from genexp.codecs.audit import Audit, Findings, findings_without_a_model, warn_of_unused_keys
 from genexp.codecs.codec import Codec
-from genexp.codecs.messages import MessageCodec
-from genexp.core.errors import GenexpError, under_key
+from genexp.codecs.messages import MessageCodec, MessageRequest
+from genexp.core.errors import GenexpError, SettingError, under_key
 from genexp.core.requests import Encoded
 from genexp.data.chat_rows import IMAGE_COLUMNS
 from genexp.data.example import Example
@@ -31,6 +32,7 @@ from genexp.evaluation.columns import data_spec, needs_references
 from genexp.evaluation.groups import cluster_field, find_clusters, group_field, groups_of
 from genexp.evaluation.predict import Requests, SavedPredictions
 from genexp.evaluation.task import Task
+from genexp.evaluation.unanswered import Unanswered, is_unanswered
 
 log = logging.getLogger(__name__)
 
@@ -86,14 +88,32 @@ def _task_for_tokens(name: str, evaluator: Evaluator, codec: Codec) -> Task:
 
 
 def _task_for_messages(name: str, evaluator: Evaluator, codec: MessageCodec) -> Task:
-    if not isinstance(evaluator, GenerationEvaluator):
-        raise GenexpError("needs the model's tokens, and this `backend` takes messages. It can only generate.")
-    examples = read_examples(name, evaluator, data_spec(evaluator, with_model=True), None)
-    _warn(findings_without_a_model(examples).warnings(f"eval.{name}"))
+    if has(evaluator, BringsExamples):
+        examples = evaluator.own_examples(cast(Codec, codec))
+    elif isinstance(evaluator, GenerationEvaluator):
+        examples = read_examples(name, evaluator, codec.checked_data(data_spec(evaluator, with_model=True)), None)
+        _warn(findings_without_a_model(examples).warnings(f"eval.{name}"))
+    else:
+        return _task_for_likelihoods(name, evaluator, codec)
     _check_images(examples)
     prepared = prepare_examples(evaluator, examples, None)
-    counts = {"too_long": 0} | _check_references(name, evaluator, examples, prepared)
-    return Task(name, evaluator, prepared, Requests(name, evaluator, prepared, codec), counts)
+    requests = Requests(name, evaluator, prepared, codec)
+    if isinstance(evaluator, GenerationEvaluator):
+        for unit in requests.units:
+            if isinstance(unit.request, MessageRequest):
+                codec.check(unit.request, evaluator.generate)
+    counts = {**codec.known_counts, "too_long": len(requests.too_long)}
+    return Task(name, evaluator, prepared, requests, counts | _check_references(name, evaluator, examples, prepared))
+
+
+def _task_for_likelihoods(name: str, evaluator: Evaluator, codec: MessageCodec) -> Task:
+    """A back end that takes messages may score tokens too."""
+    if "causal" not in evaluator.model_kinds:
+        raise GenexpError(f"needs a {' or '.join(evaluator.model_kinds)} model that genexp loads itself")
+    task = _task_for_tokens(name, evaluator, codec.for_likelihoods())
+    if any(example.images for example in task.examples):
+        raise SettingError("data.image", "a server gives log-likelihoods only of text")
+    return replace(task, counts={**codec.known_counts, **task.counts})
 
 
 def _task_for_saved_predictions(name: str, evaluator: Evaluator) -> Task:
@@ -103,7 +123,10 @@ def _task_for_saved_predictions(name: str, evaluator: Evaluator) -> Task:
     examples = read_examples(name, evaluator, data_spec(evaluator, with_model=False), None)
     _warn(findings_without_a_model(examples).warnings(f"eval.{name}"))
     prepared = prepare_examples(evaluator, examples, None)
-    predictions = [read_prediction(example) for example in prepared]
+    predictions = []
+    for example in prepared:
+        has_no_answer = is_unanswered(example.row)  # It is a row of a samples file.
+        predictions.append(Unanswered(str(example.row["error"])) if has_no_answer else read_prediction(example))
     counts = {"too_long": 0} | _check_references(name, evaluator, examples, prepared)
     return Task(name, evaluator, prepared, SavedPredictions(evaluator, predictions), counts)
 

@@ -21,6 +21,7 @@ from genexp.evaluation.sample import Sample
 from genexp.evaluation.saved_answers import expected_calls, seems_unfinished
 from genexp.evaluation.score import question_text
 from genexp.evaluation.task import Task
+from genexp.evaluation.unanswered import Unanswered, is_unanswered
 from genexp.evaluators.harness import restoring as harness
 from genexp.evaluators.harness.evaluator import LmEval
 from genexp.evaluators.perplexity import Perplexity
@@ -158,6 +159,8 @@ def _as_saved(evaluator: Evaluator, example: Example, sample: Sample) -> Example
 
 
 def _prediction(evaluator: Evaluator, example: Example, sample: Sample) -> Any:
+    if is_unanswered(sample):
+        return Unanswered(sample["error"])
     if isinstance(evaluator, LmEval):
         if (outputs := harness.outputs_in(sample, example)) is None:
             raise NotInSamples(f"the samples of {sample['task']} hold its responses only after its filters")

@@ -44,6 +44,15 @@ class ModelSettings(Settings):
     lora: LoraSettings | bool | None = None
     freeze: tuple[str, ...] = ()
     wrap: MayChange[tuple[str, ...]] = ()
+    # These are for a model behind a server. backends/server_settings.py has their defaults and checks.
+    base_url: str | None = None
+    api_key: MayChange[str | None] = field(default=None, repr=False)
+    concurrency: MayChange[int | None] = None
+    timeout: MayChange[float | None] = None
+    retries: MayChange[int | None] = None
+    request: dict[str, Any] = field(default_factory=dict)
+    tokenizer: str | None = None
+    cache_id: str | None = None
     _target_: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
 

@@ -13,6 +13,7 @@ from genexp.metrics.intervals import NoInterval
 from genexp.reporting.pairing import ComparedMetric, compare_metrics, paired_difference
 from genexp.reporting.ranking import rank, seed_keys
 from genexp.reporting.saved_evaluation import SavedEvaluation, ScoreColumn, score_column
+from genexp.reporting.shared_rows import on_shared_rows
 from genexp.reporting.summary import RunSummary, summarise, summarise_jobs, varying_overrides
 from genexp.reporting.verdict import describe_sensitivity, was_trained
 from genexp.runs.folder import RunFolder
@@ -213,6 +214,7 @@ def _compare(
     all_a: Sequence[SavedEvaluation], all_b: Sequence[SavedEvaluation], others: Sequence[Sequence[SavedEvaluation]] = ()
 ) -> Comparison:
     """Each side has an evaluation for each of its seeds. The examples that flipped are those of the first."""
+    all_a, all_b = on_shared_rows(all_a, all_b)
     a, b = all_a[0], all_b[0]
     samples_a, samples_b = a.samples(), b.samples()
     metrics = compare_metrics(all_a, all_b, others)
@@ -227,7 +229,7 @@ def _compare(
     varying_keys = varying_overrides([a.summary, b.summary])
     return {
         "evaluator": a.name,
-        "n": len(samples_a),
+        "n": len(samples_a) - len(a.unanswered),
         "a": _describe_run(all_a, varying_keys),
         "b": _describe_run(all_b, varying_keys),
         "metrics": metrics,
@@ -244,10 +246,13 @@ def _notes(
     metrics: dict[str, ComparedMetric],
 ) -> list[str]:
     notes = []
+    if left_out := len(a[0].unanswered):
+        notes.append(f"{left_out:,} rows are left out on both sides, since a server failed on them.")
     with suppress(NoInterval, StopIteration):
         name = next(iter(metrics))
         other_scores = [[evaluation.metrics().get(name, math.nan) for evaluation in side] for side in others]
-        notes.append(describe_sensitivity(name, paired_difference(a, b, name, other_scores), int(a[0].metrics()["n"])))
+        rows = int(a[0].metrics()["n"]) - left_out
+        notes.append(describe_sensitivity(name, paired_difference(a, b, name, other_scores), rows))
     hashes = [evaluation.summary.manifest.get("scoring_code", {}).get(evaluation.name) for evaluation in (*a, *b)]
     if len({frozenset(by_file.values()) for by_file in hashes if by_file}) > 1:
         notes.append(_OTHER_CODE)
@@ -271,7 +276,7 @@ def _flips(samples_a: list[Sample], samples_b: list[Sample], score: ScoreColumn)
     """Return the examples whose score changed, the largest change first."""
     flips_by_size: list[tuple[float, Flip]] = []
     for a, b in zip(samples_a, samples_b, strict=True):
-        if a[score.name] is None or b[score.name] is None:
+        if a.get(score.name) is None or b.get(score.name) is None:
             continue
         change = b[score.name] - a[score.name]
         if abs(change) > _SCORE_TOLERANCE:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TypedDict
 
 from genexp.core.errors import GenexpError
@@ -11,6 +12,7 @@ from genexp.metrics.differences import Difference, pooled_variance, significant_
 from genexp.metrics.intervals import NoInterval
 from genexp.metrics.variation import NO_RESAMPLES, paired
 from genexp.reporting.saved_evaluation import SavedEvaluation
+from genexp.reporting.shared_rows import on_shared_rows
 
 # A smaller difference between two scores is rounding.
 _TIE_TOLERANCE = 1e-12
@@ -41,6 +43,7 @@ def paired_difference(
     The rows' variance is added to the seeds'. That is pooled over both sides and the scores of any `others`.
     """
     try:
+        a, b = on_shared_rows(a, b)
         variations_a, variations_b = ([evaluation.variations[metric] for evaluation in side] for side in (a, b))
     except KeyError:
         raise NoInterval(NO_RESAMPLES) from None
@@ -58,6 +61,8 @@ def compare_metrics(
     a: Sequence[SavedEvaluation], b: Sequence[SavedEvaluation], others: Sequence[Sequence[SavedEvaluation]] = ()
 ) -> dict[str, ComparedMetric]:
     """Compare each metric that all have and that has a direction. `others` are further settings, with their seeds."""
+    with suppress(GenexpError):  # Damaged samples are reported below, as the reason for no interval.
+        a, b = on_shared_rows(a, b)
     values_a, values_b, *values_of_others = ([evaluation.metrics() for evaluation in side] for side in (a, b, *others))
     compared: dict[str, ComparedMetric] = {}
     p_values_of_parts = {}

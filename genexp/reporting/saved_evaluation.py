@@ -15,6 +15,7 @@ from genexp.evaluation.sample import Sample
 from genexp.evaluation.statistics import bootstrap
 from genexp.evaluation.subsets import GROUP, MACRO, UNSEEN, subsets_of
 from genexp.evaluation.summarise import summariser_of
+from genexp.evaluation.unanswered import UNANSWERED_ROWS, is_unanswered
 from genexp.evaluation.variations import row_means, saved_resamples, variations_of, with_saved_details
 from genexp.metrics.variation import Variation
 from genexp.reporting.summary import RunSummary
@@ -55,6 +56,11 @@ class SavedEvaluation:
     def declared(self) -> dict[str, DeclaredMetric]:
         return self.summary.manifest["evaluators"][self.name]
 
+    @property
+    def is_grouped(self) -> bool:
+        """A metric that is a field's mean is the evaluator's own, even if its name is like a group's."""
+        return any(name.startswith(GROUP) and not metric["mean_of"] for name, metric in self.declared.items())
+
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for event in self.summary.events:
@@ -82,26 +88,35 @@ class SavedEvaluation:
         return warnings + list(score_warnings.about_scores(self.name, metrics, presentation).values())
 
     @cached_property
+    def unanswered(self) -> frozenset[int]:
+        """The indexes of the rows that a server failed on."""
+        if UNANSWERED_ROWS not in self.metrics():
+            return frozenset()
+        return frozenset(sample.index for sample in self.samples() if is_unanswered(sample))
+
+    @cached_property
     def variations(self) -> dict[str, Variation]:
         """How each metric varies with the rows. Means come from the samples, and the rest from saved resamples."""
         saved: dict[str, Any] = {}
         with suppress(files.DamagedError):
             saved = files.read_json(self.summary.run.resamples_path(self.name, self.step))
-        samples, resampled = self.samples(), saved_resamples(saved)
+        samples = [sample for sample in self.samples() if not is_unanswered(sample)]
+        return self._variations_of(samples, saved) if samples else {}
+
+    def _variations_of(self, samples: list[Sample], saved: dict[str, Any]) -> dict[str, Variation]:
+        resampled = saved_resamples(saved)
         metrics = {}
         for name, declared in self.declared.items():
             if declared["mean_of"] or not name.startswith((GROUP, MACRO, UNSEEN)):
                 metrics[name] = Metric(declared["better"], declared["mean_of"])
         needs_resamples = any(metric.better and not metric.mean_of for metric in metrics.values())
-        if needs_resamples and not saved and (evaluator := self._rebuild_evaluator()):
+        if needs_resamples and not saved and (evaluator := self.rebuild_evaluator()):
             resampled = bootstrap(summariser_of(evaluator, samples), samples, _FRESH_RESAMPLES)
-        subsets = subsets_of(
-            samples, grouped=any(name.startswith(GROUP) and name not in metrics for name in self.declared)
-        )
+        subsets = subsets_of(samples, self.is_grouped)
         variations = variations_of(metrics, subsets, self.metrics(), resampled, row_means(metrics, subsets))
         return with_saved_details(variations, saved)
 
-    def _rebuild_evaluator(self) -> Evaluator | None:
+    def rebuild_evaluator(self) -> Evaluator | None:
         """Build the evaluator from the run's config.
 
         Return None if it needs more than the samples, such as a judge, or is a user's class without `trust_code`.

@@ -5,6 +5,7 @@ import statistics
 
 from genexp.core.errors import GenexpError
 from genexp.evaluation.base import Table
+from genexp.evaluation.unanswered import UNANSWERED_ROWS
 from genexp.metrics.differences import pooled_variance
 from genexp.metrics.intervals import Interval, NoInterval, t_95
 from genexp.reporting.ranking import Ranking, Setting
@@ -85,7 +86,8 @@ def _interval_and_rows(ranking: Ranking, setting: Setting, key: str) -> tuple[In
     """
     _, evaluator, metric = key.split("/", 2)
     evaluations = setting.evaluations.get(evaluator, [])
-    rows = int(evaluations[0].metrics().get("n", 0)) if evaluations else 0
+    counts = evaluations[0].metrics() if evaluations else {}
+    rows = int(counts.get("n", 0) - counts.get(UNANSWERED_ROWS, 0))
     try:
         variations = [evaluation.variations[metric] for evaluation in evaluations]
         if variations and variations[0].mean:

@@ -1,11 +1,13 @@
 """Whether a sweep has a winner, and how small a difference it could have shown. docs/sweeps.md has the method."""
 
 import math
+import statistics
 
 from genexp.metrics.differences import POWER, Difference
 from genexp.metrics.intervals import NoInterval
 from genexp.reporting.pairing import is_tie, paired_difference
 from genexp.reporting.ranking import Ranking, Setting
+from genexp.reporting.shared_rows import on_shared_rows
 from genexp.reporting.summary import RunSummary
 
 
@@ -22,15 +24,22 @@ def verdict_of(ranking: Ranking) -> str:
         return ""
     best, runner_up, *others = (ranking.settings[position] for position in means)
     best_mean, second_mean, *_ = means.values()
-    lead = abs(best_mean - second_mean)
     _, evaluator, metric = ranking.key.split("/", 2)
+    sides = on_shared_rows(best.evaluations.get(evaluator, []), runner_up.evaluations.get(evaluator, []))
+    left_out = len(sides[0][0].unanswered) if all(sides) else 0
+    if left_out:
+        best_is_higher = best.finished[0].declared[ranking.key] == "higher"
+        best_mean, second_mean = (statistics.fmean(seed.metrics()[metric] for seed in side) for side in sides)
+        if not (is_tie(best_mean - second_mean) or (best_mean > second_mean) == best_is_higher):
+            return f"No winner: {best.label} is first, but not on the rows that {runner_up.label} has answers to as well."
+    lead = abs(best_mean - second_mean)
 
     tie = f"No winner: {best.label} and {runner_up.label} tie, at {best_mean:.4g}." if is_tie(lead) else ""
     try:
         difference = _lead_with_uncertainty(best, runner_up, others, ranking.key)
     except NoInterval as reason:
         return tie or f"No winner is called: {best.label} leads, but its lead has no interval, since {reason}."
-    rows = int(best.evaluations[evaluator][0].metrics()["n"])
+    rows = int(best.evaluations[evaluator][0].metrics()["n"]) - left_out
     sensitivity = describe_sensitivity(metric, difference, rows)
     if tie:
         return f"{tie} {sensitivity}"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from genexp.backends.server_settings import ServerSettings
 from genexp.core.errors import SettingError, unknown
 from genexp.core.settings import MayChange, Settings, build
 from genexp.data.spec import NOT_IN_A_PAIR, DataSpec
@@ -16,6 +17,7 @@ from genexp.evaluation.registry import build_evaluators
 from genexp.evaluation.selection import EarlyStopping, Objective
 from genexp.models.options import FsdpSettings, ModelSettings
 from genexp.rewards.settings import Reward, build_rewards
+from genexp.runs.served import SERVER_KEYS, server_of
 from genexp.runs.trainer_fields import check_trainer
 
 LOCAL_BACKEND = "local"
@@ -95,6 +97,8 @@ class RunConfig(Settings):
     def check(self) -> None:
         self.require_at_least(0, "seed")
         check_trainer(self.trainer)
+        if self.server:
+            self._check_served()
         self._check_precision()
         self._check_pairs()
         self.rewards  # noqa: B018  (building them checks them)
@@ -123,6 +127,27 @@ class RunConfig(Settings):
                 )
             if method == "dpo" and (unread := [name for name in NOT_IN_A_PAIR if getattr(part.spec, name)]):
                 raise SettingError(f"{part.key}.{unread[0]}", "trainer.method=dpo trains on `chosen` and `rejected`")
+
+    def _check_served(self) -> None:
+        if self.mode != "eval":
+            raise SettingError("mode", f"is {self.mode}, and a model at model.base_url can only have mode=eval")
+        about_local_weights = {
+            "backend": self.backend != LOCAL_BACKEND,
+            "fsdp": self.fsdp != FsdpSettings(),
+            "precision": self.precision,
+            "reproducible": self.reproducible,
+            "trainer.bf16": self.trainer.get("bf16"),
+            "trainer.fp16": self.trainer.get("fp16"),
+        }
+        for key, is_set in about_local_weights.items():
+            if is_set:
+                advice = "Set fsdp=none" if key == "fsdp" else "Leave it out"
+                raise SettingError(key, f"has no effect on the server at model.base_url. {advice}")
+
+    @functools.cached_property
+    def server(self) -> ServerSettings | None:
+        """None unless the model is behind a server."""
+        return server_of(self.model)
 
     def _check_precision(self) -> None:
         """Trainer's own bf16 and fp16 flags may be set too, but only to what `precision` implies."""
@@ -200,7 +225,7 @@ def parse_config(values: Mapping[str, Any]) -> RunConfig:
     model = values.get("model")
     if isinstance(model, Mapping) and model.get("_target_"):
         # In Hydra's style, the arguments of a `_target_` stand beside it. The schema holds them under `arguments`.
-        setting_names = {setting.name for setting in fields(ModelSettings)}
+        setting_names = {setting.name for setting in fields(ModelSettings)} - set(SERVER_KEYS)
         settings = {name: value for name, value in model.items() if name in setting_names}
         arguments = {name: value for name, value in model.items() if name not in setting_names}
         settings["arguments"] = model.get("arguments", {}) | arguments

@@ -12,6 +12,7 @@ from genexp.core.files import DamagedError
 from genexp.core.secrets import REDACTED, redact
 from genexp.core.settings import may_change
 from genexp.core.user_code import with_whole_path
+from genexp.evaluation.unanswered import UNANSWERED_ROWS
 from genexp.evaluators.other_answers import split_step
 from genexp.models.checkpoint import open_checkpoint
 from genexp.runs.checkpoints import checkpoint_path
@@ -104,8 +105,9 @@ def _may_change(config: RunConfig, key: str) -> bool:
 
 
 def is_done(run: RunFolder, config: RunConfig) -> bool:
-    """Whether the run has finished, and is not asked to go further."""
-    if run.results() is None:
+    """Whether the run has finished, is not asked to go further, and has no row that a server failed on."""
+    results = run.results()
+    if results is None or (config.server and any(key.endswith(f"/{UNANSWERED_ROWS}") for key in results["metrics"])):
         return False
     before, after = _flat(parse_config(saved_config(run))), _flat(config)
     return config.mode != "train" or all(before.get(key) == after.get(key) for key in _LENGTH_KEYS)
@@ -117,7 +119,7 @@ def check_can_go_further(run: RunFolder, config: RunConfig) -> None:
     It would resume from an earlier checkpoint, and lose its results.
     """
     results = run.results()
-    if results and not is_done(run, config):
+    if results and config.mode == "train" and not is_done(run, config):
         try:
             open_checkpoint(checkpoint_path(run.path, results["step"]))
         except DamagedError as error:

@@ -6,6 +6,7 @@ In each function, `metrics` are one evaluator's, without `eval/<name>/` before t
 from collections.abc import Mapping
 
 from genexp.evaluation.presentation import ALERT_FROM_SHARE, Presentation
+from genexp.evaluation.unanswered import UNANSWERED_ROWS
 
 
 def about_scores(name: str, metrics: Mapping[str, float], presentation: Presentation) -> dict[str, str]:
@@ -14,6 +15,11 @@ def about_scores(name: str, metrics: Mapping[str, float], presentation: Presenta
     for metric, description in presentation.all_alerts.items():
         if metrics.get(metric, 0) >= ALERT_FROM_SHARE:
             warnings[metric] = f"eval.{name}: {metrics[metric]:.0%} {description}"
+    if unanswered := metrics.get(UNANSWERED_ROWS):
+        warnings[UNANSWERED_ROWS] = (
+            f"eval.{name}: the server failed on {unanswered:,.0f} of the {metrics['n']:,.0f} rows, which are left out "
+            "of its scores. The samples have the errors."
+        )
     if metrics.get("too_long", 0) >= ALERT_FROM_SHARE * metrics.get("n", 1):
         warnings["too_long"] = (
             f"eval.{name}: {metrics['too_long']:,.0f} rows don't fit the model and were cut or left out, and "

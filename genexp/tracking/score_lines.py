@@ -29,7 +29,7 @@ def print_final_table(
     rows: list[list[object]] = []
     for evaluator, declared in manifest["evaluators"].items():
         shows_groups = len(declared) <= _MOST_TABLE_ROWS
-        for name in dict.fromkeys((*declared, "ceiling", "n")):
+        for name in dict.fromkeys((*declared, "failed", "ceiling", "n")):
             key = f"eval/{evaluator}/{name}"
             if key not in metrics or (name.startswith("by/") and not shows_groups):
                 continue

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from genexp.backends.protocol import Model
+from genexp.codecs.messages import MessageCodec
 from genexp.core.errors import GenexpError, SettingError, describe
 from genexp.core.requests import Generate, Generation
 from genexp.core.settings import MayChange, build
@@ -27,6 +28,7 @@ from genexp.evaluation.capabilities import (
     AdaptsToSamples,
     BringsExamples,
     HasOwnSources,
+    IdentifiesRows,
     LoadsItsMetrics,
     MetricsKnownLate,
     OwnEstimate,
@@ -37,7 +39,7 @@ from genexp.evaluation.metric import Better, Estimate, Metric, Samples
 from genexp.evaluation.presentation import Presentation
 from genexp.evaluators.harness import aggregation, right_answers, sources
 from genexp.evaluators.harness.loading import Loaded, build_requests, filters_of, load_tasks
-from genexp.evaluators.harness.requests import Request, Tokeniser
+from genexp.evaluators.harness.requests import Messenger, Request, Tokeniser
 from genexp.metrics.row_mean import RowMean
 
 if TYPE_CHECKING:
@@ -55,12 +57,13 @@ class Document(NamedTuple):
 
     task: Any
     instances: list[Any]
-    tokeniser: Tokeniser
+    tokeniser: Tokeniser | Messenger
 
 
 @dataclass(frozen=True, kw_only=True)
 class LmEval(
     BringsExamples,
+    IdentifiesRows,
     MetricsKnownLate,
     LoadsItsMetrics,
     AdaptsToSamples,
@@ -125,10 +128,10 @@ class LmEval(
     def own_examples(self, codec: "Codec") -> Sequence[Example]:
         from genexp.core.randomness import random_state_kept
 
-        tokeniser = Tokeniser(codec, self.chat, self.template_args, self.generate)
         examples: list[Example] = []
         with random_state_kept():
             for task in self._loaded.tasks.values():
+                tokeniser = self._tokeniser_for(task, codec)
                 build_requests(task, self.num_fewshot, self.limit, tokeniser.chat_text if self.chat else None)
                 documents = defaultdict(list)
                 for instance in sorted(task.instances, key=lambda instance: (instance.doc_id, instance.idx)):
@@ -137,6 +140,19 @@ class LmEval(
                 for instances in documents.values():
                     examples.append(example_of(len(examples), self.data, Document(task, instances, tokeniser)))
         return examples
+
+    def _tokeniser_for(self, task: Any, codec: "Codec | MessageCodec") -> Tokeniser | Messenger:
+        if isinstance(codec, MessageCodec):
+            if task.OUTPUT_TYPE == "generate_until":
+                return Messenger(codec, self.template_args, self.generate)
+            try:
+                codec = codec.for_likelihoods()
+            except GenexpError as error:
+                raise GenexpError(f"the task {task.task_name} {error}") from None
+        return Tokeniser(codec, self.chat, self.template_args, self.generate)
+
+    def row_identity(self, example: Example) -> Mapping[str, Any]:
+        return {"task": example.context.task.task_name, "doc_id": example.context.instances[0].doc_id}
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[Request]:
         return list(example.context.tokeniser.requests(example, example.context.instances))
@@ -152,7 +168,7 @@ class LmEval(
             positions_by_options[request.options].append(position)
         outputs: dict[int, Any] = {}
         for options, positions in positions_by_options.items():
-            sequences = [requests[position].encoded for position in positions]
+            sequences: list[Any] = [requests[position].encoded for position in positions]
             if options:
                 outputs.update(zip(positions, model.generate(sequences, options), strict=True))
             else:
@@ -184,8 +200,7 @@ class LmEval(
             raise GenexpError(f"{example.origin}: the task's scoring raised {describe(error)}") from error
         scores = _plain(scores)
         fields = {
-            "task": task.task_name,
-            "doc_id": instances[0].doc_id,
+            **self.row_identity(example),
             "scores": scores,
             "responses": _plain(extracted),
             "score": _main_score(task, scores),

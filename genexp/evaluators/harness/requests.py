@@ -1,4 +1,4 @@
-"""Tokenising lm-eval's requests, which it calls instances, with the same splitting and truncation as its `HFLM`."""
+"""lm-eval's requests, which it calls instances: as tokens, split and cut as by its `HFLM`, or as messages."""
 
 import dataclasses
 import functools
@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from genexp.codecs.chat.template import Conversation
-from genexp.core.errors import GenexpError, under_key
+from genexp.codecs.messages import MessageCodec, MessageRequest
+from genexp.core.errors import GenexpError, SettingError, under_key
 from genexp.core.requests import IGNORED_LABEL, Encoded, Generate
 from genexp.core.settings import build
 from genexp.data.example import Example
@@ -20,7 +21,7 @@ _ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p")
 
 
 class Request(NamedTuple):
-    encoded: Encoded
+    encoded: Encoded | MessageRequest
     instance: int
     """Which of its document's instances this is, or is a window of."""
     options: Generate | None = None
@@ -99,6 +100,42 @@ class Tokeniser:
                 f"{example.origin}: {new_tokens} new tokens leave no room in the model's {self._context_length}"
             )
         return dataclasses.replace(self._codec.encoded(example, ids[-room:], cut=len(ids) > room), chat=self._chat)
+
+
+class Messenger:
+    """In place of a `Tokeniser`, for a task that generates and a back end that applies the chat template itself."""
+
+    def __init__(self, codec: MessageCodec, template_args: dict[str, Any], generate: dict[str, Any]) -> None:
+        self._codec = codec
+        self._template_args = template_args
+        self._generate_overrides = generate
+        self._messages_by_text: dict[str, tuple[dict[str, str], ...]] = {}
+
+    def chat_text(self, messages: Sequence[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """lm-eval wants a text. This one is for people to read, and stands for the messages."""
+        if not add_generation_prompt:
+            raise SettingError("chat", "the task starts the answer with a `gen_prefix`, which messages can't carry")
+        text = "\n\n".join(f"{message['role']}: {message['content']}" for message in messages)
+        self._messages_by_text[text] = tuple(messages)
+        return text
+
+    def requests(self, example: Example, instances: Sequence[Any]) -> Iterator[Request]:
+        for number, instance in enumerate(instances):
+            text = instance.args[0]
+            messages = self._messages_by_text.get(text)
+            if self._messages_by_text and not messages:
+                raise SettingError("chat", f"{example.origin} changes the templated prompt, which messages can't carry")
+            with under_key(example.origin):
+                options = _generate_options(instance.args[1], instance.repeats, self._generate_overrides)
+            prompt = MessageRequest(
+                messages=messages,
+                text=None if messages else text,
+                template_args=self._template_args,
+                origin=example.origin,
+                index=example.index,
+            )
+            self._codec.check(prompt, options)
+            yield Request(prompt, number, options)
 
 
 def _generate_options(task_settings: dict[str, Any], repeats: int, overrides: dict[str, Any]) -> Generate:

@@ -1,0 +1,32 @@
+"""A run whose model is behind a server: the settings that it can't follow. Importing this loads no torch."""
+
+import dataclasses
+
+from genexp.backends.server_settings import ServerSettings
+from genexp.core.errors import SettingError
+from genexp.core.settings import build
+from genexp.models.options import ModelSettings
+
+SERVER_KEYS = tuple(field.name for field in dataclasses.fields(ServerSettings) if field.name != "name")
+
+
+def server_of(model: ModelSettings) -> ServerSettings | None:
+    """Return the server's settings, or None for a local model. A key of the one kind is refused with the other."""
+    defaults = ModelSettings()
+    chosen = {}
+    for field in dataclasses.fields(model):
+        value, default = getattr(model, field.name), getattr(defaults, field.name)
+        if value != default and not (field.name == "lora" and value is False):
+            chosen[field.name] = value
+    if model.base_url is None:
+        for name in chosen.keys() & set(SERVER_KEYS):
+            raise SettingError(f"model.{name}", "is for a model behind a server, and needs model.base_url")
+        return None
+    for name in chosen:
+        if name not in ("name", *SERVER_KEYS):
+            raise SettingError(
+                f"model.{name}",
+                "is for a model that genexp loads, and can't be sent to model.base_url. "
+                "Leave it out, and start the server as you need it",
+            )
+    return build(ServerSettings, chosen | {"name": model.name}, "model")
