@@ -90,10 +90,14 @@ class Runner:
         backend = ServerBackend(server, config.seed, server.cache_id)
         tasks = self._start(make_tasks(config.evaluators, backend.codec))
         if not server.cache_id:
-            backend.cache_id = ranks.from_first(claim_replies(backend, config, self._folder) if ranks.rank() == 0 else None)
+            backend.cache_id = ranks.from_first(
+                claim_replies(backend, config, self._folder) if ranks.rank() == 0 else None
+            )
         results = Session(tasks, backend, self._recorder, self._selection).evaluate(step=0).results
         if any(UNANSWERED_ROWS in result.metrics for result in results.values()):
-            console.say(f"To ask for the failed rows again: python -m genexp resume={console.for_shell(self._folder.path)}")
+            console.say(
+                f"To ask for the failed rows again: python -m genexp resume={console.for_shell(self._folder.path)}"
+            )
         elif ranks.rank() == 0 and not server.cache_id:
             backend.forget_replies()
         return {"step": 0, "sharded": False}

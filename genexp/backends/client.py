@@ -1,4 +1,4 @@
-"""A client for an OpenAI-compatible server: deadlines, retries and the secret key. Served models and judges share it."""
+"""A client for an OpenAI-compatible server: deadlines, retries and the secret key. Judges use it too."""
 
 import asyncio
 import json

@@ -14,8 +14,6 @@ class Server(Protocol):
     """Why the server is taken to be down, or None while it answers."""
 
 
-
-
 def own_share(concurrency: int) -> int:
     """Return how many requests this rank may have open during its turn."""
     share, remainder = divmod(concurrency, ranks.world_size())

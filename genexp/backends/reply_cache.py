@@ -21,7 +21,7 @@ class ReplyCache:
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def reply(self, request: Any, ask: Callable[[], Any], is_usable: Callable[[Any], bool]) -> Any:
-        """Return the saved reply to the request, or else call `ask`. Only a reply that `is_usable` is kept or reused."""
+        """Return the saved reply to the request, or else call `ask`. Only one that `is_usable` is kept or reused."""
         key = digest(request)
         path = self.folder / key[:2] / f"{key}.json"
         with self._locks[key]:

@@ -89,12 +89,16 @@ def _mean_of_column(name: str, value: float, samples: Sequence[Sample]) -> RowMe
 
 
 def _with_clusters(mean: RowMean, clusters: Sequence[int]) -> RowMean | None:
-    """Return the mean of the rows in these clusters. Each stratum, such as a macro average's group, keeps its weight."""
+    """Return the mean of the rows in these clusters. Each stratum, such as a group, keeps its weight."""
     is_kept = np.isin(mean.clusters, clusters)
     if not is_kept.any():
         return None
     strata, weights = mean.strata[is_kept], mean.weights[is_kept]
     weights = weights * np.bincount(mean.strata, mean.weights)[strata] / np.bincount(strata, weights)[strata]
     return replace(
-        mean, values=mean.values[is_kept], weights=weights / weights.sum(), strata=strata, clusters=mean.clusters[is_kept]
+        mean,
+        values=mean.values[is_kept],
+        weights=weights / weights.sum(),
+        strata=strata,
+        clusters=mean.clusters[is_kept],
     )

@@ -31,7 +31,9 @@ def verdict_of(ranking: Ranking) -> str:
         best_is_higher = best.finished[0].declared[ranking.key] == "higher"
         best_mean, second_mean = (statistics.fmean(seed.metrics()[metric] for seed in side) for side in sides)
         if not (is_tie(best_mean - second_mean) or (best_mean > second_mean) == best_is_higher):
-            return f"No winner: {best.label} is first, but not on the rows that {runner_up.label} has answers to as well."
+            return (
+                f"No winner: {best.label} is first, but not on the rows that {runner_up.label} has answers to as well."
+            )
     lead = abs(best_mean - second_mean)
 
     tie = f"No winner: {best.label} and {runner_up.label} tie, at {best_mean:.4g}." if is_tie(lead) else ""

@@ -23,7 +23,9 @@ def model():
 
 @pytest.fixture(scope="module")
 def url(model, tmp_path_factory):
-    with llama_server(write_gguf(model, tmp_path_factory.mktemp("llama") / "tiny.gguf"), "tiny", "--api-key", KEY) as url:
+    with llama_server(
+        write_gguf(model, tmp_path_factory.mktemp("llama") / "tiny.gguf"), "tiny", "--api-key", KEY
+    ) as url:
         yield url
 
 
@@ -61,11 +63,19 @@ def test_answers_and_scores_are_the_local_models(model, url, kind, data):
     assert remote.metrics["failed"] == 0
 
 
-def test_a_conversation_with_calls_is_accepted_and_the_servers_calls_are_read(url):
-    earlier = [user("Time?"), assistant(tool_calls=[{"name": "clock", "arguments": {}}]), {"role": "tool", "content": "9"}]
+def test_a_conversation_with_calls_and_tools_is_accepted(url):
+    earlier = [
+        user("Time?"),
+        assistant(tool_calls=[{"name": "clock", "arguments": {}}]),
+        {"role": "tool", "content": "9"},
+    ]
     answer = assistant(tool_calls=[{"name": "lamp", "arguments": {"lit": True}}])
     rows = [{"messages": [*earlier, answer], "tools": [tool("lamp", lit="boolean")]}]
-    evaluator = {"type": "tool_calls", "data": {"rows": rows, "tools": "tools"}, "generate": {"max_new_tokens": 8}}
+    evaluator = {
+        "type": "tool_calls",
+        "data": {"rows": rows, "messages": "messages", "tools": "tools"},
+        "generate": {"max_new_tokens": 8},
+    }
     metrics = served(url, evaluator).metrics
     assert (metrics["failed"], metrics["call_accuracy"]) == (0, 0)
 

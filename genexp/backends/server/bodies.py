@@ -67,12 +67,12 @@ def decoding_fields(options: Generate, route: Route, software: Software, seed: i
             raise SettingError(
                 f"generate.{name}",
                 f"is {getattr(options, name)}, and OpenAI's protocol has no field for it. Set it to "
-                f"{json.dumps(_NOT_IN_THE_PROTOCOL[name])}. If this server has its own field, put that in model.request",
+                f"{json.dumps(_NOT_IN_THE_PROTOCOL[name])}. A server's own field can go in model.request",
             )
     fields: Fields = {"max_tokens": options.max_new_tokens, "temperature": 0}
     if options.do_sample:
         fields |= {"temperature": options.temperature, "top_p": options.top_p, "seed": seed}
-    # A server would also stop inside a chat model's reasoning, or before its calls. So genexp cuts those answers itself.
+    # A server would also stop inside a chat model's reasoning, or before its calls. So genexp cuts those itself.
     if options.stop_strings and route == "text":
         fields["stop"] = list(options.stop_strings[:_MOST_STOP_STRINGS])
     return fields | _own_fields(options, software)

@@ -69,6 +69,7 @@ class ServerCodec(MessageCodec):
         if kind in self._checked:
             return
         self._connection.open(route)
+        self.decoding_fields(options, route, seed=0)  # This raises for a setting that the server has no field for.
         shortest = options.min_new_tokens and min(options.min_new_tokens, TRIAL_TOKENS)
         brief = replace(options, max_new_tokens=TRIAL_TOKENS, min_new_tokens=shortest)
         fields = trial_fields(route) | self.decoding_fields(brief, route, seed=0)
