@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from genexp.app import overlap_check
 from genexp.app.checkpoint_queue import CheckpointQueue, StepToScore
 from genexp.app.evaluate_command import Request, added_evaluators, evaluators_to_run
 from genexp.app.model_setup import blueprint_of, load_backend
@@ -33,7 +34,6 @@ from genexp.runs.folder import SET_ASIDE
 from genexp.runs.records import CodeHashes, evaluated_in
 from genexp.tracking import console
 from genexp.tracking.recorder import RunRecorder, warn_of_overlap
-from genexp.training.sequences import training_key_file
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class CheckpointScorer:
         if not new_tasks:
             return seen
         try:
-            with training_key_file(self._config.data, codec) as keys:
+            with overlap_check.training_keys_of(self._run, self._config.data, codec) as keys:
                 for task in new_tasks:
                     seen[task.name] = seen_in([keys], task.examples)
                     warn_of_overlap(task.having_seen(seen[task.name]))

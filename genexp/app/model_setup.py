@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from genexp import compat
+from genexp.app import parent_model
 from genexp.backends.local import LocalBackend
 from genexp.core import ranks
 from genexp.models.blueprint import Blueprint, DataLabels, open_model
@@ -28,6 +29,8 @@ def blueprint_of(
     With a checkpoint, the classifier head and the vocabulary are as they were saved. Chat templates get the date on
     which the run started, so that prompts stay the same on a later day.
     """
+    generation_config = parent_model.generation_config_of(settings.name)
+    settings = parent_model.starting_settings(settings, run)
     if settings._target_:
         OwnModel(settings)  # a wrong name is refused before the data is read
     saved = checkpoint.info["model"] if checkpoint else {}
@@ -38,7 +41,8 @@ def blueprint_of(
     settings = replace(blueprint.settings, chat_date=blueprint.settings.chat_date or run.manifest().get("date"))
     if saved and not compat.grew_embeddings(saved):
         settings = replace(settings, added_tokens=())
-    return replace(blueprint, settings=settings, resumed=checkpoint.path if checkpoint else None)
+    resumed = checkpoint.path if checkpoint else None
+    return replace(blueprint, settings=settings, resumed=resumed, generation_config=generation_config)
 
 
 def load_backend(config: RunConfig, blueprint: Blueprint, device: torch.device, training: bool = False) -> LocalBackend:

@@ -15,8 +15,8 @@ from genexp.data.spec import DataSpec
 from genexp.data.splits import parse_split, standard_name
 from genexp.evaluation.capabilities import BringsExamples, has
 from genexp.evaluation.columns import data_spec
+from genexp.runs import lineage
 from genexp.runs.config import RunConfig
-from genexp.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +27,8 @@ def preflight(config: RunConfig) -> None:
     loads_model = with_model and not config.server
     if loads_model and name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
         raise SettingError("model.name", f"{name} is not a folder")
-    if loads_model and RunFolder(Path(name)).exists():
-        raise SettingError(
-            "model.name", f"{name} is a run folder. Give {Path(name, 'model')}, or one of its checkpoints."
-        )
+    if loads_model:
+        lineage.check_can_start_from(name)
     parts = config.data.parts if config.mode in ("train", "preview", "plan") and config.has_training_data else []
     for part in parts:
         if _is_quick_to_read(part.spec):

@@ -23,6 +23,7 @@ from genexp.evaluation.predict import Requests
 from genexp.evaluation.task import Task
 from genexp.evaluation.task_setup import make_tasks
 from genexp.models.blueprint import open_model
+from genexp.runs import lineage
 from genexp.runs.config import RunConfig
 from genexp.tracking import console
 from genexp.training.sequences import labels_in, training_sequences, with_usual_columns
@@ -44,7 +45,7 @@ def preview(config: RunConfig) -> None:
     transformers.utils.logging.set_verbosity_error()
     with under_key("data"):
         labels = labels_in(config) if config.has_training_data else None
-    codec = open_model(config.model, labels).codec
+    codec = open_model(lineage.with_selected_model(config.model), labels).codec
     console.say(f"Tokens between {OPEN} and {CLOSE} carry loss, or are scored.")
     parts = config.data.parts if config.has_training_data else []
     sizes = [_show_part(part, codec, config) for part in parts]

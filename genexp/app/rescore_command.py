@@ -19,13 +19,14 @@ from genexp.evaluation.sample import Sample
 from genexp.evaluation.session import Session
 from genexp.evaluation.task import Task, fingerprints_of
 from genexp.evaluators.restoring import NotInSamples, check_same_questions, restore_task, with_answers
-from genexp.reporting.model_card import exported_step, write_run_cards
+from genexp.reporting.model_card import write_run_cards
 from genexp.reporting.report import write_run_report
 from genexp.reporting.summary import summarise
 from genexp.runs import checkpoints, provenance, replacement, scoring_code
 from genexp.runs.added_scores import AddedScores, all_events, whole_manifest
 from genexp.runs.config import RunConfig, WandbSettings
 from genexp.runs.folder import RunFolder
+from genexp.runs.lineage import exported_step
 from genexp.runs.manifest import objective_of
 from genexp.runs.records import Event
 from genexp.runs.rescored import NewScores, StagedRun

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, cast
@@ -9,6 +10,7 @@ from typing import Any, cast
 import torch
 import transformers
 
+from genexp.app import overlap_check, parent_model
 from genexp.app.kept_replies import claim_replies
 from genexp.app.model_setup import blueprint_of, load_backend
 from genexp.app.watchdog import Watchdog
@@ -19,7 +21,6 @@ from genexp.codecs.messages import MessageCodec
 from genexp.core import ranks
 from genexp.core.errors import SettingError, under_key
 from genexp.core.user_code import load_with_arguments
-from genexp.data.overlap import seen_in
 from genexp.evaluation.selection import Selection
 from genexp.evaluation.session import Session
 from genexp.evaluation.task import Task, fingerprints_of
@@ -29,7 +30,7 @@ from genexp.models.blueprint import Blueprint
 from genexp.models.export import export_model
 from genexp.models.gathering import is_sharded
 from genexp.reporting.model_card import write_run_cards
-from genexp.runs import ownership, provenance, recovery, resume, scoring_code
+from genexp.runs import lineage, ownership, provenance, recovery, resume, scoring_code
 from genexp.runs.config import LOCAL_BACKEND, RunConfig
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import Fingerprint, Outcome
@@ -78,7 +79,8 @@ class Runner:
             session.backend = CustomBackend(config.backend)
         else:
             blueprint = blueprint_of(config.model, self._folder)
-            session.tasks = self._start(make_tasks(config.evaluators, blueprint.codec), blueprint)
+            tasks = self._with_lineage(make_tasks(config.evaluators, blueprint.codec), blueprint)
+            session.tasks = self._start(tasks, blueprint)
             session.backend = local = load_backend(config, blueprint, self._device)
             sharded = is_sharded(local.model)
         session.evaluate(step=0)
@@ -125,7 +127,7 @@ class Runner:
         blueprint = blueprint_of(config.model, folder, checkpoint, labels)
         tasks = make_tasks(config.evaluators, blueprint.codec)
         data = prepare_dataset(config.data, blueprint.codec)
-        tasks = [task.having_seen(ranks.from_first(_rows_seen_in_training(task, data.key_files))) for task in tasks]
+        tasks = self._with_lineage(tasks, blueprint, data.key_files)
         self._start(tasks, blueprint, restart, data.fingerprint)
         watch(arguments, self._selection.objective)
         self._recorder.training_data(data.counts)
@@ -158,7 +160,7 @@ class Runner:
             folder.update_manifest(exported=True)
         export_model(model, blueprint, folder / "model", merged=folder / "merged")
         if ranks.rank() == 0:
-            folder.update_manifest(exported_step=selected_step)
+            folder.update_manifest(exported_step=selected_step, exported_model=parent_model.record(model, blueprint))
             write_run_cards(folder)  # They are written again at the end, with the scores that follow.
             if (best_on_record := selection_of(folder).best_step) != best_step:
                 message = "Since `rescore`, step %s is the best, but it has no checkpoint. The export holds step %d."
@@ -166,6 +168,17 @@ class Runner:
         trainer.run_callback.run_final_evaluators(selected_step)
         outcome = {"step": step, "sharded": is_sharded(model), "stopped_early": self._selection.is_out_of_patience}
         return cast(Outcome, outcome | data.counts)
+
+    def _with_lineage(self, tasks: list[Task], blueprint: Blueprint, key_files: Sequence[Path] = ()) -> list[Task]:
+        """Record a new run's parent. Return the tasks, knowing which rows this run or an ancestor trains on."""
+        folder, seen = self._folder, None
+        if ranks.rank() == 0:
+            if not ownership.holds_work(folder):
+                folder.update_manifest(parent=lineage.parent_record(folder, self._config.model.name))
+                overlap_check.save_training_keys(folder, key_files, blueprint.codec)
+            seen = overlap_check.rows_seen_in_training(folder, tasks, key_files)
+        seen = ranks.from_first(seen)
+        return tasks if seen is None else [task.having_seen(seen[task.name]) for task in tasks]
 
     def _start(
         self,
@@ -196,7 +209,3 @@ class Runner:
         self._recorder.declare(tasks, self._selection.objective)
         ranks.barrier()
         return tasks
-
-
-def _rows_seen_in_training(task: Task, key_files: list[Path]) -> frozenset[int]:
-    return seen_in(key_files, task.examples) if ranks.rank() == 0 else frozenset()

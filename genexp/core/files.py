@@ -14,6 +14,8 @@ from genexp.core.errors import GenexpError
 
 FORMAT_VERSION = 1
 MODEL_CARD = "README.md"
+MERGED_PARENT = "merged_parent"
+"""In a run folder: the model that the run started from, if that was an adapter, merged into its base."""
 
 # What transformers, peft and genexp write into a model's folder or a checkpoint.
 _SAVED_FILE = re.compile(

@@ -81,6 +81,8 @@ class Blueprint:
     """The checkpoint that this run resumes from. An adapter is rebuilt from the adapter config saved there."""
     decoding: Decoding | None = None
     """How the run generates. None outside a training run."""
+    generation_config: dict[str, Any] | None = None
+    """A generation config to use in place of the one in the model's files."""
     taught_tokens: tuple[int, ...] = ()
     """The special tokens that carry loss in the training data."""
 
@@ -182,10 +184,10 @@ def _resolve(settings: ModelSettings) -> _Source:
         if settings.adapter and adapter is None:
             log.warning(
                 "model.lora has no effect: %s is a checkpoint of a whole model, which goes on as it was. To put an "
-                "adapter on it, export it and name the export.",
+                "adapter on it, name its run's folder, or export it and name the export.",
                 folder,
             )
-        settings = _inherit(settings, checkpoint.info["model"])
+        settings = _with_moved_base(_inherit(settings, checkpoint.info["model"]), folder.resolve().parent.parent)
         return _Source(settings, config_from=location, processor_from=location, adapter=adapter, checkpoint=folder)
     if adapter is None:
         return _Source(replace(settings, name=location), config_from=location, processor_from=location)
@@ -193,10 +195,16 @@ def _resolve(settings: ModelSettings) -> _Source:
     saved_settings = {"name": files.read_json(adapter / "adapter_config.json")["base_model_name_or_path"]}
     if (adapter / ADAPTER_INFO_NAME).exists():  # genexp exported this adapter, and recorded all of the model's settings
         saved_settings = files.read_versioned(adapter / ADAPTER_INFO_NAME)["model"]
-    settings = _inherit(settings, saved_settings)
+    settings = _with_moved_base(_inherit(settings, saved_settings), adapter.resolve().parent)
     settings = replace(settings, embedding_rows=settings.embedding_rows or vocabulary.rows_in_adapter(adapter))
     processor_from = location if (adapter / "tokenizer_config.json").exists() else settings.name
     return _Source(settings, config_from=settings.name, processor_from=processor_from, adapter=adapter)
+
+
+def _with_moved_base(settings: ModelSettings, run_folder: Path) -> ModelSettings:
+    """A base model that lies in the run's own folder goes with that folder when it is moved or renamed."""
+    base = run_folder / files.MERGED_PARENT
+    return replace(settings, name=str(base)) if Path(settings.name).name == base.name and base.is_dir() else settings
 
 
 def _choose_kind(settings: ModelSettings, config: PreTrainedConfig, labels: DataLabels | None) -> Kind:

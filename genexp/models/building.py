@@ -178,7 +178,9 @@ def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> PreTrainedMo
     except (OSError, ValueError) as error:
         problem = describe(error).splitlines()[0]
         raise SettingError("model.name", f"can't load {settings.name} as a {blueprint.kind} model. {problem}") from None
-    if blueprint.adapter and (blueprint.adapter / "generation_config.json").exists():
+    if blueprint.generation_config is not None:
+        model.generation_config = transformers.GenerationConfig.from_dict(blueprint.generation_config)
+    elif blueprint.adapter and (blueprint.adapter / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(blueprint.adapter)
     if config.model_type == "vision-encoder-decoder" and model.generation_config.decoder_start_token_id is None:
         model.generation_config.decoder_start_token_id = config.decoder_start_token_id

@@ -123,6 +123,12 @@ def export_checkpoint(checkpoint: Path, folder: Path, merge: bool, dtype: Any = 
         export_model(model, blueprint, output, in_place=in_place)
 
 
+def merge_saved_adapter(settings: ModelSettings, folder: Path) -> None:
+    """Write the adapter that `settings` names, merged into its base, to `folder`. One rank alone may call this."""
+    blueprint = open_model(settings)
+    _write_merged(_load_exported_adapter(blueprint, Path(settings.name)), blueprint, folder)
+
+
 def _save_adapter(
     model: PreTrainedModel, blueprint: Blueprint, weights: dict[str, torch.Tensor], partial: Path, folder: Path
 ) -> None:

@@ -14,6 +14,7 @@ from genexp.planning.skeleton import Skeleton
 from genexp.planning.tracing import trace_training, trainer_value
 from genexp.planning.training_data import TrainingSample
 from genexp.planning.training_memory import Parts, RankMemory, total
+from genexp.runs import lineage
 from genexp.runs.config import RunConfig
 from genexp.training.precision import half_precision
 from genexp.training.sequences import labels_in
@@ -57,7 +58,11 @@ class Planner:
             raise SettingError("data.path", "mode=plan needs training data or an evaluator")
         with under_key("data"):
             labels = labels_in(config) if config.has_training_data else None
-        self._blueprint = open_model(config.model, labels)
+        self._blueprint = open_model(lineage.with_selected_model(config.model), labels)
+        if config.has_training_data and lineage.merges_parents_adapter(config.model):
+            # The merged parent has the shapes of its base, and the run's own adapter goes on top.
+            settings = replace(self._blueprint.settings, lora=config.model.lora)
+            self._blueprint = replace(self._blueprint, settings=settings, adapter=None)
         codec = self._blueprint.codec
         self.data = TrainingSample(config, codec) if config.has_training_data else None
         self.workloads = [workload_of(name, evaluator, codec) for name, evaluator in config.evaluators.items()]

@@ -22,6 +22,7 @@ from genexp.reporting.tables import as_markdown, markdown_text
 from genexp.runs import provenance, score_warnings
 from genexp.runs.added_scores import AddedScores, all_events, whole_manifest
 from genexp.runs.folder import RunFolder, read_events
+from genexp.runs.lineage import exported_step
 from genexp.runs.manifest import saved_presentations
 from genexp.runs.records import Event, metrics_in
 from genexp.tracking import console
@@ -84,15 +85,6 @@ def write_export_card(source: Path, folder: Path) -> None:
         settings = {name: value for name, value in record["model"].items() if value}
         facts = _Facts(base_model=record["model"]["name"], step=step, config={"model": settings}, events=events)
     _write_card(folder, facts)
-
-
-def exported_step(run: RunFolder) -> int | None:
-    """Return the step whose weights are in the run's model/. Earlier releases tell it only through their results."""
-    results = run.results()
-    selected_step = None
-    if results:
-        selected_step = results["best"]["step"] if results["best"] else results["step"]
-    return run.manifest().get("exported_step", selected_step)
 
 
 def _facts_of_run(run: RunFolder, step: int | None) -> _Facts:
@@ -199,6 +191,9 @@ def _introduction(facts: _Facts, is_adapter: bool) -> list[str]:
     commit = facts.hub_commits.get(facts.base_model)
     where = "not from the hub" if not _is_on_hub(facts.base_model, facts) else "its commit was not recorded"
     lines = [f"- Base model: {base} ({f'commit `{commit}`' if commit else where})"]
+    if facts.run and (parent := facts.run.manifest().get("parent")):
+        at_step = "" if parent["step"] is None else f", at step {parent['step']}"
+        lines.append(f"- Started from: the run {markdown_text(Path(parent['path']).name)}{at_step}")
     for path in _training_paths(facts):
         commit = facts.hub_commits.get(f"datasets/{path}")
         name = markdown_text(_public(path, "path", facts))

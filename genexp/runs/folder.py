@@ -21,6 +21,7 @@ from genexp.runs.records import Event, Manifest, Results, metrics_in
 
 SET_ASIDE = "set_aside"
 ADDED_SCORES = "evaluated_later"
+TRAINING_KEYS = "training.keys"
 _LOCK_TRIES = 10
 
 # config.yaml starts and ends with these lines, so that a truncated file is noticed even if it is valid YAML.

@@ -14,10 +14,10 @@ from genexp.data.sources import local_files
 from genexp.data.spec import DataSpec, Source
 from genexp.evaluators.other_answers import split_step
 from genexp.models.checkpoint import own_files
-from genexp.runs import checkpoints, replacement
+from genexp.runs import checkpoints, lineage, replacement
 from genexp.runs.added_scores import AddedScores, whole_manifest
 from genexp.runs.config import RunConfig
-from genexp.runs.folder import ADDED_SCORES, SET_ASIDE, RunFolder
+from genexp.runs.folder import ADDED_SCORES, SET_ASIDE, TRAINING_KEYS, RunFolder
 
 _EXPORTS = ("model", "merged")
 # A run's work is what it would take computing to get back. Its bookkeeping is written anew by any run.
@@ -32,7 +32,7 @@ _WORK_NAMES = (
     SET_ASIDE,
     *_EXPORTS,
 )
-_BOOKKEEPING_NAMES = ("run.json", "config.yaml", "report.html", "logs", "wandb")
+_BOOKKEEPING_NAMES = ("run.json", "config.yaml", "report.html", "logs", "wandb", TRAINING_KEYS, files.MERGED_PARENT)
 _LOG = re.compile(r"rank\d+\.log|failure-rank\d+\.json|failed|heartbeat")
 _STEP_FILE = re.compile(r"step-\d+\.jsonl?")
 
@@ -101,7 +101,8 @@ def _work_files(root: Path, run: RunFolder) -> Iterator[Path]:
 
 
 def _bookkeeping_files(run: RunFolder) -> Iterator[Path]:
-    yield from (path for path in (run / "config.yaml", run / "report.html") if path.is_file())
+    yield from (path for path in (run / "config.yaml", run / "report.html", run / TRAINING_KEYS) if path.is_file())
+    yield from files.or_its_link(run / files.MERGED_PARENT, files.saved_files(run / files.MERGED_PARENT))
     yield from (path for path in (run / "logs").glob("*") if _LOG.fullmatch(path.name))
     wandb_folders = run.wandb_folders()
     # Every wandb run in the folder stages its tables in `artifacts`, so that is ours only if all those runs are.
@@ -115,9 +116,10 @@ def _bookkeeping_files(run: RunFolder) -> Iterator[Path]:
 
 def _inputs(config: RunConfig) -> Iterator[tuple[str, Iterable[Path]]]:
     """Yield (name as the config gives it, files) for each model, template and data source that the run reads."""
-    models = [config.model.name]
+    parent = lineage.run_named(config.model.name)
+    models = [str(parent / "model") if parent else config.model.name]
     with suppress(OSError, ValueError, KeyError):
-        adapter = Path(config.model.name).expanduser() / "adapter_config.json"
+        adapter = Path(models[0]).expanduser() / "adapter_config.json"
         models.append(json.loads(adapter.read_bytes())["base_model_name_or_path"] or "")
     for name in filter(None, models):
         folder = Path(name).expanduser()

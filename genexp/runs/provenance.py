@@ -50,7 +50,8 @@ def present_origin(
 
 def note_origin(record: RunFolder, origin: Origin, command: str | None = None) -> None:
     """Start the record's provenance, or with `command`, add to it."""
-    provenance: Provenance = {**origin, "parent": None, "later": []}
+    parent = record.manifest().get("parent")
+    provenance: Provenance = {**origin, "parent": parent["path"] if parent else None, "later": []}
     if command:
         # An earlier release recorded nothing, and what its run started with stays unknown.
         unknown: Provenance = {"git": None, "packages": {}, "hub": {}, "code": {}, "parent": None, "later": []}

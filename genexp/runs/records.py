@@ -104,8 +104,33 @@ class Provenance(Origin):
     """What the run started with. Only `code` moves on, to the files that the scores on record came from."""
 
     parent: str | None
+    """The folder of the run whose weights this one started from."""
     later: list[LaterOrigin]
     """Each resume, `evaluate` and `rescore`."""
+
+
+class Parent(TypedDict):
+    """The run whose weights a run started from."""
+
+    path: str
+    relative_path: str
+    """From the child's folder, to find the parent again after both were moved."""
+    id: str
+    """The parent's `wandb_id`, which a moved run keeps and a run that replaces it doesn't."""
+    weights: str
+    """The folder in the parent that the weights came from, such as `model`."""
+    step: int | None
+    digest: str
+
+
+class ExportedModel(TypedDict):
+    """What a child needs to behave as the run's model did, and the files in model/ don't tell."""
+
+    chat_date: str | None
+    _target_: str | None
+    arguments: dict[str, Any]
+    generation_config: dict[str, Any] | None
+    """The model's own. That of the export has the options of the run's evaluators too."""
 
 
 class Manifest(TypedDict, total=False):
@@ -128,6 +153,10 @@ class Manifest(TypedDict, total=False):
     """Whether model/ and merged/ are the run's own, so that genexp may replace them."""
     exported_step: int
     """The step whose weights those hold."""
+    exported_model: ExportedModel
+    parent: Parent | None
+    overlap_gaps: list[str]
+    """A sentence for each ancestor whose training data the overlap check couldn't read."""
     provenance: Provenance
     scoring_code: dict[str, CodeHashes]
     """For each evaluator, the user's code that its scores came from."""

@@ -120,7 +120,7 @@ def prepare_dataset(spec: DataSpec, codec: Codec, layout: SequenceLayout = _SEQU
 
 def _prepare_part(part: MixPart, codec: Codec, layout: SequenceLayout) -> TrainingData:
     spec = with_usual_columns(part.spec, codec, layout.method)
-    fingerprint = ranks.from_first(_fingerprint(spec) if ranks.rank() == 0 else "")
+    fingerprint = ranks.from_first(data_fingerprint(spec) if ranks.rank() == 0 else "")
     path = cache_folder("training") / f"{_cache_key(spec, codec, fingerprint, layout)}.arrow"
     # The first rank to get here does the work. The others wait on a lock, which unlike a collective can't time out.
     with FileLock(path.with_suffix(".lock")):
@@ -142,7 +142,7 @@ def _prepare_part(part: MixPart, codec: Codec, layout: SequenceLayout) -> Traini
     )
 
 
-def _fingerprint(spec: DataSpec) -> str:
+def data_fingerprint(spec: DataSpec) -> str:
     """Return a hash of the data's content, which includes its few-shot examples and its images."""
     digest = hashlib.sha256(content_hash(spec).encode())
     if shots := few_shot_source(spec):

@@ -1,0 +1,83 @@
+"""Starting from a run folder: giving a child exactly the model that its parent selected.
+
+A parent's adapter is merged into its base first, and saved in the child's folder. From then on it is a whole model like
+any other: it can be sharded, trained in full, or given a fresh adapter that, switched off, leaves the parent.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from genexp.core import files
+from genexp.core.wrappers import base_of
+from genexp.models.blueprint import ADAPTER_INFO_NAME, Blueprint
+from genexp.models.export import merge_saved_adapter
+from genexp.models.memory import return_freed_memory
+from genexp.models.options import ModelSettings
+from genexp.runs import lineage
+from genexp.runs.folder import RunFolder
+from genexp.runs.records import ExportedModel
+from genexp.tracking import console
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def starting_settings(settings: ModelSettings, run: RunFolder) -> ModelSettings:
+    """Return settings whose name is a model, also where `settings.name` is a run. Every rank must call this."""
+    if run.exists():
+        lineage.check_parent_unchanged(run, settings.name)
+    parent = lineage.run_named(settings.name)
+    if parent is None:
+        return settings
+    selected = lineage.with_selected_model(settings)
+    is_training_run = run.config().get("mode", "train") == "train"  # `evaluate` rebuilds such a run's model too.
+    if is_training_run and lineage.merges_parents_adapter(settings):
+        return replace(selected, name=str(_merged(Path(selected.name), settings, run)))
+    return selected
+
+
+def generation_config_of(model_name: str) -> dict[str, Any] | None:
+    """Return the generation config that a run's model was scored with, if `model.name` is a run that recorded it."""
+    parent = lineage.run_named(model_name)
+    exported = parent.manifest().get("exported_model") if parent else None
+    return exported["generation_config"] if exported else None
+
+
+def record(model: PreTrainedModel, blueprint: Blueprint) -> ExportedModel:
+    """Return what a run notes about the model that it exports, for its children."""
+    base, settings = base_of(model), blueprint.saved_settings()
+    return {
+        "chat_date": settings["chat_date"],
+        "_target_": settings["_target_"],
+        "arguments": settings["arguments"],
+        "generation_config": json.loads(base.generation_config.to_json_string()) if base.can_generate() else None,
+    }
+
+
+def _merged(adapter: Path, settings: ModelSettings, run: RunFolder) -> Path:
+    """Return a folder with the adapter merged into its base: the parent's own if it has one, or else the child's."""
+    saved = {}
+    if (adapter / ADAPTER_INFO_NAME).is_file():
+        saved = files.read_versioned(adapter / ADAPTER_INFO_NAME)["model"]
+    parents_own = adapter.with_name("merged")
+    was_merged_exactly = isinstance(saved.get("lora"), dict) and saved["lora"]["merge"] and not saved.get("export_dtype")
+    folder = run.path.resolve() / files.MERGED_PARENT
+    if was_merged_exactly and (parents_own / "config.json").is_file() and not (folder / "config.json").is_file():
+        return parents_own
+    # The first rank to get here does the work. The others wait on a lock, which unlike a collective can't time out.
+    with FileLock(run / f".{files.MERGED_PARENT}.lock"):
+        if not (folder / "config.json").is_file():
+            console.say(f"Merging the adapter of {settings.name} into its base, as {folder}.")
+            # The parent was scored in its own type, so the sum is rounded to that.
+            dtype = saved.get("dtype", settings.dtype)
+            merge_saved_adapter(
+                ModelSettings(name=str(adapter), dtype=dtype, trust_remote_code=settings.trust_remote_code), folder
+            )
+            return_freed_memory()
+    return folder
