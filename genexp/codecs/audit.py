@@ -42,6 +42,8 @@ class Findings:
     rows: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
     unknown_tokens: int = 0
+    max_length: int | None = None
+    """The data's own limit. If there is one, it is what long rows don't fit, and not the model."""
 
     def add(self, remark: str, where: str) -> None:
         self.rows[remark] += 1
@@ -54,12 +56,22 @@ class Findings:
         self.unknown_tokens += later.unknown_tokens
 
     def warnings(self, where: str) -> list[str]:
-        totals = {_UNKNOWN: f" ({self.unknown_tokens} unknown tokens)"}
+        wording = {
+            _UNKNOWN: f"{_UNKNOWN} ({self.unknown_tokens} unknown tokens)",
+            SKIPPED: f"{too_long_for(self.max_length)}, and are left out",
+        }
+        if self.max_length:
+            wording[CUT] = f"were cut to fit `max_length` ({self.max_length} tokens)"
         return [
-            f"{where}: {count} rows {remark}{totals.get(remark, '')}; the first is {self.first[remark]}."
+            f"{where}: {count} rows {wording.get(remark, remark)}; the first is {self.first[remark]}."
             for remark, count in self.rows.items()
             if remark != TURN_BY_TURN
         ]
+
+
+def too_long_for(max_length: int | None) -> str:
+    """Return the words that follow "3 rows", for data with this `max_length`."""
+    return f"don't fit `max_length` ({max_length} tokens)" if max_length else "are too long for the model"
 
 
 class Audit:
@@ -73,12 +85,12 @@ class Audit:
         self._special = special_token_pattern(codec.tokenizer, codec.image_token, *marks)
         self._unknown_id = _unknown_token_id(codec)
         self._keys = KeyAccount(codec.chat.template)
-        self.findings = Findings()
+        self.findings = Findings(max_length=spec.max_length)
 
     def afresh(self) -> "Audit":
         """Return a copy with no findings, which shares what this audit has learned of the template."""
         audit = copy.copy(self)
-        audit.findings = Findings()
+        audit.findings = Findings(max_length=self.findings.max_length)
         return audit
 
     def note(self, example: Example, sequences: Iterable[Encoded]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
-from genexp.codecs.audit import Audit, Findings, findings_without_a_model, warn_of_unused_keys
+from genexp.codecs.audit import Audit, Findings, findings_without_a_model, too_long_for, warn_of_unused_keys
 from genexp.codecs.codec import Codec
 from genexp.codecs.messages import MessageCodec, MessageRequest
 from genexp.core.errors import GenexpError, SettingError, under_key
@@ -76,7 +76,7 @@ def _task_for_tokens(name: str, evaluator: Evaluator, codec: Codec) -> Task:
     if audit.findings.unknown_tokens:
         counts["unknown_tokens"] = audit.findings.unknown_tokens
     if requests.too_long and spec.too_long == "skip":
-        examples = _without(examples, requests.too_long, "are too long for the model")
+        examples = _without(examples, requests.too_long, too_long_for(spec.max_length))
         prepared = prepare_examples(evaluator, examples, codec)
         requests = Requests(name, evaluator, prepared, codec)
 

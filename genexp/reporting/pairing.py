@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TypedDict
 
 from genexp.core.errors import GenexpError
-from genexp.evaluation.subsets import GROUP, MACRO, UNSEEN
+from genexp.evaluation.headlines import is_of_a_part
 from genexp.metrics.differences import Difference, pooled_variance, significant_together
 from genexp.metrics.intervals import NoInterval
 from genexp.metrics.variation import NO_RESAMPLES, paired
@@ -87,7 +87,7 @@ def compare_metrics(
             "why_no_interval": why_not,
             "smallest_detectable": difference.smallest_detectable if difference else None,
         }
-        if difference and _is_of_a_part(name, a[0]):
+        if difference and is_of_a_part(name, a[0].summary.presentations[a[0].name]):
             p_values_of_parts[name] = difference.p_value
 
     # Among many groups, one in twenty would look like a win by chance alone.
@@ -95,15 +95,6 @@ def compare_metrics(
         if compared[name]["verdict"].endswith("is better"):
             compared[name]["verdict"] = "may be chance"
     return compared
-
-
-def _is_of_a_part(name: str, evaluation: SavedEvaluation) -> bool:
-    """Whether the metric is of one group, or of one of the subtasks that make up a headline's score."""
-    if name.startswith(GROUP):
-        return True
-    headlines = tuple(evaluation.summary.presentations[evaluation.name].headlines)
-    is_headline = name.removeprefix(MACRO).removeprefix(UNSEEN).startswith(headlines)
-    return bool(headlines) and not is_headline
 
 
 def is_tie(change: float) -> bool:

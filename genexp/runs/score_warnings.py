@@ -22,7 +22,7 @@ def about_scores(name: str, metrics: Mapping[str, float], presentation: Presenta
         )
     if metrics.get("too_long", 0) >= ALERT_FROM_SHARE * metrics.get("n", 1):
         warnings["too_long"] = (
-            f"eval.{name}: {metrics['too_long']:,.0f} rows don't fit the model and were cut or left out, and "
+            f"eval.{name}: {metrics['too_long']:,.0f} rows are over the length limit and were cut or left out, and "
             f"{metrics['n']:,.0f} are scored. Its scores are not those of the whole data."
         )
     return warnings

@@ -24,6 +24,7 @@ from genexp.core.secrets import scrub
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDTH_WITHOUT_TERMINAL = 200
+_NARROWEST_COLUMN = 11
 
 _terminal: IO[str] | None = None
 """A rank's original stderr. It is set when `attach_rank` redirects stderr to the log."""
@@ -44,6 +45,10 @@ def number(value: object) -> str:
     return "" if value is None else str(value)
 
 
+def signed(value: float) -> str:
+    return f"+{number(float(value))}" if value >= 0 else number(float(value))
+
+
 def say(text: str) -> None:
     if _speaks:
         with tqdm.external_write_mode(file=_stderr(), nolock=True):
@@ -61,7 +66,12 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str |
     for row in rows:
         drawn.add_row(*(Text(printable(number(cell))) for cell in row))
     if _speaks:
-        Console(width=None if sys.stdout.isatty() else _WIDTH_WITHOUT_TERMINAL).print(drawn)
+        # Where columns don't fit, rich narrows them to nothing. Lines that wrap are better than a blank table.
+        Console(width=max(width(), _NARROWEST_COLUMN * len(columns))).print(drawn)
+
+
+def width() -> int:
+    return Console().width if sys.stdout.isatty() else _WIDTH_WITHOUT_TERMINAL
 
 
 def progress_bar(name: str, total: int, hidden: bool = False, **options: Any) -> Any:

@@ -19,6 +19,7 @@ from genexp.evaluation.result import Result, logged_metrics
 from genexp.evaluation.selection import Objective, Selection
 from genexp.evaluation.task import Task
 from genexp.runs import score_warnings
+from genexp.runs.added_scores import AddedScores, all_events
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
 from genexp.runs.manifest import note_evaluator, selected_metric
@@ -29,6 +30,9 @@ from genexp.tracking.progress import Forecast, Progress
 from genexp.tracking.wandb_mirror import WandbMirror
 
 log = logging.getLogger(__name__)
+
+# A warning is repeated once its share of the rows has doubled, or has grown by this much.
+_MUCH_WORSE = 0.25
 
 
 class RunRecorder(Recorder):
@@ -49,7 +53,8 @@ class RunRecorder(Recorder):
         self._hide_bars = bool(config.trainer.get("disable_tqdm"))
         self._wandb = WandbMirror(config, folder)
         self._objective: Objective | None = None
-        self._warned_of: set[tuple[str, str]] = set()
+        self._warned_at: dict[tuple[str, str], float] = {}
+        self._first_scores: dict[str, Event | None] = {}
         self._no_interval: dict[str, dict[str, str]] = {}
         self.event_count = 0
 
@@ -156,8 +161,9 @@ class RunRecorder(Recorder):
         with heartbeat.timed(False):
             for name, result in results.items():
                 self._write_step_files(name, step, result)
-                self._say(score_lines.evaluation_line(step, name, result, self._selected_metric(name, result)))
-                self._warn_once(name, result)
+                selected_metric, first = self._selected_metric(name, result), self._first_scores_of(name)
+                self._say(score_lines.evaluation_line(step, name, result, selected_metric, first))
+                self._warn(step, name, result)
             self._append(event, results)
 
     def _write_step_files(self, name: str, step: int, result: Result) -> None:
@@ -180,12 +186,24 @@ class RunRecorder(Recorder):
             raise SettingError("select", f"eval.{name} gave {list(result.declared)}, and not {objective.metric!r}")
         return objective.metric
 
-    def _warn_once(self, name: str, result: Result) -> None:
-        """Log each kind of warning once per evaluator."""
+    def _first_scores_of(self, name: str) -> Event | None:
+        """They are read from the folder, so that a resumed run and `evaluate` know them too."""
+        if self._first_scores.get(name) is None:
+            run = self._folder.run if isinstance(self._folder, AddedScores) else self._folder
+            self._first_scores[name] = score_lines.first_scores(all_events(run), name)
+        return self._first_scores[name]
+
+    def _warn(self, step: int, name: str, result: Result) -> None:
+        """Log each kind of warning once per evaluator, and again whenever it has got much worse."""
         for kind, warning in score_warnings.about_scores(name, result.metrics, result.presentation).items():
-            if (name, kind) not in self._warned_of:
-                self._warned_of.add((name, kind))
+            share, before = result.metrics[kind], self._warned_at.get((name, kind))
+            if before is None:
                 log.warning("%s", warning)
+            elif share >= min(2 * before, before + _MUCH_WORSE):
+                log.warning("Worse at step %d, up from %.0f%%: %s", step, 100 * before, warning)
+            else:
+                continue
+            self._warned_at[name, kind] = share
 
     # The end
 
@@ -194,7 +212,7 @@ class RunRecorder(Recorder):
         results = write_results(self._folder, outcome, selection)
         if not self._quiet:
             has_trained = self._config.mode == "train"
-            score_lines.print_final_table(self._folder.manifest(), results, has_trained, self._no_interval)
+            score_lines.print_final_table(self._folder, results, has_trained, self._no_interval)
         self._wandb.summarise(results)
         self.close(0)
 
