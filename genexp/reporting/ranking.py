@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from genexp.reporting.saved_evaluation import SavedEvaluation, selected_evaluations
-from genexp.reporting.summary import RunSummary, deciding_metric, varying_overrides
+from genexp.reporting.summary import RunSummary, deciding_metric, run_names, varying_overrides
 
 _SEED_KEYS = ("seed", "trainer.seed", "trainer.data_seed")
 
@@ -102,6 +102,20 @@ def rank(summaries: list[RunSummary]) -> Ranking:
     for job in sorted(summaries, key=job_order):
         overrides = {key: job.overrides.get(key) for key in setting_keys}
         # Unless the seed is swept, every job is a setting by itself, even if another has the same overrides.
-        identity = tuple(overrides.values()) if swept_seed_keys else job.run
+        identity = tuple(overrides.values()) if swept_seed_keys and not job.is_of_a_script else job.run
         settings.setdefault(identity, Setting(overrides, [])).jobs.append(job)
-    return Ranking(sorted(settings.values(), key=setting_order), metric)
+    return Ranking(_named_if_need_be(sorted(settings.values(), key=setting_order)), metric)
+
+
+def _named_if_need_be(settings: list[Setting]) -> list[Setting]:
+    """Give the settings a first key, `run`, where overrides don't tell them apart, as with scripts' runs."""
+    jobs = [job for setting in settings for job in setting.jobs]
+    has_twins = len({setting.label for setting in settings}) < len(settings)
+    is_one_sweep = all(job.manifest["sweep"] for job in jobs)
+    if not any(job.is_of_a_script for job in jobs) and (is_one_sweep or not has_twins):
+        return settings
+    names = run_names([job.run for job in jobs])
+    return [
+        Setting({"run": ", ".join(names[job.run] for job in setting.jobs), **setting.overrides}, setting.jobs)
+        for setting in settings
+    ]

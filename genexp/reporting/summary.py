@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +35,13 @@ class RunSummary:
     @functools.cached_property
     def presentations(self) -> dict[str, Presentation]:
         return saved_presentations(self.run)
+
+    @functools.cached_property
+    def is_of_a_script(self) -> bool:
+        """Whether a user's own Trainer script made the run. Such a run has no overrides to tell it by."""
+        with suppress(DamagedError):
+            return not self.manifest["overrides"] and self.run.config().get("mode") == "script"
+        return False
 
     @property
     def selected(self) -> dict[str, float]:
@@ -111,7 +120,17 @@ def deciding_metric(summaries: list[RunSummary]) -> tuple[str, str] | None:
     return None
 
 
+def run_names(runs: list[RunFolder]) -> dict[RunFolder, str]:
+    """Return a name for each run: as much of its path as tells it from the others."""
+    paths = {run: run.path.resolve() for run in runs}
+    common = os.path.commonpath([path.parent for path in paths.values()])
+    if len({path.name for path in paths.values() if not path.name.isdecimal()}) == len(paths):
+        return {run: path.name for run, path in paths.items()}
+    return {run: path.relative_to(common).as_posix() for run, path in paths.items()}
+
+
 def varying_overrides(summaries: list[RunSummary]) -> list[str]:
-    """Return the keys of the overrides that are not the same in all the runs."""
+    """Return the keys of the overrides that are not the same in all the runs of the command line."""
+    summaries = [summary for summary in summaries if not summary.is_of_a_script]
     keys = dict.fromkeys(key for summary in summaries for key in summary.overrides)
     return [key for key in keys if len({summary.overrides.get(key) for summary in summaries}) > 1]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -17,13 +17,14 @@ from genexp.evaluation.rank_errors import attempt
 from genexp.evaluation.result import Result
 from genexp.evaluation.task import Task, fingerprints_of
 from genexp.reporting.report import write_run_report
-from genexp.runs import ownership, provenance, recovery, scoring_code
+from genexp.runs import lineage, ownership, provenance, recovery, scoring_code
 from genexp.runs.config import RunConfig, WandbSettings
 from genexp.runs.folder import RunFolder
 from genexp.runs.manifest import start_manifest
-from genexp.runs.records import SelectedMetric, Status
+from genexp.runs.records import Outcome, SelectedMetric, Status
 from genexp.runs.results import selection_of
 from genexp.tracking.recorder import RunRecorder
+from genexp.training import script_facts
 
 
 class _ScriptRecorder(RunRecorder):
@@ -101,17 +102,22 @@ class ScriptRun(TrainerCallback):
         if not self._was_opened_before:
             fingerprints = fingerprints_of(self._tasks)
             is_resumed = ownership.holds_work(run)
+            model_name = script_facts.model_name(self._trainer)
             if not is_resumed:
                 start_manifest(run, self._config)
                 run.write_config(self._saved_values())
+                run.update_manifest(
+                    parent=lineage.parent_record(run, model_name),
+                    training_data=script_facts.training_counts(self._trainer),
+                )
             elif not resuming or run.manifest().get("fingerprints") != fingerprints:
                 raise GenexpError(
                     f"{run.path} already holds a run. Resume it with the same evaluators, or choose another run_folder."
                 )
+            lineage.check_parent_unchanged(run, model_name)
             code = scoring_code.hashes_of(self._tasks, run)
             scoring_code.check_loaded(run, code, scoring_code.scored_by(run))
             run.update_manifest(fingerprints=fingerprints, world_size=ranks.world_size(), scoring_code=code)
-            model_name = getattr(self._trainer.model, "name_or_path", "")
             origin = provenance.present_origin(run, self._tasks, [(model_name, None)], script=sys.modules["__main__"])
             provenance.note_origin(run, origin, "resume" if is_resumed else None)
             self.recorder.declare(self._tasks, None)
@@ -132,13 +138,21 @@ class ScriptRun(TrainerCallback):
         for name, config in self._configs.items():
             with suppress(TypeError, ValueError):
                 evaluators[name] = json.loads(json.dumps(config))
-        trainer = json.loads(self._trainer.args.to_json_string())
-        return dict(secrets.redact({"mode": "script", "trainer": trainer, "eval": evaluators}))
+        trainer = self._trainer
+        values = {
+            "mode": "script",
+            "model": script_facts.model_settings(trainer),
+            "data": script_facts.data_settings(trainer),
+            "trainer": {"method": script_facts.method(trainer), **json.loads(trainer.args.to_json_string())},
+            "eval": evaluators,
+        }
+        return dict(secrets.redact(values))
 
     def _close(self, status: Status, error: str | None) -> None:
         run = self._folder
         if ranks.rank() == 0:
             if status == "finished":
-                self.recorder.finish({"step": self._trainer.state.global_step}, selection_of(run))
+                outcome = {"step": self._trainer.state.global_step, **run.manifest().get("training_data", {})}
+                self.recorder.finish(cast(Outcome, outcome), selection_of(run))
             run.update_manifest(status=status, error=error and secrets.scrub(error))
             write_run_report(run)
