@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from genexp.core import files
+from genexp.core.errors import SettingError
 from genexp.core.wrappers import base_of
-from genexp.models.blueprint import ADAPTER_INFO_NAME, Blueprint
+from genexp.models.blueprint import Blueprint
 from genexp.models.export import merge_saved_adapter
 from genexp.models.memory import return_freed_memory
-from genexp.models.options import ModelSettings
+from genexp.models.options import LoraSettings, ModelSettings
 from genexp.runs import lineage
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import ExportedModel
@@ -39,7 +40,20 @@ def starting_settings(settings: ModelSettings, run: RunFolder) -> ModelSettings:
     is_training_run = run.config().get("mode", "train") == "train"  # `evaluate` rebuilds such a run's model too.
     if is_training_run and lineage.merges_parents_adapter(settings):
         return replace(selected, name=str(_merged(Path(selected.name), settings, run)))
+    if is_training_run and lineage.is_adapter(Path(selected.name)):
+        _check_same_adapter(settings, lineage.adapters_settings(Path(selected.name))["lora"])
     return selected
+
+
+def _check_same_adapter(settings: ModelSettings, saved: dict[str, Any] | bool) -> None:
+    """A run that goes on with its parent's adapter can't choose another. `lora: true` chooses nothing."""
+    parents = ModelSettings(lora=saved).adapter  # type: ignore[arg-type]
+    if isinstance(settings.lora, LoraSettings) and parents and replace(settings.lora, merge=parents.merge) != parents:
+        raise SettingError(
+            "model.lora",
+            f"QLoRA upon the QLoRA run {settings.name} goes on with that run's adapter, whose settings are other than "
+            "these. Set model.lora=true, or leave out model.quantize to get a fresh adapter.",
+        )
 
 
 def generation_config_of(model_name: str) -> dict[str, Any] | None:
@@ -62,9 +76,7 @@ def record(model: PreTrainedModel, blueprint: Blueprint) -> ExportedModel:
 
 def _merged(adapter: Path, settings: ModelSettings, run: RunFolder) -> Path:
     """Return a folder with the adapter merged into its base: the parent's own if it has one, or else the child's."""
-    saved = {}
-    if (adapter / ADAPTER_INFO_NAME).is_file():
-        saved = files.read_versioned(adapter / ADAPTER_INFO_NAME)["model"]
+    saved = lineage.adapters_settings(adapter)
     parents_own = adapter.with_name("merged")
     was_merged_exactly = isinstance(saved.get("lora"), dict) and saved["lora"]["merge"] and not saved.get("export_dtype")
     folder = run.path.resolve() / files.MERGED_PARENT

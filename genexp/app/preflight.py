@@ -29,6 +29,8 @@ def preflight(config: RunConfig) -> None:
         raise SettingError("model.name", f"{name} is not a folder")
     if loads_model:
         lineage.check_can_start_from(name)
+        has_adapter = config.model.adapter or lineage.is_adapter(Path(name).expanduser())
+        config.model.check_quantize(config.fsdp.enabled, config.mode == "train" and not has_adapter)
     parts = config.data.parts if config.mode in ("train", "preview", "plan") and config.has_training_data else []
     for part in parts:
         if _is_quick_to_read(part.spec):

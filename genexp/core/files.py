@@ -14,6 +14,7 @@ from genexp.core.errors import GenexpError
 
 FORMAT_VERSION = 1
 MODEL_CARD = "README.md"
+ADAPTER_INFO = "genexp_model.json"
 MERGED_PARENT = "merged_parent"
 """In a run folder: the model that the run started from, if that was an adapter, merged into its base."""
 

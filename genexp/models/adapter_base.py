@@ -1,7 +1,8 @@
 """The base model that an exported adapter names.
 
 PEFT takes the config and the generation config from the base, and never from the adapter's folder. Where the run's
-differ, the adapter gets a base of its own, in `base/`, that links to the original's weights.
+differ, the adapter gets a base of its own, in `base/`, that links to the original's weights. A quantised base is saved
+there whole, since an adapter's config can't ask for its base to be quantised.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from transformers import GenerationConfig
 
 from genexp.codecs.kinds import kind_of
 from genexp.core import files
-from genexp.models import tiny
+from genexp.models import quantizing, tiny
 from genexp.models.blueprint import Blueprint
 from genexp.models.building import load_base, published_generation_config
 from genexp.models.decoding import save_generation_config
@@ -46,7 +47,11 @@ def record_base_model(
         differences.append("shapes of weights")
 
     is_hub_id = settings.name != tiny.NAME and not Path(settings.name).is_dir()
-    if is_hub_id:
+    if settings.quantize:
+        base_name = str(folder.resolve() / _BASE_FOLDER)
+        quantizing.save_base(base, partial / _BASE_FOLDER)
+        save_generation_config(generation, partial / _BASE_FOLDER)
+    elif is_hub_id:
         base_name = settings.name  # A hub id is kept, so that the adapter can be published.
         _warn_of_differences(base_name, differences, folder if generation else None)
     elif differences or blueprint.config.dtype != getattr(torch, settings.dtype):

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ADAPTER_INFO_NAME = "genexp_model.json"
+ADAPTER_INFO_NAME = files.ADAPTER_INFO
 
 
 class DataLabels(NamedTuple):
@@ -83,6 +83,8 @@ class Blueprint:
     """How the run generates. None outside a training run."""
     generation_config: dict[str, Any] | None = None
     """A generation config to use in place of the one in the model's files."""
+    dequantised: bool = False
+    """Whether a quantised base is turned back into plain layers once it is loaded, so that an adapter can be merged."""
     taught_tokens: tuple[int, ...] = ()
     """The special tokens that carry loss in the training data."""
 
@@ -243,12 +245,17 @@ def _inherit(settings: ModelSettings, saved: dict[str, Any]) -> ModelSettings:
     """Return the saved model's settings, with this run's choices about how to load and train it."""
     chosen_by_this_run = ("dtype", "export_dtype", "fast_training", "attention", "trust_remote_code", "freeze", "wrap")
     inherited = build(ModelSettings, saved | {name: getattr(settings, name) for name in chosen_by_this_run}, "model")
+    lora = inherited.lora
+    if inherited.adapter and settings.adapter and settings.adapter.merge:  # This only says what to export.
+        lora = replace(inherited.adapter, merge=True)
     return replace(
         inherited,
+        lora=lora,
         config=inherited.config | settings.config,
         processor=inherited.processor | settings.processor,
         chat_template=settings.chat_template or inherited.chat_template,
         chat_date=settings.chat_date or inherited.chat_date,
+        quantize=settings.quantize or inherited.quantize,
         added_tokens=inherited.added_tokens + settings.added_tokens,
     )
 

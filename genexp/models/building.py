@@ -6,7 +6,9 @@ import copy
 import fnmatch
 import json
 import logging
+import tempfile
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +17,7 @@ from accelerate import init_empty_weights
 
 from genexp.core import ranks
 from genexp.core.errors import SettingError, describe, unknown
-from genexp.models import tiny
+from genexp.models import quantizing, tiny
 from genexp.models.adapters import Unlearned, with_adapter
 from genexp.models.blueprint import Blueprint, missing_package
 from genexp.models.deferred import DeferredWeights, saved_dtype
@@ -38,6 +40,7 @@ _AUTO_CLASSES = {
 }
 # transformers can dequantise these formats while it loads them. gpt-oss and DeepSeek-V3 are published in them.
 DEQUANTISABLE = ("mxfp4", "fp8")
+_CPU = torch.device("cpu")
 
 
 def load_model(
@@ -52,20 +55,22 @@ def load_model(
 
     `mixed_dtype` is the type to compute in under mixed precision.
     """
-    method = quantisation_method(blueprint.config)
+    settings, method = blueprint.settings, quantisation_method(blueprint.config)
+    settings.check_quantize(fsdp.enabled, trains_whole_model=training and not (settings.adapter or blueprint.adapter))
     stays_quantised = method is not None and method not in DEQUANTISABLE
-    if stays_quantised and (training or fsdp.enabled):
+    if stays_quantised and (training or fsdp.enabled) and not settings.quantize:
+        is_nf4 = quantizing.is_published_in_nf4(blueprint.config)
         raise SettingError(
             "model.name",
             f"{blueprint.settings.name} is quantised with {method}, which genexp can't train or shard. "
-            "Use the unquantised model.",
+            + ("For QLoRA, set model.quantize=nf4 and model.lora=true." if is_nf4 else "Use the unquantised model."),
         )
     # With efficient loading only rank 0 reads the weights. The others receive them while sharding.
     empty = fsdp.efficient_loading and ranks.rank() > 0
     deferred = DeferredWeights()
     base = _load_deferred(blueprint, deferred) if fsdp.enabled and not empty else None
     if base is None:
-        base = load_base(blueprint, empty)
+        base = load_base(blueprint, empty, device, mixed_dtype)
     untrained = _untrained_tokens(base, blueprint) if training else []
     missing = ranks.from_first(base.missing_weights) if training else []
     model = with_adapter(base, blueprint, empty, Unlearned(untrained, missing))
@@ -109,11 +114,38 @@ def published_generation_config(blueprint: Blueprint) -> transformers.Generation
     return transformers.GenerationConfig.from_model_config(blueprint.config)
 
 
-def load_base(blueprint: Blueprint, empty: bool = False) -> PreTrainedModel:
-    """Return the transformers model, without any adapter. With `empty`, its weights are on the meta device."""
-    model = _load(blueprint, empty, getattr(torch, blueprint.settings.dtype))
+def load_base(
+    blueprint: Blueprint, empty: bool = False, device: torch.device = _CPU, mixed_dtype: torch.dtype | None = None
+) -> PreTrainedModel:
+    """Return the transformers model, without any adapter. With `empty`, its weights are on the meta device.
+
+    Only a quantised model is loaded straight onto `device`, and has `mixed_dtype` built into its layers.
+    """
+    dtype = getattr(torch, blueprint.settings.dtype)
+    if blueprint.settings.quantize:
+        model = _load_quantised(blueprint, dtype, device, mixed_dtype or dtype)
+    else:
+        model = _load(blueprint, empty, dtype)
     if blueprint.embedding_rows:
         grow_embeddings(model, blueprint.embedding_rows)
+    return model
+
+
+def _load_quantised(
+    blueprint: Blueprint, dtype: torch.dtype, device: torch.device, compute_dtype: torch.dtype
+) -> PreTrainedModel:
+    if _is_whole_in_checkpoint(blueprint):
+        raise SettingError("model.quantize", f"can't quantise the checkpoint {blueprint.checkpoint}. Export it first.")
+    blueprint = replace(blueprint, config=copy.deepcopy(blueprint.config))
+    options = quantizing.loading_options(blueprint.config, compute_dtype, device)
+    with tempfile.TemporaryDirectory() as folder:
+        if blueprint.settings.name == tiny.NAME:  # transformers quantises only weights that it reads from files.
+            _load(blueprint, False, dtype).save_pretrained(folder)
+            blueprint = replace(blueprint, settings=replace(blueprint.settings, name=folder))
+        model = _load(blueprint, False, dtype, options)
+    quantizing.prepare(model)
+    if blueprint.dequantised:
+        quantizing.dequantise(model, dtype)
     return model
 
 
@@ -158,12 +190,14 @@ def _is_whole_in_checkpoint(blueprint: Blueprint) -> bool:
     return blueprint.checkpoint is not None and blueprint.adapter is None
 
 
-def _load(blueprint: Blueprint, empty: bool, dtype: torch.dtype) -> PreTrainedModel:
+def _load(
+    blueprint: Blueprint, empty: bool, dtype: torch.dtype, more_options: dict[str, Any] | None = None
+) -> PreTrainedModel:
     """Return the transformers model. Its `missing_weights` names the weights that its files lack."""
     settings = blueprint.settings
     config = copy.deepcopy(blueprint.config)
     auto_class = OwnModel(settings) if settings._target_ else getattr(transformers, _AUTO_CLASSES[blueprint.kind])
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code, **(more_options or {})}
     if settings.attention:
         options["attn_implementation"] = settings.attention
     if quantisation_method(config) in DEQUANTISABLE:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import os
 import re
 import shutil
@@ -31,12 +32,13 @@ from genexp.models.decoding import assumed_decoding, exported_generation_config,
 from genexp.models.gathering import compute_device, reshard
 from genexp.models.memory import return_freed_memory
 from genexp.models.merging import merge_adapter
-from genexp.models.options import FsdpSettings, ModelSettings
+from genexp.models.options import MERGED_FROM_4_BITS, FsdpSettings, ModelSettings
 from genexp.models.saved_weights import belongs_to_adapter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+log = logging.getLogger(__name__)
 
 # A model of more bytes than this is written one layer at a time, to bound the memory that rank 0 needs.
 _LARGEST_SINGLE_FILE = 1024**3
@@ -89,6 +91,7 @@ def export_model(
             blueprint.processor.save_pretrained(partial)
         if merged and settings.adapter and settings.adapter.merge:
             _write_merged(_load_exported_adapter(blueprint, folder), blueprint, merged)
+            _say_how_merged_differs(blueprint, merged)
     ranks.barrier()
 
 
@@ -113,12 +116,13 @@ def export_checkpoint(checkpoint: Path, folder: Path, merge: bool, dtype: Any = 
             name=str(checkpoint), dtype=saved["dtype"], export_dtype=dtype, trust_remote_code=saved["trust_remote_code"]
         )
     )
-    blueprint = replace(blueprint, decoding=record.get("decoding"))
+    blueprint = replace(blueprint, decoding=record.get("decoding"), dequantised=merge)
     if merge and blueprint.adapter is None:
         raise GenexpError(f"--merge is for LoRA, and {checkpoint} has no adapter")
     model = load_model(blueprint, torch.device("cpu"), FsdpSettings())
     if merge:
         _write_merged(model, blueprint, output, in_place)
+        _say_how_merged_differs(blueprint, output)
     else:
         export_model(model, blueprint, output, in_place=in_place)
 
@@ -145,7 +149,12 @@ def _load_exported_adapter(blueprint: Blueprint, folder: Path) -> PreTrainedMode
     """Return an unsharded copy of the adapted model. Merging would ruin the run's own copy."""
     import peft
 
-    return peft.PeftModel.from_pretrained(load_base(replace(blueprint, adapter=folder)), str(folder))
+    return peft.PeftModel.from_pretrained(load_base(replace(blueprint, adapter=folder, dequantised=True)), str(folder))
+
+
+def _say_how_merged_differs(blueprint: Blueprint, folder: Path) -> None:
+    if blueprint.settings.quantize:
+        log.warning("%s: %s", folder, MERGED_FROM_4_BITS)
 
 
 def _write_merged(model: PreTrainedModel, blueprint: Blueprint, folder: Path, in_place: bool = False) -> None:

@@ -1,12 +1,19 @@
 """The `model` and `fsdp` sections of the config. Importing this loads no torch."""
 
 import datetime
+import importlib.util
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from genexp.core.errors import SettingError
 from genexp.core.requests import EvalWeights, Kind
 from genexp.core.settings import MayChange, Settings
+
+MERGED_FROM_4_BITS = (
+    "This merged model is not quantised, and its scores were measured on the 4-bit model with its adapter. It holds "
+    "the values that the 4-bit weights stand for, plus the adapter. So it differs from what was scored only by "
+    "rounding, but takes as much memory as the original. Quantising it again rounds much of the adapter away."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,7 @@ class ModelSettings(Settings):
     labels: tuple[str | int, ...] | None = None
     multi_label: bool | None = None
     lora: LoraSettings | bool | None = None
+    quantize: Literal["nf4"] | None = None
     freeze: tuple[str, ...] = ()
     wrap: MayChange[tuple[str, ...]] = ()
     # These are for a model behind a server. backends/server_settings.py has their defaults and checks.
@@ -67,6 +75,19 @@ class ModelSettings(Settings):
                 datetime.date.fromisoformat(self.chat_date)
             except ValueError:
                 raise SettingError("chat_date", f"{self.chat_date!r} is not a date such as 2026-01-31") from None
+
+    def check_quantize(self, sharded: bool, trains_whole_model: bool) -> None:
+        """Refuse what a quantised model can't do. Reading a run's config doesn't ask this, only running it."""
+        if not self.quantize:
+            return
+        if sharded:
+            raise SettingError("model.quantize", "FSDP can't shard 4-bit weights. Set fsdp=none, which uses DDP.")
+        if trains_whole_model:
+            raise SettingError(
+                "model.quantize", "4-bit weights are frozen, so full fine-tuning can't work. Add model.lora=true."
+            )
+        if not importlib.util.find_spec("bitsandbytes"):
+            raise SettingError("model.quantize", "needs bitsandbytes. Install genexp with its `qlora` extra.")
 
     @property
     def adapter(self) -> LoraSettings | None:

@@ -56,7 +56,7 @@ def untrained_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> list[i
     head = model.get_output_embeddings()
     if head is None or not token_ids:
         return []
-    weight = head.weight
+    weight = head.weight.cpu()  # A quantised model is on its GPU already.
     ids = torch.tensor(token_ids)
     rows = weight[ids].float()
     # `nearest` is each row's smallest distance so far: first to zero, then to the other rows, and last to the mean.

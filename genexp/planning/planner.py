@@ -61,8 +61,14 @@ class Planner:
         self._blueprint = open_model(lineage.with_selected_model(config.model), labels)
         if config.has_training_data and lineage.merges_parents_adapter(config.model):
             # The merged parent has the shapes of its base, and the run's own adapter goes on top.
-            settings = replace(self._blueprint.settings, lora=config.model.lora)
+            settings = replace(self._blueprint.settings, lora=config.model.lora, quantize=config.model.quantize)
             self._blueprint = replace(self._blueprint, settings=settings, adapter=None)
+        if self._blueprint.settings.quantize:
+            raise SettingError(
+                "model.quantize",
+                "mode=plan can't size 4-bit weights. Plan with model.quantize=null, which needs more: a linear layer's "
+                "weight takes about half a byte in NF4.",
+            )
         codec = self._blueprint.codec
         self.data = TrainingSample(config, codec) if config.has_training_data else None
         self.workloads = [workload_of(name, evaluator, codec) for name, evaluator in config.evaluators.items()]

@@ -17,12 +17,12 @@ from genexp.data import hub
 from genexp.evaluation.base import Table
 from genexp.evaluation.presentation import Presentation
 from genexp.models.checkpoint import INFO_NAME
-from genexp.models.options import ModelSettings
+from genexp.models.options import MERGED_FROM_4_BITS, ModelSettings
 from genexp.reporting.tables import as_markdown, markdown_text
 from genexp.runs import provenance, score_warnings
 from genexp.runs.added_scores import AddedScores, all_events, whole_manifest
 from genexp.runs.folder import RunFolder, read_events
-from genexp.runs.lineage import exported_step
+from genexp.runs.lineage import adapters_settings, exported_step
 from genexp.runs.manifest import saved_presentations
 from genexp.runs.records import Event, metrics_in
 from genexp.tracking import console
@@ -44,7 +44,11 @@ _SHOWN_SECTIONS = ("seed", "precision", "select", "early_stopping", "model", "da
 _HIDDEN_KEY = re.compile(r"rows|base_url|request|hub_\w+|run_name|\w+_dir")
 _PATH_KEY = re.compile(r"(\w+_)?(path|root|files?)|name|chat_template|_target_|function|loss|optimizer|callbacks")
 _FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s"'=])(~|\.\.?|file://)?/([\w.@+-]+/)+""")
-_MAIN_PACKAGES = ("genexp", "python", "torch", "transformers", "accelerate", "peft", "datasets", "lm-eval")
+_MAIN_PACKAGES = "genexp python torch transformers accelerate peft bitsandbytes trl datasets lm-eval".split()
+_ON_4_BITS = (
+    "The adapter was trained and scored on the base model quantised to 4 bits (NF4), which is in `base/` and needs "
+    "`bitsandbytes`. On the unquantised base it gives other answers."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +70,7 @@ def write_run_cards(run: RunFolder) -> None:
     for folder in (run / "model", run / "merged"):
         has_model = (folder / "config.json").is_file() or (folder / "genexp_model.json").is_file()
         if has_model and not folder.is_symlink():
-            _write_card(folder, _facts_of_run(run, step))
+            _write_card(folder, _facts_of_run(run, step), bool(adapters_settings(run / "model").get("quantize")))
 
 
 def write_export_card(source: Path, folder: Path) -> None:
@@ -84,7 +88,7 @@ def write_export_card(source: Path, folder: Path) -> None:
         events = read_events(source / "metrics.jsonl", strict=False)
         settings = {name: value for name, value in record["model"].items() if value}
         facts = _Facts(base_model=record["model"]["name"], step=step, config={"model": settings}, events=events)
-    _write_card(folder, facts)
+    _write_card(folder, facts, bool(record["model"].get("quantize")))
 
 
 def _facts_of_run(run: RunFolder, step: int | None) -> _Facts:
@@ -95,7 +99,7 @@ def _facts_of_run(run: RunFolder, step: int | None) -> _Facts:
     return _Facts(base_model=base_model, step=step, config=config, events=all_events(run), run=run, hub_commits=commits)
 
 
-def _write_card(folder: Path, facts: _Facts) -> None:
+def _write_card(folder: Path, facts: _Facts, was_quantised: bool) -> None:
     path = folder / files.MODEL_CARD
     if os.path.lexists(path) and not files.is_unedited(path):
         return
@@ -105,6 +109,7 @@ def _write_card(folder: Path, facts: _Facts) -> None:
     sections = [
         f"---\n{_as_yaml(_metadata(facts, kind, is_adapter, scores))}---",
         *_introduction(facts, is_adapter),
+        *([_ON_4_BITS if is_adapter else f"**Note:** {MERGED_FROM_4_BITS}"] if was_quantised else []),
         "## Scores",
         *_score_section(facts, scores),
         "## Loading",

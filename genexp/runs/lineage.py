@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from genexp.core import files
 from genexp.core.errors import GenexpError, SettingError
@@ -83,9 +84,21 @@ def with_selected_model(settings: ModelSettings) -> ModelSettings:
 
 
 def merges_parents_adapter(settings: ModelSettings) -> bool:
-    """Whether training with these settings starts by merging the adapter of the run that they name."""
+    """Whether training with these settings starts by merging the adapter of the run that they name.
+
+    QLoRA upon QLoRA goes on with the parent's adapter instead. Merged and quantised again, most weights would round
+    back to the 4 bits that they had, and what the parent learned would be lost.
+    """
     run = run_named(settings.name)
-    return run is not None and is_adapter(selected_model(run))
+    if run is None or not is_adapter(selected_model(run)):
+        return False
+    return not (settings.quantize and adapters_settings(selected_model(run)).get("quantize"))
+
+
+def adapters_settings(folder: Path) -> dict[str, Any]:
+    """Return the `model` settings that an adapter was exported with. There are none if a script saved it."""
+    path = folder / files.ADAPTER_INFO
+    return dict(files.read_versioned(path)["model"]) if path.is_file() else {}
 
 
 def parent_record(child: RunFolder, model_name: str) -> Parent | None:
