@@ -52,8 +52,13 @@ def _parser() -> argparse.ArgumentParser:
     runs.add_argument("--csv", action="store_true", help="print CSV")
     runs.set_defaults(command=_runs)
 
-    report = commands.add_parser("report", description="Rebuild report.html, and a sweep's summaries.")
-    report.add_argument("folder", type=Path, help="a run or sweep folder, finished or not")
+    report = commands.add_parser(
+        "report", description="Rebuild report.html and a sweep's summaries, or show several runs as stages."
+    )
+    report.add_argument(
+        "folders", type=Path, nargs="+", help="a run or sweep folder, finished or not; or several of RUN or RUN@STEP"
+    )
+    report.add_argument("--output", type=Path, help="for several runs, the folder to write (default: LAST_RUN/stages)")
     report.set_defaults(command=_report)
 
     compare = commands.add_parser("compare", description="Paired differences between runs, with 95% intervals.")
@@ -132,13 +137,19 @@ def _runs(options: argparse.Namespace) -> None:
 
 def _report(options: argparse.Namespace) -> None:
     from genexp.reporting.report import write_run_report
+    from genexp.reporting.stages_report import report_stages
     from genexp.reporting.sweep import summarise_sweep
     from genexp.runs.folder import RunFolder
 
-    if RunFolder(options.folder).exists():
-        console.say(f"Report: {write_run_report(RunFolder(options.folder))}")
+    folder, *others = options.folders
+    if others:
+        report_stages(options.folders, options.output)
+    elif options.output:
+        raise GenexpError("--output is for several runs. The report of one run or sweep is written into its folder.")
+    elif RunFolder(folder).exists():
+        console.say(f"Report: {write_run_report(RunFolder(folder))}")
     else:
-        summarise_sweep(options.folder)
+        summarise_sweep(folder)
 
 
 def _compare(options: argparse.Namespace) -> None:

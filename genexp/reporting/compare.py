@@ -70,7 +70,7 @@ class Comparison(TypedDict):
     flips: list[Flip]
 
 
-class _RunAtStep(NamedTuple):
+class RunAtStep(NamedTuple):
     summary: RunSummary
     step: int | None = None
     """The step, if the user wrote RUN@STEP."""
@@ -104,12 +104,12 @@ def compare_runs(folders: Sequence[Path], step: int | None, trust_code: bool = F
     """
     if len(folders) == 1:
         return _compare_in_sweep(folders[0], step, trust_code)
-    baseline, *candidates = map(_open_run, folders)
+    baseline, *candidates = map(open_run_at_step, folders)
     comparisons = []
     for candidate in candidates:
         for name in _comparable_evaluators(baseline, candidate):
             a, b = baseline.evaluation(name, step, trust_code), candidate.evaluation(name, step, trust_code)
-            comparisons.append(_compare([a], [b]))
+            comparisons.append(compare_evaluations([a], [b]))
             if a.summary.run != b.summary.run and (was_trained(a.summary) or was_trained(b.summary)):
                 comparisons[-1]["notes"].append(_ABOUT_THESE_WEIGHTS)
     return comparisons
@@ -124,8 +124,8 @@ def _compare_in_sweep(sweep: Path, step: int | None, trust_code: bool) -> list[C
         for jobs in (runner_up, best, *others):
             sides.append([job.evaluation(name, step, trust_code) for job in jobs if job.has_samples_of(name)])
         for evaluation in (*sides[0], *sides[1]):
-            _check_comparable(name, evaluation.summary, best[0].summary)
-        comparison = _compare(sides[0], sides[1], sides[2:])
+            check_comparable(name, evaluation.summary, best[0].summary)
+        comparison = compare_evaluations(sides[0], sides[1], sides[2:])
         if max(map(len, sides)) == 1 and was_trained(best[0].summary):
             for metric in comparison["metrics"].values():
                 metric["verdict"] = metric["verdict"].replace("is better", "leads on one seed")
@@ -134,15 +134,15 @@ def _compare_in_sweep(sweep: Path, step: int | None, trust_code: bool) -> list[C
     return comparisons
 
 
-def _open_run(folder: Path) -> _RunAtStep:
+def open_run_at_step(folder: Path) -> RunAtStep:
     """Open RUN or RUN@STEP. A folder that really has such an @ in its name is taken as it is."""
     path, _, step = str(folder).rpartition("@")
     if path and step.isdecimal() and not folder.exists():
-        return _RunAtStep(summarise(RunFolder(Path(path))), int(step))
-    return _RunAtStep(summarise(RunFolder(folder)))
+        return RunAtStep(summarise(RunFolder(Path(path))), int(step))
+    return RunAtStep(summarise(RunFolder(folder)))
 
 
-def _jobs_by_setting(sweep: Path) -> list[list[_RunAtStep]]:
+def _jobs_by_setting(sweep: Path) -> list[list[RunAtStep]]:
     """Return the finished jobs of each setting, best first. The first two start with the same seed if they can."""
     settings = [setting.finished for setting in rank(summarise_jobs(sweep)).settings if setting.finished]
     if len(settings) == 1:  # Only the seed varies, so the two best seeds are compared.
@@ -151,7 +151,7 @@ def _jobs_by_setting(sweep: Path) -> list[list[_RunAtStep]]:
         raise GenexpError("give two run folders, or a sweep with two finished jobs. For a pruned job, name its folder.")
     best, keys = settings[0][0], seed_keys(settings[0] + settings[1])
     settings[1].sort(key=lambda job: any(job.overrides.get(key) != best.overrides.get(key) for key in keys))
-    return [[_RunAtStep(job) for job in jobs] for jobs in settings]
+    return [[RunAtStep(job) for job in jobs] for jobs in settings]
 
 
 def print_comparison(comparison: Comparison, most_flips: int) -> None:
@@ -185,7 +185,7 @@ def _print_flip(flip: Flip) -> None:
             console.say(f"    {label}: {_shortened(value)}")
 
 
-def _comparable_evaluators(a: _RunAtStep, b: _RunAtStep) -> list[str]:
+def _comparable_evaluators(a: RunAtStep, b: RunAtStep) -> list[str]:
     """Return the evaluators that both runs have samples of. Raise if there is none, or if one differs."""
     names = [name for name in a.summary.manifest["evaluators"] if a.has_samples_of(name) and b.has_samples_of(name)]
     if not names:
@@ -193,11 +193,11 @@ def _comparable_evaluators(a: _RunAtStep, b: _RunAtStep) -> list[str]:
         b.check_step_was_evaluated()
         raise GenexpError(f"{a.summary.run.path} and {b.summary.run.path} have no evaluator's samples in common")
     for name in names:
-        _check_comparable(name, a.summary, b.summary)
+        check_comparable(name, a.summary, b.summary)
     return names
 
 
-def _check_comparable(name: str, a: RunSummary, b: RunSummary) -> None:
+def check_comparable(name: str, a: RunSummary, b: RunSummary) -> None:
     if not have_same_rows(name, a.run, b.run):
         raise GenexpError(f"eval.{name} has other data in {a.run.path} than in {b.run.path}, so they can't be paired")
     if _required_metrics(a.manifest["evaluators"][name]) != _required_metrics(b.manifest["evaluators"][name]):
@@ -210,7 +210,7 @@ def _required_metrics(declared: dict[str, DeclaredMetric]) -> frozenset[str]:
     return frozenset(name for name in of_all_rows if name.rpartition("/")[2] not in compat.METRICS_ADDED_SINCE_0_1)
 
 
-def _compare(
+def compare_evaluations(
     all_a: Sequence[SavedEvaluation], all_b: Sequence[SavedEvaluation], others: Sequence[Sequence[SavedEvaluation]] = ()
 ) -> Comparison:
     """Each side has an evaluation for each of its seeds. The examples that flipped are those of the first."""

@@ -26,8 +26,12 @@ def write_run_report(run: RunFolder) -> Path:
     return write_report(run.path, rank([summarise(run)]))
 
 
-def write_report(folder: Path, ranking: Ranking) -> Path:
+def write_report(
+    folder: Path, ranking: Ranking, ids: list[str] | None = None, more_data: dict[str, Any] | None = None
+) -> Path:
+    """The page calls the jobs by `ids`, which are by default their paths within `folder`."""
     jobs = ranking.jobs
+    ids = ids or [job.run.path.relative_to(folder).as_posix() for job in jobs]
     pictures = Pictures()
     sources = [
         (place, name) for place, job in enumerate(jobs[:_MOST_RUNS_WITH_SAMPLES]) for name in job.manifest["evaluators"]
@@ -48,9 +52,10 @@ def write_report(folder: Path, ranking: Ranking) -> Path:
         "varying": varying_overrides(jobs),
         "settings": settings,
         "verdict": verdict_of(ranking),
-        "runs": [overview(job) | {"id": job.run.path.relative_to(folder).as_posix()} for job in jobs],
+        "runs": [overview(job) | {"id": job_id} for job, job_id in zip(jobs, ids, strict=True)],
         "runsWithSamples": _MOST_RUNS_WITH_SAMPLES,
         "pictures": pictures.encoded,
+        **(more_data or {}),
     }
     files.write_text(folder / "report.html", _page(data["title"], {"data": _finite(data), **samples}), contended=True)
     return folder / "report.html"

@@ -29,7 +29,7 @@ def check_sweep_folder(folder: Path, starting: bool = False) -> None:
     """Refuse a folder in which a sweep would replace a file that genexp didn't write."""
     signatures = _SIGNATURES | _HYDRA_SIGNATURES if starting else _SIGNATURES
     for name, signature in signatures.items():
-        if not _is_replaceable(folder / name, signature):
+        if not is_replaceable(folder / name, signature):
             raise GenexpError(f"{folder / name} is not genexp's, and a sweep would replace it. Move it first.")
 
 
@@ -45,7 +45,7 @@ def summarise_sweep(folder: Path) -> None:
         "summary.tex": tables.as_latex(settings, len(ranking.settings[0].overrides), footnotes),
     }
     for name, header in _OPTIONAL_FILE_HEADERS.items():
-        if _is_replaceable(folder / name, _SIGNATURE):
+        if is_replaceable(folder / name, _SIGNATURE):
             files.write_text(folder / name, header + texts[name])
         else:
             console.say(f"{folder / name} is not genexp's, so it stays as it is.")
@@ -61,7 +61,7 @@ def summarise_sweep(folder: Path) -> None:
     console.say(f"{verdict}\nSummary: {folder / 'summary.csv'}, and as .md and .tex\nReport: {report}".lstrip())
 
 
-def _is_replaceable(path: Path, signature: str) -> bool:
+def is_replaceable(path: Path, signature: str) -> bool:
     if not path.exists():
         return True
     with path.open("rb") as stream:
