@@ -7,13 +7,14 @@ any other: it can be sharded, trained in full, or given a fresh adapter that, sw
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from genexp.core import files
+from genexp.core import files, ranks
 from genexp.core.errors import SettingError
 from genexp.core.wrappers import base_of
 from genexp.models.blueprint import Blueprint
@@ -78,13 +79,15 @@ def _merged(adapter: Path, settings: ModelSettings, run: RunFolder) -> Path:
     """Return a folder with the adapter merged into its base: the parent's own if it has one, or else the child's."""
     saved = lineage.adapters_settings(adapter)
     parents_own = adapter.with_name("merged")
-    was_merged_exactly = isinstance(saved.get("lora"), dict) and saved["lora"]["merge"] and not saved.get("export_dtype")
+    was_merged_exactly = (
+        isinstance(saved.get("lora"), dict) and saved["lora"]["merge"] and not saved.get("export_dtype")
+    )
     folder = run.path.resolve() / files.MERGED_PARENT
     if was_merged_exactly and (parents_own / "config.json").is_file() and not (folder / "config.json").is_file():
         return parents_own
-    # The first rank to get here does the work. The others wait on a lock, which unlike a collective can't time out.
-    with FileLock(run / f".{files.MERGED_PARENT}.lock"):
-        if not (folder / "config.json").is_file():
+    # `evaluate --watch` may get here while the run does, so there is a lock. transformers saves only on rank 0.
+    with FileLock(run / f".{files.MERGED_PARENT}.lock") if ranks.rank() == 0 else nullcontext():
+        if ranks.rank() == 0 and not (folder / "config.json").is_file():
             console.say(f"Merging the adapter of {settings.name} into its base, as {folder}.")
             # The parent was scored in its own type, so the sum is rounded to that.
             dtype = saved.get("dtype", settings.dtype)
@@ -92,4 +95,5 @@ def _merged(adapter: Path, settings: ModelSettings, run: RunFolder) -> Path:
                 ModelSettings(name=str(adapter), dtype=dtype, trust_remote_code=settings.trust_remote_code), folder
             )
             return_freed_memory()
+    ranks.barrier()
     return folder

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # PEFT keeps a layer that it adapts under one of these names, inside a wrapper that has taken the layer's place.
-_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
-_PEFT_WEIGHTS = ("lora_", "modules_to_save", "trainable_tokens_")
+_WRAPPED_LAYERS = ("base_layer", "token_adapter", "original_module")
 
 
 def is_published_in_nf4(config: PreTrainedConfig) -> bool:
@@ -82,11 +81,22 @@ def dequantise(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 def save_base(base: PreTrainedModel, folder: Path) -> None:
     """Save the 4-bit model inside an adapted one: the very bits that were trained on and scored."""
-    weights = {}
-    for name, tensor in base.state_dict().items():
-        if not any(marker in name for marker in _PEFT_WEIGHTS):
-            weights[_PEFT_WRAPPERS.sub("", name)] = tensor
-    base.save_pretrained(folder, state_dict=weights)
+    with ExitStack() as undo:
+        _take_off_adapter(base, undo)
+        base.save_pretrained(folder)
+
+
+def _take_off_adapter(module: nn.Module, undo: ExitStack) -> None:
+    """Put each layer that PEFT has wrapped back in its wrapper's place, until `undo` closes."""
+    for name, child in list(module.named_children()):
+        layer = child
+        while wrapped := [inner for key, inner in layer.named_children() if key in _WRAPPED_LAYERS]:
+            layer = wrapped[0]
+        if layer is child:
+            _take_off_adapter(child, undo)
+        else:
+            undo.callback(setattr, module, name, child)
+            setattr(module, name, layer)
 
 
 def _quantised_layers(model: nn.Module) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from genexp.core.errors import GenexpError
 from genexp.evaluation.base import Table
-from genexp.reporting.summary import deciding_metric, summarise
+from genexp.reporting.summary import RunSummary, deciding_metric, summarise
 from genexp.runs.folder import RunFolder
 from genexp.runs.resume import leaves
 from genexp.tracking import console

@@ -141,12 +141,16 @@ def _score(stage: Stage) -> None:
     for name in summary.manifest["evaluators"]:
         if evaluation := stage.evaluation(name):
             if evaluation.weights_step != stage.step:
-                stage.notes.append(f"eval.{name} has no score at step {stage.step}. It is of step {evaluation.weights_step}.")
+                stage.notes.append(
+                    f"eval.{name} has no score at step {stage.step}. It is of step {evaluation.weights_step}."
+                )
             stage.scores += _scores(evaluation, *_baseline(stage, name))
     if before:
         measured = {score.evaluator for score in stage.scores}
         for name in dict.fromkeys(score.evaluator for score in before.scores if score.evaluator not in measured):
-            stage.notes.append(f"It lacks eval.{name} of {before.name}, so any harm there is unknown. `evaluate` adds it.")
+            stage.notes.append(
+                f"It lacks eval.{name} of {before.name}, so any harm there is unknown. `evaluate` adds it."
+            )
 
 
 def _baseline(stage: Stage, name: str) -> tuple[SavedEvaluation | None, str | None]:

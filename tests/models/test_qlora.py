@@ -39,10 +39,10 @@ NF4 = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4b
 
 @torch.no_grad()
 def plain_loss(model, tokenizer):
-    """The mean loss of the answers' tokens and the end token."""
+    """The mean loss of the answers' tokens."""
     total = count = 0
     for row in PROMPTS["rows"]:
-        prompt, answer = tokenizer.encode(row["q"]), [*tokenizer.encode(f" {row['a']}"), tokenizer.eos_token_id]
+        prompt, answer = tokenizer.encode(row["q"]), tokenizer.encode(f" {row['a']}")
         ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
         total += model(input_ids=ids, labels=labels).loss.item() * len(answer)
         count += len(answer)
@@ -93,7 +93,9 @@ def test_every_export_reloads_to_the_scored_model_and_a_merged_one_says_how_it_d
     tokenizer = tf.AutoTokenizer.from_pretrained(done / "model")
     for folder in (done / "model", done / "merged", tmp_path / "merged"):
         is_adapter = folder.name == "model"
-        model = unpacked((peft.AutoPeftModelForCausalLM if is_adapter else tf.AutoModelForCausalLM).from_pretrained(folder))
+        model = unpacked(
+            (peft.AutoPeftModelForCausalLM if is_adapter else tf.AutoModelForCausalLM).from_pretrained(folder)
+        )
         assert plain_loss(model, tokenizer) == pytest.approx(curve(done, "fit/loss")[4], rel=1e-5)
         assert any(weight.dtype == torch.uint8 for weight in model.parameters()) == is_adapter
         assert ("This merged model is not quantised" in (folder / "README.md").read_text()) != is_adapter
@@ -112,7 +114,8 @@ def test_it_resumes_to_the_same_weights(trained, tmp_path):
 @pytest.mark.parametrize("trained", ["gpt2"], indirect=True)
 def test_evaluate_scores_its_checkpoints(trained, tmp_path):
     copy = RunFolder(shutil.copytree(trained[0].path, tmp_path / "copy"))
-    command("evaluate", copy.path, "eval.again.type=perplexity", "eval.again.data=${eval.fit.data}", cwd=tmp_path)
+    again = ["eval.again.type=perplexity", "eval.again.data=${eval.fit.data}"]
+    command("evaluate", copy.path, "--steps", "0,2,4", *again, cwd=tmp_path)
     assert curve(AddedScores.of(copy), "again/loss") == pytest.approx(curve(copy, "fit/loss"), rel=1e-5)
 
 

@@ -99,7 +99,8 @@ def test_the_page_shows_every_stage_and_fits_a_laptop(family, tmp_path, open_rep
     page = open_report(tmp_path)
     assert column(page, "stages", 2) == ["sft", "<b>second", "sibling"]
     cell = page.locator("#stage-scores tbody tr", has_text="ab/loss").locator("td").nth(3).inner_text()
-    assert f"+{float(rows['<b>second', 'ab/loss']['change']):.3f}" in cell and "worse" in cell
+    assert f"+{float(rows['<b>second', 'ab/loss']['change']):.3f}" in cell
+    assert "worse" in cell
     for width in (683, 900, 1024, 1366):
         page.set_viewport_size({"width": width, "height": 700})
         page.wait_for_function(

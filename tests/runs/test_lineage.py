@@ -83,7 +83,9 @@ def test_the_childs_adapter_is_fresh_and_leaves_the_parent_when_it_is_off(family
     child = peft.PeftModel.from_pretrained(base, second / "model")
     assert child.peft_config["default"].r == 2
     with child.disable_adapter():
-        torch.testing.assert_close(logits(child), logits(peft.AutoPeftModelForCausalLM.from_pretrained(first / "model")))
+        torch.testing.assert_close(
+            logits(child), logits(peft.AutoPeftModelForCausalLM.from_pretrained(first / "model"))
+        )
     torch.testing.assert_close(logits(tf.AutoModelForCausalLM.from_pretrained(third / "merged_parent")), plain_second)
     assert tf.AutoTokenizer.from_pretrained(third / "model").chat_template == TEMPLATE
 
@@ -106,7 +108,7 @@ def test_evaluate_adds_scores_to_a_child_without_its_training_data(family, tmp_p
     _, second, _, _ = family
     copy = RunFolder(shutil.copytree(second.path, tmp_path / "copy"))
     again = ["+eval.again.type=perplexity", "+eval.again.data=${eval.fit.data}"]
-    command("evaluate", copy.path, *again, cwd=tmp_path)
+    command("evaluate", copy.path, "--steps", "0,4", *again, cwd=tmp_path)
     added = RunFolder(copy / "evaluated_later")
     assert curve(added, "again/loss") == pytest.approx(curve(second, "fit/loss"), rel=1e-5)
     assert curve(added, "again/seen_in_training") == {0: 2, 4: 2}
@@ -151,7 +153,8 @@ def test_an_ancestor_whose_data_cannot_be_read_is_named(tmp_path):
     job = released | {"mode": "eval", "select": None, "model": {"name": str(parent.path)}, "fsdp": {}}
     child = run(tmp_path / "child", base=job)
     (gap,) = child.manifest()["overlap_gaps"]
-    assert str(parent.path) in gap and "gone.jsonl" in gap
+    assert str(parent.path) in gap
+    assert "gone.jsonl" in gap
     assert gap in (child / "logs/rank0.log").read_text()
 
 

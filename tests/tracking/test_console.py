@@ -55,7 +55,8 @@ def test_a_line_has_the_headline_its_interval_and_its_change_also_after_a_resume
         "step 5: qa: exact_match 0.5000 [0.4500 to 0.5500], +0.2500 from step 0 (50 rows, 1.0 s)",
         "step 10: qa: exact_match 0.1250 [0.0750 to 0.1750], -0.1250 from step 0 (50 rows, 1.0 s)",
     ]
-    assert "exact_match nan" in diverged and "from step" not in diverged
+    assert "exact_match nan" in diverged
+    assert "from step" not in diverged
 
 
 @pytest.mark.parametrize(
@@ -96,10 +97,13 @@ def test_the_last_table_fits_a_screen_and_has_every_evaluator(new_recorder, caps
     recorder.finish({"step": 4}, Selection(None, CONFIG.early_stopping))
     printed = capsys.readouterr().out
     rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines() if line.strip()}
-    assert len(printed.splitlines()) <= 24 and max(map(len, printed.splitlines())) <= 80
+    assert len(printed.splitlines()) <= 24
+    assert max(map(len, printed.splitlines())) <= 80
     assert rows["qa/exact_match"] == ["0.2500", "0.7500", "0.7000", "to", "0.8000", "50"]
     assert {"bench/mmlu/acc", "many/score_0", "qa/macro/exact_match", "qa/truncated"} <= rows.keys()
-    assert "subject" not in printed and "by/" not in printed and "more metrics" in printed
+    assert "subject" not in printed
+    assert "by/" not in printed
+    assert "more metrics" in printed
 
 
 def test_a_warning_repeats_only_when_it_gets_much_worse(new_recorder, caplog):
