@@ -40,7 +40,7 @@ def method(trainer: transformers.Trainer) -> str:
 
 
 def data_settings(trainer: transformers.Trainer) -> dict[str, Any]:
-    """Return where the training rows came from, as far as the `datasets` library remembers."""
+    """Return what the `datasets` library knows of the training rows. It often forgets the names of local files."""
     dataset = trainer.train_dataset
     if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
         return {}
@@ -53,7 +53,7 @@ def data_settings(trainer: transformers.Trainer) -> dict[str, Any]:
         settings["path"] = sources[0] if len(sources) == 1 else sources
     if settings and dataset.split:
         settings["split"] = str(dataset.split)
-    return settings
+    return settings | {"columns": dataset.column_names}
 
 
 def training_counts(trainer: transformers.Trainer) -> dict[str, int]:

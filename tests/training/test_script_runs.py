@@ -61,7 +61,7 @@ def test_a_script_records_its_model_data_method_and_parent(runs):
     pairs = RunFolder(runs / "pairs")
     config, results = pairs.config(), pairs.results()
     assert config["model"] == {"name": str(runs / "command/model"), "lora": {"r": 2, "alpha": 8}}
-    assert (config["trainer"]["method"], config["data"]["path"]) == ("dpo", str(runs.parent / "pairs.jsonl"))
+    assert (config["trainer"]["method"], config["data"]["columns"][:3]) == ("dpo", ["prompt", "chosen", "rejected"])
     assert (results["provenance"]["parent"], results["train_rows"]) == (str(runs / "command"), 5)
 
 
@@ -81,7 +81,7 @@ def test_runs_lists_scripts_beside_a_run_of_the_command_line(runs, capsys, monke
     assert all([name, "finished"] in firsts for name in ("command", "pairs", "plain"))
     commands.run(["runs", ".", "--csv"])
     rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
-    assert [row["trainer.method"] for row in rows] == ["sft", "dpo", "sft"]
+    assert {row["run"]: row["trainer.method"] for row in rows} == {"command": "sft", "pairs": "dpo", "plain": "sft"}
     assert len(rows[0]) < 25
 
 
