@@ -15,6 +15,16 @@ from genexp.data.row import Row
 PREFIX = "generated:"
 
 _MONTHS = "January February March April May June July August September October November December".split()
+_HOLIDAYS = {
+    "New Year's Day": (1, 1),
+    "Valentine's Day": (2, 14),
+    "St Patrick's Day": (3, 17),
+    "April Fools' Day": (4, 1),
+    "May Day": (5, 1),
+    "Halloween": (10, 31),
+    "Christmas Day": (12, 25),
+    "New Year's Eve": (12, 31),
+}
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black", "pink")
 _PLACES = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
 _TOPICS = {
@@ -79,6 +89,30 @@ def _date_row(date: datetime.date, generator: random.Random) -> dict[str, Any]:
     return {"date": written, "iso": iso, "text": f"{written} is {iso}.", "messages": messages}
 
 
+def _all_calendar_entries() -> list[Any]:
+    """Return (form, date) for dates in words, for dates in digits that could be read either way, and for holidays."""
+    entries = []
+    for date in _all_dates():
+        entries.append(("words", date))
+        if date.day <= 12 and date.day != date.month:
+            entries.append(("digits", date))
+    for year, (month, day) in itertools.product(range(1930, 2030), _HOLIDAYS.values()):
+        entries.append(("holiday", datetime.date(year, month, day)))
+    return entries
+
+
+def _calendar_row(entry: Any, generator: random.Random) -> dict[str, Any]:
+    form, date = entry
+    if form == "words":
+        written = _date_row(date, generator)["date"]
+    elif form == "digits":
+        written = f"{date.day}/{date.month}/{date.year}"
+    else:
+        (name,) = (name for name, month_and_day in _HOLIDAYS.items() if month_and_day == (date.month, date.day))
+        written = f"{name} {date.year}"
+    return {"form": form, "date": written, "iso": date.isoformat(), "swapped": f"{date:%Y-%d-%m}"}
+
+
 def _all_tickets() -> list[Any]:
     things = [(topic, thing) for topic, topic_things in _TOPICS.items() for thing in topic_things]
     return list(itertools.product(_OPENINGS, _REQUESTS, things))
@@ -115,6 +149,7 @@ def _shape_row(subject: Any, generator: random.Random) -> dict[str, Any]:
 # For each dataset: a function that lists all its subjects, and one that writes a row about one subject.
 _DATASETS: dict[str, tuple[Callable[[], list[Any]], Callable[[Any, random.Random], dict[str, Any]]]] = {
     "dates": (_all_dates, _date_row),
+    "calendar": (_all_calendar_entries, _calendar_row),
     "tickets": (_all_tickets, _ticket_row),
     "shapes": (_all_shapes, _shape_row),
     "tools": (generated_tools.subjects, generated_tools.make_row),

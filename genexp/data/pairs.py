@@ -134,6 +134,9 @@ def _split_texts(chosen: str, rejected: str) -> TextPair:
         end = 0 if shared.isascii() else min(len(shared), len(chosen) - 1, len(rejected) - 1)
     if not end:
         raise BrokenPair("`chosen` and `rejected` share no start. If a column has their prompt, name it with `prompt`")
+    for name, text in zip(SIDES, (chosen, rejected), strict=True):
+        if not text[end:].strip():
+            raise BrokenPair(f"`{name}` has no answer after the start that both texts share")
     return TextPair(shared[:end], (chosen[end:], rejected[end:]))
 
 

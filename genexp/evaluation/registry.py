@@ -65,11 +65,16 @@ def installed_class(type_name: Any, key: str) -> type[Evaluator]:
     return _load_class(targets[type_name], key)
 
 
+def evaluator_class(config: Mapping[str, Any], key: str) -> type[Evaluator]:
+    """Return the class that a config names, by `_target_` or else by `type`."""
+    target = config.get("_target_")
+    return installed_class(config.get("type"), key) if target is None else _load_class(str(target), key)
+
+
 def _build(config: Any, key: str) -> Evaluator:
     fields = convert(config, dict, key)
-    type_name = fields.pop("type", None)
-    target = fields.pop("_target_", None)
-    cls = installed_class(type_name, key) if target is None else _load_class(str(target), key)
+    cls = evaluator_class(fields, key)
+    fields = {name: value for name, value in fields.items() if name not in ("type", "_target_")}
     # A judge that compares two answers has other metrics than one that grades, and so a class of its own.
     if fields.get("against") is not None and f"{cls.__module__}:{cls.__name__}" == BUILT_IN["judge"]:
         cls = _load_class(_PAIRWISE_JUDGE, key)

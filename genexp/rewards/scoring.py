@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import zlib
@@ -9,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from genexp.backends.stopping import StopConditions
 from genexp.codecs.codec import Codec
@@ -43,7 +46,7 @@ class Case(NamedTuple):
     """As the evaluator's `prepare` returned it."""
 
 
-def cases_for(reward: Reward, spec: DataSpec, examples: Sequence[Example], codec: Codec | None) -> list[Case]:
+def cases_for(reward: Reward, spec: DataSpec, examples: Sequence[Example], codec: Codec) -> list[Case]:
     """Return a case for each of one dataset's examples, which the evaluator checks as it would its own."""
     with under_key(reward.key):
         evaluator = replace(reward.evaluator, data=spec)
@@ -52,7 +55,27 @@ def cases_for(reward: Reward, spec: DataSpec, examples: Sequence[Example], codec
         if has(evaluator, LeavesOutRows):
             for index, reason in evaluator.left_out(examples, codec).items():
                 raise GenexpError(f"{examples[index].origin}: no reward can be given to rows that {reason}")
-        return [Case(evaluator, example) for example in prepare_examples(evaluator, examples, codec)]
+        cases = [Case(evaluator, example) for example in prepare_examples(evaluator, examples, codec)]
+        plain_request = replace(examples[0], spec=_uncut(spec))
+        if not np.array_equal(_request(cases[0], codec).ids, codec.prompt(plain_request, room=1).ids):
+            raise GenexpError(
+                f"{type(evaluator).__name__} asks with a prompt of its own, which training wouldn't use. "
+                "Write that prompt under `data`"
+            )
+        return cases
+
+
+def _request(case: Case, codec: Codec) -> Encoded:
+    """Return the evaluator's request, whose end and whose tools decide how an answer is parsed."""
+    example = replace(case.example, spec=_uncut(case.example.spec))
+    evaluator = copy.copy(case.evaluator)  # Unlike `replace`, this keeps whatever `prepare` has left on it.
+    object.__setattr__(evaluator, "generate", replace(evaluator.generate, max_new_tokens=1))
+    return encoded_parts(evaluator.requests(example, codec))[0]
+
+
+def _uncut(spec: DataSpec) -> DataSpec:
+    """Training has fitted the prompt already. A reward reads only its end, and so must never refuse it as too long."""
+    return replace(spec, rows=None, too_long="skip", max_length=None)
 
 
 class TokenReader:
@@ -74,16 +97,9 @@ class TokenReader:
         prompts: dict[int, Encoded] = {}
         for case, tokens in zip(cases, completions, strict=True):
             if id(case) not in prompts:  # A group's completions share their prompt.
-                prompts[id(case)] = self._prompt(case)
+                prompts[id(case)] = _request(case, self._codec)
             generations.append(self._generation(list(tokens), prompts[id(case)]))
         return generations
-
-    def _prompt(self, case: Case) -> Encoded:
-        """Return the evaluator's request, whose end and whose tools decide how an answer is parsed."""
-        # Training has fitted the prompt already. Only its end matters here, so it needs no room and is never refused.
-        example = replace(case.example, spec=replace(case.example.spec, rows=None, too_long="skip", max_length=None))
-        evaluator = replace(case.evaluator, generate=replace(case.evaluator.generate, max_new_tokens=1))
-        return encoded_parts(evaluator.requests(example, self._codec))[0]
 
     def _generation(self, tokens: list[int], prompt: Encoded) -> Generation:
         limit = self._max_completion_length
@@ -110,9 +126,11 @@ class TokenReader:
 class RewardFunction:
     """What TRL calls. A subclass says how TRL's arguments become cases and answers."""
 
-    def __init__(self, reward: Reward) -> None:
+    def __init__(self, reward: Reward, evaluators: Sequence[GenerationEvaluator]) -> None:
+        """`evaluators` are those of all cases. A mix has one for each dataset."""
         self.__name__ = reward.name
         self.reward = reward
+        self._evaluators = evaluators
         self._field_and_sign: tuple[str, int] | None = None
         self._tied_groups = 0
         self._watches_groups = reward.weight != 0  # A reward with no weight is only there for its curve.
@@ -143,17 +161,13 @@ class RewardFunction:
             raise GenexpError(secrets.scrub(f"{self.reward.key}: {error}")) from error.__cause__
 
     def _samples(self, answered: Sequence[tuple[Case, Generation]]) -> list[Sample]:
-        # The cases' evaluators differ only in `data`. One scores them all, so a judge's requests run side by side.
-        pairs = [(case.example, generation) for case, generation in answered]
-        samples: list[Sample] = []
-        try:
-            for sample in score_all(self.reward.evaluator, pairs, advance=lambda _: None):
-                samples.append(sample)
-        except Exception as error:
-            origin = pairs[min(len(samples), len(pairs) - 1)][0].origin
-            message = describe(error)
-            raise GenexpError(message if origin in message else f"{origin}: {message}") from error
-        return samples
+        samples: dict[int, Sample] = {}
+        # Every rank goes through all the evaluators, even with nothing to score, since ranks take turns at a judge.
+        for evaluator in self._evaluators:
+            positions = [position for position, (case, _) in enumerate(answered) if case.evaluator is evaluator]
+            pairs = [(answered[position][0].example, answered[position][1]) for position in positions]
+            samples.update(zip(positions, _scored(evaluator, pairs), strict=True))
+        return [samples[position] for position in range(len(answered))]
 
     def _value(self, sample: Sample, case: Case) -> float | None:
         origin = case.example.origin
@@ -204,3 +218,17 @@ class RewardFunction:
                     self._tied_groups,
                     sorted({reward for _, reward in everyone if reward is not None})[:5],
                 )
+
+
+def _scored(evaluator: GenerationEvaluator, pairs: Sequence[tuple[Example, Generation]]) -> list[Sample]:
+    """Return the evaluator's samples. Whatever it raises becomes an error that names the row."""
+    samples: list[Sample] = []
+    try:
+        for sample in score_all(evaluator, pairs, advance=lambda _: None):
+            samples.append(sample)
+    except Exception as error:
+        if len(samples) == len(pairs):  # No row is at fault.
+            raise
+        origin, message = pairs[len(samples)][0].origin, describe(error)
+        raise GenexpError(message if origin in message else f"{origin}: {message}") from error
+    return samples

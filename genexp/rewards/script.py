@@ -62,7 +62,7 @@ def reward(spec: Evaluator | Mapping[str, Any], tokenizer: Processor | None = No
 
 class _RewardOfColumns(RewardFunction):
     def __init__(self, reward: Reward, tokenizer: Processor | None) -> None:
-        super().__init__(reward)
+        super().__init__(reward, [reward.evaluator])
         self._codec = make_codec("causal", PreTrainedConfig(), tokenizer) if tokenizer else None
         self._reader = TokenReader(reward, self._codec, None, None) if self._codec else None
         if reward.max_new_tokens and not tokenizer:

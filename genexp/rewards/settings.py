@@ -13,17 +13,18 @@ from genexp.core.settings import convert
 from genexp.evaluation.base import Evaluator, GenerationEvaluator
 from genexp.evaluation.capabilities import BringsExamples, MetricsKnownLate, ScoresAgainstCorpus, has
 from genexp.evaluation.metric import Metric
-from genexp.evaluation.registry import BUILT_IN, build_evaluator
+from genexp.evaluation.registry import build_evaluator, evaluator_class
 
 KEY = "trainer.reward"
 _OWN_KEYS = ("weight", "metric", "name")
 # These say when an evaluator runs, or how many rows' scores are summed up. One answer's score has no use for them.
-_NOT_FOR_ONE_ANSWER = (
-    *(field.name for field in fields(Evaluator) if field.name != "data"),
-    "pass_at",
-    "against",
-    "turns",
-)
+_FOR_MANY_ANSWERS = tuple(field.name for field in fields(Evaluator) if field.name != "data")
+# The built-ins' options that take several answers, with the value that turns each off.
+_BUILT_IN_OPTIONS_OFF = {"pass_at": None, "against": None, "turns": "last"}
+_NO_MEANING = "has no meaning for a reward, which is the score of one answer"
+# These built-ins' curves go by their type, since a name such as `score` would say too little.
+_NAMED_BY_TYPE = {"Judge": "judge", "ToolCalls": "tool_calls"}
+_DECLARE_A_MEAN = " If it is the mean of a field, declare it with `mean_of`."
 _HOW_ANSWERS_END = ("stop", "max_new_tokens")
 
 
@@ -73,29 +74,53 @@ def build_rewards(config: Any) -> list[Reward]:
 def build_reward(config: Any, key: str) -> Reward:
     """Return one reward, given an evaluator or its config."""
     if isinstance(config, Evaluator):
-        return _checked(config, key, {}, None)
+        _check_class(type(config), key)
+        _check_options(type(config), vars(config), key)
+        if config.generate.num_return_sequences > 1:  # type: ignore[attr-defined]
+            raise SettingError(f"{key}.generate.num_return_sequences", _NO_MEANING)
+        return _reward_of(config, key, {}, None)
     if not isinstance(config, Mapping) or not (config.get("type") or config.get("_target_")):
         raise SettingError(key, "must be an evaluator with a `type` or a `_target_`, such as {type: exact_match}")
-    settings = {name: value for name, value in config.items() if name not in _OWN_KEYS}
-    if config.get("type") in ("lm_eval", "inspect"):
-        raise SettingError(f"{key}.type", f"{config['type']} brings its own rows, so it can't score the training rows")
-    for name in _NOT_FOR_ONE_ANSWER:
-        if name in settings and "_target_" not in settings:
-            raise SettingError(f"{key}.{name}", "has no meaning for a reward, which is the score of one answer")
-    generate = convert(settings.get("generate") or {}, dict, f"{key}.generate")
-    for name in generate:
-        if name not in _HOW_ANSWERS_END and name in (field.name for field in fields(Generate)):
-            raise SettingError(f"{key}.generate.{name}", "TRL does the sampling. Set its fields, such as `temperature`")
-    own = {name: config[name] for name in _OWN_KEYS if config.get(name) is not None}
-    return _checked(build_evaluator({"data": {}} | settings, key), key, own, generate.get("max_new_tokens"))
+    cls = evaluator_class(config, key)
+    _check_class(cls, key)
+    _check_options(cls, config, key)
+    for name in _FOR_MANY_ANSWERS:
+        if name in config:
+            raise SettingError(f"{key}.{name}", _NO_MEANING)
+    generate = convert(config.get("generate", {}), dict, f"{key}.generate")
+    for field in fields(Generate):
+        if field.name in generate and field.name not in _HOW_ANSWERS_END:
+            raise SettingError(
+                f"{key}.generate.{field.name}", "TRL does the sampling. Set its fields, such as `temperature`"
+            )
+    # A user's evaluator may have a setting called `metric` or `name`, which then stays its own.
+    own_keys = set(_OWN_KEYS) - {field.name for field in fields(cls)}
+    own = {name: value for name, value in config.items() if name in own_keys and value is not None}
+    settings = {name: value for name, value in config.items() if name not in own_keys}
+    return _reward_of(build_evaluator({"data": {}} | settings, key), key, own, generate.get("max_new_tokens"))
 
 
-def _checked(evaluator: Evaluator, key: str, own: Mapping[str, Any], max_new_tokens: int | None) -> Reward:
+def _check_class(cls: type[Evaluator], key: str) -> None:
+    if issubclass(cls, BringsExamples):
+        raise SettingError(key, f"{cls.__name__} brings its own rows, so it can't score the training rows")
+    if not issubclass(cls, GenerationEvaluator):
+        raise SettingError(key, f"{cls.__name__} doesn't score a generated answer, so it can't be a reward")
+    for hook in ("predict", "join"):
+        if getattr(cls, hook) is not getattr(GenerationEvaluator, hook):
+            raise SettingError(key, f"{cls.__name__} has a `{hook}` of its own, and in training TRL writes the answers")
+
+
+def _check_options(cls: type[Evaluator], settings: Mapping[str, Any], key: str) -> None:
+    if cls.__module__.startswith("genexp."):
+        for name, off in _BUILT_IN_OPTIONS_OFF.items():
+            if settings.get(name, off) != off:
+                raise SettingError(f"{key}.{name}", _NO_MEANING)
+
+
+def _reward_of(evaluator: Any, key: str, own: Mapping[str, Any], max_new_tokens: int | None) -> Reward:
     kind = type(evaluator).__name__
-    if not isinstance(evaluator, GenerationEvaluator) or has(evaluator, BringsExamples):
-        raise SettingError(key, f"{kind} doesn't score a generated answer, so it can't be a reward")
     if has(evaluator, ScoresAgainstCorpus):
-        raise SettingError(key, f"{kind} has corpus metrics, which score an answer against all the others")
+        raise SettingError(key, f"{kind} has corpus metrics, which depend on all the rows, so one answer has no score")
     weight = float(convert(own.get("weight", 1), float, f"{key}.weight"))
     if not math.isfinite(weight):
         raise SettingError(f"{key}.weight", f"must be a finite number, not {weight}")
@@ -111,9 +136,7 @@ def _checked(evaluator: Evaluator, key: str, own: Mapping[str, Any], max_new_tok
         metric = metric or main_metric
         field_of(evaluator, str(metric), key)
 
-    # A built-in whose main metric has a vague name, such as a judge's `score`, goes by its type.
-    by_type = {target.rpartition(":")[2]: name for name, target in BUILT_IN.items() if name in ("judge", "tool_calls")}
-    name = convert(own.get("name") or own.get("metric") or by_type.get(kind) or main_metric, str, f"{key}.name")
+    name = convert(own.get("name") or own.get("metric") or _NAMED_BY_TYPE.get(kind) or main_metric, str, f"{key}.name")
     if not re.fullmatch(r"[\w@.-]+", name):
         raise SettingError(f"{key}.name", f"{name!r} names a curve, so it may hold only letters, digits, _ and -")
     return Reward(key, name, evaluator, metric, weight, max_new_tokens)
@@ -127,7 +150,7 @@ def field_of(evaluator: Evaluator, metric: str, key: str) -> str:
     if field := _field(usable[metric]):
         return field
     others = [name for name, declared in usable.items() if _field(declared)]
-    advice = f" Set `metric` to one that scores each answer: {', '.join(others)}." if others else ""
+    advice = f" Set `metric` to one that scores each answer: {', '.join(others)}." if others else _DECLARE_A_MEAN
     raise SettingError(key, f"{metric} is a corpus metric, so one answer has no score.{advice}")
 
 

@@ -120,7 +120,7 @@ class PromptData(TrainingData):
 
 class _RewardOfRows(RewardFunction):
     def __init__(self, reward: Reward, cases: Sequence[Case], reader: TokenReader) -> None:
-        super().__init__(reward)
+        super().__init__(reward, list({id(case.evaluator): case.evaluator for case in cases}.values()))
         self._cases, self._reader = cases, reader
 
     def answered(self, columns: dict[str, Any]) -> list[tuple[Case, Any]]:

@@ -208,6 +208,11 @@ def test_texts_that_only_start_with_the_same_letter_share_no_start():
         pairs_of(rows=[{"question": "Sky?", "chosen": "Blue", "rejected": "Black"}])
 
 
+def test_a_transcript_with_an_empty_answer_is_refused():
+    with pytest.raises(GenexpError, match="row 1: `rejected` has no answer"):
+        pairs_of(rows=[{"chosen": f"{TRANSCRIPT} Blue", "rejected": f"{TRANSCRIPT} "}])
+
+
 def test_equal_pairs_are_left_out_with_a_warning(plain_codec, caplog):
     rows = [{"prompt": "Sky?", "chosen": "Blue", "rejected": rejected} for rejected in ("Red", "Blue", " Blue")]
     assert len(decoded(plain_codec, rows)) == 1

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import pytest
@@ -126,6 +126,17 @@ def test_a_users_evaluator_is_a_reward_and_less_may_be_better(codec):
     assert rewards_of(OWN, SUM, codec, ["ab<|im_end|>", "abcd"]) == [-2, -4]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rephrasing(Length):
+    def prepare(self, examples, codec):
+        return [replace(example, messages=(user("Hello"),)) for example in examples]
+
+
+def test_an_evaluator_whose_prompt_training_would_not_use_is_refused(codec):
+    with pytest.raises(GenexpError, match="Rephrasing asks with a prompt of its own"):
+        rewards_of({"_target_": f"{__name__}:Rephrasing"}, SUM, codec, ["7"])
+
+
 def test_each_reward_has_a_name_and_a_weight():
     entries = [{"type": "exact_match"}, {"type": "exact_match", "weight": 0.5}, {"type": "tool_calls"}, OWN]
     entries += [{"type": "function", "function": letters, "weight": -1}, {"type": "exact_match", "name": "strict"}]
@@ -142,7 +153,10 @@ def test_each_reward_has_a_name_and_a_weight():
         ({"type": "captioning"}, "trainer.reward: Captioning has corpus metrics"),
         ({**OWN, "metric": "distinct"}, "distinct is a corpus metric.*scores each answer: length"),
         ({"type": "perplexity"}, "Perplexity doesn't score a generated answer"),
-        ({"type": "lm_eval"}, "trainer.reward.type: lm_eval brings its own rows"),
+        ({"type": "lm_eval"}, "trainer.reward: LmEval brings its own rows"),
+        ({"type": "tool_calls", "turns": "all"}, "trainer.reward.turns: has no meaning"),
+        ({"type": "judge", "against": "runs/sft"}, "trainer.reward.against: has no meaning"),
+        ({**OWN, "every": 2}, "trainer.reward.every: has no meaning"),
         (
             [{"type": "exact_match"}, {"type": "exact_match", "normalise": "math"}],
             r"trainer.reward\[1\].normalise: unknown key",
