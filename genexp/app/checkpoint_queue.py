@@ -11,9 +11,8 @@ from genexp.evaluation.base import Evaluator
 from genexp.models.checkpoint import Checkpoint
 from genexp.reporting.summary import summarise
 from genexp.runs import checkpoints
-from genexp.runs.added_scores import all_events
+from genexp.runs.added_scores import fully_scored
 from genexp.runs.folder import RunFolder
-from genexp.runs.records import evaluated_in
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +32,8 @@ class CheckpointQueue:
 
     def __init__(self, run: RunFolder, evaluators: Mapping[str, Evaluator], request: Request) -> None:
         self._run, self._evaluators, self._request = run, evaluators, request
+        self._due: set[int] = set()
+        """The steps that have waited for a score, or were found to be gone."""
 
     def __iter__(self) -> Iterator[StepToScore]:
         # A resume may write another checkpoint for a step, so each is known by its step and its digest.
@@ -40,16 +41,18 @@ class CheckpointQueue:
         waiting: dict[int, object] = {}
         while True:
             is_live = self._request.watch and self._run.is_locked()
+            # A run notes a step after saving it. So this is read first, and any of its steps that is not found is gone.
+            once_saved = self._asked_among(self._run.manifest().get("checkpoint_steps", ()))
             saved = {checkpoint.step: checkpoint for checkpoint in checkpoints.complete_checkpoints(self._run.path)}
-            for step in sorted(waiting.keys() - saved.keys() - {0}):
-                log.warning("The checkpoint of step %d was removed before it could be scored.", step)
-
             unscored = self._unscored_evaluators(self._wanted_steps(saved, is_live))
+            self._warn_of_removed((waiting.keys() | (once_saved - self._due)) - saved.keys() - {0})
+
             waiting = {}
             for step, names in unscored.items():
                 digest = saved[step].info.get("digest") if step in saved else None
                 if names and (step, digest) not in tried:
                     waiting[step] = digest
+            self._due.update(waiting)
 
             if waiting:
                 step = min(waiting)
@@ -59,6 +62,26 @@ class CheckpointQueue:
                 time.sleep(_POLL_SECONDS)
             else:
                 return
+
+    def missed_steps(self) -> list[int]:
+        """Once the queue has ended, return the steps that were asked for and still lack a score."""
+        numbers = {int(name) for name in self._request.steps if name.isdecimal()}
+        return sorted(step for step, names in self._unscored_evaluators(self._due | numbers).items() if names)
+
+    def _asked_among(self, steps: Iterable[int]) -> set[int]:
+        asked = self._request.steps
+        numbers = {int(name) for name in asked if name.isdecimal()}
+        return set(steps) if "all" in asked else numbers.intersection(steps)
+
+    def _warn_of_removed(self, steps: set[int]) -> None:
+        if not steps:
+            return
+        self._due.update(steps)
+        missed = sorted(step for step, names in self._unscored_evaluators(steps).items() if names)
+        if len(missed) == 1:
+            log.warning("The checkpoint of step %d was removed before it could be scored.", missed[0])
+        elif missed:
+            log.warning("The checkpoints of steps %s were removed before they could be scored.", missed)
 
     def _wanted_steps(self, saved: Mapping[int, Checkpoint], is_live: bool) -> set[int]:
         """Return the steps that `--steps` names and that can be scored now."""
@@ -80,7 +103,7 @@ class CheckpointQueue:
 
     def _unscored_evaluators(self, steps: Iterable[int]) -> dict[int, list[str]]:
         """Return, for each step, the evaluators that should have a score there and have none."""
-        done = evaluated_in(all_events(self._run))
+        done = fully_scored(self._run)
         selected_step = None
         if results := self._run.results():
             selected_step = results["best"]["step"] if results["best"] else results["step"]

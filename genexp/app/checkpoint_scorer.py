@@ -24,14 +24,16 @@ from genexp.evaluation.result import Result
 from genexp.evaluation.session import Session
 from genexp.evaluation.task import Task, fingerprints_of
 from genexp.evaluation.task_setup import make_tasks
+from genexp.evaluation.unanswered import UNANSWERED_ROWS
+from genexp.models.blueprint import Blueprint
 from genexp.models.checkpoint import Checkpoint, open_checkpoint
 from genexp.models.saved_weights import load_weights
 from genexp.reporting.report import write_run_report
 from genexp.runs import provenance, scoring_code
-from genexp.runs.added_scores import AddedScores, all_events, whole_manifest
+from genexp.runs.added_scores import AddedScores, all_events, fully_scored, whole_manifest
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import SET_ASIDE
-from genexp.runs.records import CodeHashes, evaluated_in
+from genexp.runs.records import CodeHashes
 from genexp.tracking import console
 from genexp.tracking.recorder import RunRecorder, warn_of_overlap
 
@@ -46,26 +48,34 @@ class CheckpointScorer:
         record: AddedScores,
         device: torch.device,
         watchdog: Watchdog,
+        recorder: "AddedScoresRecorder | None" = None,
     ) -> None:
         self._config, self._saved_values, self._device, self._run = config, saved_values, device, record.run
-        self._recorder = _AddedScoresRecorder(config, saved_values, record, device, watchdog)
+        self._recorder = recorder or AddedScoresRecorder(config, saved_values, record, device, watchdog)
         watchdog.before_exit.append(self._recorder.close)
         self._evaluators = evaluators_to_run(self._run, config)
         self._loaded: tuple[Session, torch.nn.Module] | None = None
 
     def run(self, request: Request) -> None:
         transformers.utils.logging.disable_progress_bar()
-        queue = iter(CheckpointQueue(self._run, self._evaluators, request) if ranks.rank() == 0 else ())
+        queue = CheckpointQueue(self._run, self._evaluators, request)
+        steps = iter(queue if ranks.rank() == 0 else ())
         steps_scored = 0
         # Rank 0 chooses each step, and broadcasts it to the other ranks.
-        while next_step := ranks.from_first(next(queue, None)):
+        while next_step := ranks.from_first(next(steps, None)):
             self._score(next_step)
             steps_scored += 1
             if request.watch and ranks.rank() == 0:
                 write_run_report(self._run)
-        if not steps_scored:
-            console.say("Every step that was asked for has its scores already.")
         if ranks.rank() == 0:
+            if missed := queue.missed_steps():
+                log.warning(
+                    "Steps %s lack some or all of their scores. Repeat this command to try again those that have a "
+                    "checkpoint. A run keeps more checkpoints with a larger trainer.save_total_limit.",
+                    missed,
+                )
+            elif not steps_scored:
+                console.say("Every step that was asked for has its scores already.")
             self._warn_of_gaps()
             self._recorder.close(0)
 
@@ -83,7 +93,12 @@ class CheckpointScorer:
     def _load(self, checkpoint: Checkpoint | None) -> tuple[Session, torch.nn.Module]:
         """Read the data and load the run's initial weights, which are step 0's. `checkpoint` only gives the shapes."""
         blueprint = blueprint_of(self._config.model, self._run, checkpoint)
-        tasks = make_tasks(self._evaluators, blueprint.codec)
+        self._begin(make_tasks(self._evaluators, blueprint.codec), blueprint)
+        backend = load_backend(self._config, blueprint, self._device)
+        return Session(self._recorder.tasks, backend, self._recorder), backend.model
+
+    def _begin(self, tasks: list[Task], blueprint: Blueprint) -> None:
+        """Check that the tasks' data and code are those of the scores on record, and start recording."""
         saved_fingerprints = whole_manifest(self._run)["fingerprints"]
         for key, fingerprint in fingerprints_of(tasks).items():
             if saved_fingerprints.get(key, fingerprint) != fingerprint:
@@ -98,8 +113,6 @@ class CheckpointScorer:
             )
             provenance.note_origin(AddedScores.of(self._run), origin, "evaluate")
             self._recorder.start(self._saved_values)
-        backend = load_backend(self._config, blueprint, self._device)
-        return Session(self._recorder.tasks, backend, self._recorder), backend.model
 
     def _rows_seen_in_training(self, tasks: list[Task], codec: Codec) -> dict[str, frozenset[int]]:
         """Return each evaluator's rows that occur in the training data.
@@ -134,7 +147,7 @@ class CheckpointScorer:
                 log.warning("eval.%s got no score at steps %s of the run. %s", name, steps, advice)
 
 
-class _AddedScoresRecorder(RunRecorder):
+class AddedScoresRecorder(RunRecorder):
     """The run may be training or resuming meanwhile, so this checks that each score still holds before it adds it."""
 
     def __init__(
@@ -162,17 +175,22 @@ class _AddedScoresRecorder(RunRecorder):
             if step and self._count_rewinds() != self._rewinds_before and not self._checkpoint_is_unchanged():
                 log.warning("Step %d is not recorded, since a resume may be doing it again.", step)
                 return
-            done = evaluated_in(all_events(self._record.run))  # the run may have caught up meanwhile
+            done = fully_scored(self._record.run)  # the run may have caught up meanwhile
             new_results = {}
             for name, result in results.items():
                 # A step that got no score stays open, for the next `evaluate`.
-                if (name, step) not in done and not has_no_score(result.metrics, result.presentation):
+                has_no_answer = result.metrics.get(UNANSWERED_ROWS) == result.metrics["n"]
+                if has_no_answer or has_no_score(result.metrics, result.presentation):
+                    cause = next((sample["error"] for sample in result.samples if sample.get("error")), "")
+                    log.warning("Step %d of eval.%s is not recorded, since rows got no score. %s", step, name, cause)
+                elif (name, step) not in done:
                     new_results[name] = result
             if new_results:
-                self._save_configs([task for task in self.tasks if task.name in new_results])
+                self._save_configs(step, [task for task in self.tasks if task.name in new_results])
+                self._record.take_back(new_results, step)
                 self._write_evaluation(step, new_results)
 
-    def _save_configs(self, tasks: list[Task]) -> None:
+    def _save_configs(self, step: int, tasks: list[Task]) -> None:
         """This waits for an evaluator's first score, so that one that was set up wrongly can still be corrected."""
         record, added = self._record, added_evaluators(self._record, self._saved_values)
         record.update_manifest(

@@ -33,6 +33,11 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("folder", type=Path, help="a run folder, finished or not")
     evaluate.add_argument("--steps", default="all", help="all (default), best, last, or steps such as 0,100")
     evaluate.add_argument("--watch", action="store_true", help="go on for as long as the run does")
+    evaluate.add_argument(
+        "--serve",
+        metavar="COMMAND",
+        help='score each checkpoint on a server that this starts, such as "vllm serve {model} --port {port}"',
+    )
     evaluate.set_defaults(command=_evaluate)
 
     rescore = commands.add_parser(
@@ -97,7 +102,8 @@ def _evaluate(options: argparse.Namespace) -> None:
     from genexp.app.evaluate_command import parse_request
     from genexp.app.hydra_app import run_app
 
-    run_app([f"resume={options.folder.absolute()}", *options.overrides], parse_request(options.steps, options.watch))
+    request = parse_request(options.steps, options.watch, options.serve)
+    run_app([f"resume={options.folder.absolute()}", *options.overrides], request)
 
 
 def _rescore(options: argparse.Namespace) -> None:

@@ -17,7 +17,7 @@ from yaml import YAMLError
 from genexp import compat
 from genexp.app import slurm
 from genexp.app.command_line import Arguments, parse_arguments, quoted
-from genexp.app.evaluate_command import Request, base_config
+from genexp.app.evaluate_command import Request, base_config, config_to_evaluate
 from genexp.app.job import JOB_STATUS_FILE, evaluate_job, run_job
 from genexp.core import secrets
 from genexp.core.appending import whole_lines
@@ -71,7 +71,7 @@ def run_app(command_line: list[str], request: Request | None = None) -> None:
     config_name = "config"
     if arguments.resume_folder:
         run = RunFolder(Path(arguments.resume_folder))
-        config_name = _register_saved_config(base_config(run) if request else saved_config(run))
+        config_name = _register_saved_config(config_to_evaluate(run, request) if request else saved_config(run))
     sys.argv[1:] = arguments.overrides + arguments.flags
     os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise Hydra prints errors itself, with a traceback
     task_function = evaluate if request else run_job

@@ -18,6 +18,7 @@ from genexp.app.lifecycle import Job
 from genexp.app.preflight import preflight
 from genexp.app.rank_message import RankJob
 from genexp.app.resolvers import direction_of
+from genexp.app.server_process import wait_until_cleaned_up
 from genexp.app.supervisor import JobOutcome, supervise
 from genexp.app.watchdog import WARNING_SIGNALS
 from genexp.core import secrets
@@ -67,7 +68,7 @@ def evaluate_job(composed: DictConfig, request: evaluate_command.Request) -> Non
     record = AddedScores.of(job.folder)
     try:
         _read_values(composed, job)
-        values = evaluate_command.as_evaluation(job.folder, job.values, request)
+        values, serving = evaluate_command.as_evaluation(job.folder, job.values, request)
         config = parse_config(values)
         preflight(config)
         placement = _placement(config)
@@ -76,9 +77,11 @@ def evaluate_job(composed: DictConfig, request: evaluate_command.Request) -> Non
         with record.lock() as lock:
             evaluate_command.begin(record)
             rank_job = _rank_job(values, config, record, placement)
-            rank_job["evaluate"] = request
+            rank_job["evaluate"], rank_job["serving"] = request, serving
             environment = _environment(placement.ranks, placement.gpus[: placement.ranks])
             outcome = supervise(record, rank_job, placement.ranks, environment, lock)
+            if serving:
+                wait_until_cleaned_up(record)
             evaluate_command.finish(record)
         if outcome.error:
             raise GenexpError(outcome.error)

@@ -3,6 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from genexp.app.evaluate_command import Request
+from genexp.app.serving import Serving
 
 
 class RankJob(TypedDict):
@@ -17,6 +18,7 @@ class RankJob(TypedDict):
     timeout: float
     evaluate: NotRequired[Request]
     """Present if the ranks score a run's checkpoints. JSON turns it into a list."""
+    serving: NotRequired[Serving | None]
 
 
 class RankMessage(RankJob):

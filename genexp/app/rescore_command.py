@@ -23,7 +23,7 @@ from genexp.reporting.model_card import write_run_cards
 from genexp.reporting.report import write_run_report
 from genexp.reporting.summary import summarise
 from genexp.runs import checkpoints, provenance, replacement, scoring_code
-from genexp.runs.added_scores import AddedScores, all_events, whole_manifest
+from genexp.runs.added_scores import SERVED_SUFFIX, AddedScores, all_events, whole_manifest
 from genexp.runs.config import RunConfig, WandbSettings
 from genexp.runs.folder import RunFolder
 from genexp.runs.lineage import exported_step
@@ -174,6 +174,9 @@ def _rescore_evaluator(
     if rescoring.is_changed:
         staged.set_config(name, rescoring.settings, record)
     manifest = record.manifest()
+    if name != source and source in (served := manifest.get("served", {})):
+        served[name] = {"evaluator": name.removesuffix(SERVED_SUFFIX), "steps": served[source]["steps"]}
+        record.update_manifest(served=served)
     of_others = {key: hashes for key, hashes in manifest["fingerprints"].items() if not key.startswith(f"eval.{name}.")}
     record.update_manifest(
         fingerprints=of_others | fingerprints_of([task]),

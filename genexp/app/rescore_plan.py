@@ -12,6 +12,7 @@ from genexp.evaluation.base import Evaluator, GenerationEvaluator
 from genexp.evaluation.registry import build_evaluators, installed_class
 from genexp.evaluators.tool_calls import ToolCalls
 from genexp.runs import resume
+from genexp.runs.added_scores import SERVED_SUFFIX, AddedScores
 from genexp.runs.folder import RunFolder
 
 _SECTIONS_THAT_MAY_CHANGE = ("eval", "select", "vars")
@@ -49,7 +50,7 @@ def plan(run: RunFolder, saved: dict[str, Any], values: dict[str, Any]) -> list[
     for name, settings in wanted.items():
         resume.check_secrets_given({"eval": {name: settings}})
         if name not in existing:
-            answers_from, settings = _borrow_answers(name, settings, answered)
+            answers_from, settings = _borrow_answers(name, settings, _of_the_same_kind(name, answered, run))
             rescorings.append(Rescoring(name, _build(name, settings), settings, answers_from, is_changed=True))
             continue
         changed_keys = _differing_keys(existing[name], settings)
@@ -63,6 +64,16 @@ def plan(run: RunFolder, saved: dict[str, Any], values: dict[str, Any]) -> list[
     if not rescorings:
         raise GenexpError(f"{run.path} has no saved answers of an evaluator in its config")
     return rescorings
+
+
+def _of_the_same_kind(name: str, answered: dict[str, Any], run: RunFolder) -> dict[str, Any]:
+    """Return the evaluators whose answers a new one may score. It gets a server's only if its name says so too."""
+    served = AddedScores.of(run).served()
+    wants_served = bool(served) and name.endswith(SERVED_SUFFIX)
+    same_kind = {other: settings for other, settings in answered.items() if (other in served) == wants_served}
+    if served and not same_kind:
+        raise SettingError(f"eval.{name}", f"would score a server's answers, so call it {name}{SERVED_SUFFIX}")
+    return same_kind
 
 
 def _build(name: str, settings: Any) -> Evaluator:

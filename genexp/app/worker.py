@@ -15,6 +15,7 @@ from typing import Any
 from genexp.app import lifecycle
 from genexp.app.evaluate_command import Request
 from genexp.app.rank_message import RankMessage
+from genexp.app.serving import Serving
 from genexp.app.watchdog import Watchdog
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, Interrupted, SettingError
@@ -44,7 +45,7 @@ def main(message_json: str) -> None:
             _join_group(config, message["device"], store=message["store"])
         else:
             del os.environ["LOCAL_RANK"]  # or accelerate would set up a process group for one rank
-        _execute(config, message["values"], run, message["device"], watchdog, request)
+        _execute(config, message["values"], run, message["device"], watchdog, request, message.get("serving"))
 
     _guarded(work, watchdog)
 
@@ -156,6 +157,7 @@ def _execute(
     device: str,
     watchdog: Watchdog,
     request: Request | None = None,
+    serving: Serving | None = None,
 ) -> None:
     import torch
     import torch.distributed as dist
@@ -166,12 +168,15 @@ def _execute(
     if config.launch.threads:
         torch.set_num_threads(config.launch.threads)
     torch_device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu")
-    if request:
-        CheckpointScorer(config, lifecycle.saved_values(values), AddedScores(run.path), torch_device, watchdog).run(
-            request
-        )
+    saved_values = lifecycle.saved_values(values)
+    if request and serving:
+        from genexp.app.served_scorer import ServedScorer
+
+        ServedScorer(config, saved_values, AddedScores(run.path), torch_device, watchdog, serving).run(request)
+    elif request:
+        CheckpointScorer(config, saved_values, AddedScores(run.path), torch_device, watchdog).run(request)
     else:
-        Runner(config, lifecycle.saved_values(values), run, torch_device, watchdog).run()
+        Runner(config, saved_values, run, torch_device, watchdog).run()
     if dist.is_initialized():
         dist.destroy_process_group()
 

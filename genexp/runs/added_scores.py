@@ -1,14 +1,17 @@
 """The scores that the `evaluate` command has added to a run. They have a record of their own, beside the run's."""
 
 import fcntl
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from genexp.runs.folder import ADDED_SCORES, RunFolder
-from genexp.runs.records import Event, Manifest
+from genexp.evaluation.unanswered import UNANSWERED_ROWS
+from genexp.runs.folder import ADDED_SCORES, RunFolder, write_events
+from genexp.runs.records import Event, Manifest, Served
+
+SERVED_SUFFIX = "_served"
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,27 @@ class AddedScores(RunFolder):
         """Return the config of each evaluator that the run itself doesn't have."""
         return self.manifest_if_any().get("configs", {})
 
+    def served(self) -> dict[str, Served]:
+        """Return the evaluators whose scores came from `evaluate --serve`."""
+        return self.manifest_if_any().get("served", {})
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold a short lock, so that `evaluate` can't add a step while a resume takes out the steps that it redoes."""
         with (self / ".writing").open("a") as stream:
             fcntl.flock(stream, fcntl.LOCK_EX)
             yield
+
+    def take_back(self, evaluators: Collection[str], step: int) -> None:
+        """Remove these evaluators' scores at a step, if they have any, since more complete ones are about to follow."""
+        prefixes = tuple(f"eval/{name}/" for name in evaluators)
+        events = self.events()
+        outdated = [event for event in events if event.step == step and not event.evaluators.isdisjoint(evaluators)]
+        for event in outdated:
+            for key in [key for key in event if key.startswith(prefixes)]:
+                del event[key]
+        if outdated:
+            write_events(self / "metrics.jsonl", [event for event in events if event.evaluators])
 
     def samples_path(self, instance: str, step: int) -> Path:
         return self.run.samples_path(instance, step)
@@ -55,6 +73,14 @@ def all_events(run: RunFolder) -> list[Event]:
     At the same step the run's own event comes last, so its values win.
     """
     return sorted([*AddedScores.of(run).events(), *run.events()], key=lambda event: event.step)
+
+
+def fully_scored(run: RunFolder) -> set[tuple[str, int]]:
+    """Return (evaluator's name, step) for every evaluation, except those with rows that a server failed on."""
+    done = set()
+    for event in all_events(run):
+        done |= {(name, event.step) for name in event.evaluators if f"eval/{name}/{UNANSWERED_ROWS}" not in event}
+    return done
 
 
 def whole_manifest(run: RunFolder) -> Manifest:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from genexp.core import files
 from genexp.models.checkpoint import Checkpoint, open_checkpoint, own_files
+from genexp.runs.folder import RunFolder
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -29,6 +30,11 @@ def complete_checkpoints(run: Path) -> list[Checkpoint]:
         with suppress(files.DamagedError):
             checkpoints.append(open_checkpoint(folder, contents=False))
     return checkpoints
+
+
+def note_saved(run: RunFolder, step: int) -> None:
+    """Record that the step has a checkpoint, so that `evaluate` knows of it also once it is rotated away."""
+    run.update_manifest(checkpoint_steps=sorted({*run.manifest().get("checkpoint_steps", ()), step}))
 
 
 def prune(run: Path, limit: int | None, best_step: int | None) -> None:

@@ -133,6 +133,15 @@ class ExportedModel(TypedDict):
     """The model's own. That of the export has the options of the run's evaluators too."""
 
 
+class Served(TypedDict):
+    """Where the scores came from that `evaluate --serve` recorded under one name."""
+
+    evaluator: str
+    """Its name in the config, such as `dev` for `dev_served`."""
+    steps: dict[str, dict[str, Any]]
+    """For each step, the server's `command` and the `request` fields that were added, without secrets."""
+
+
 class Manifest(TypedDict, total=False):
     """run.json. A key is absent until the run has come far enough to know it."""
 
@@ -157,6 +166,8 @@ class Manifest(TypedDict, total=False):
     parent: Parent | None
     overlap_gaps: list[str]
     """A sentence for each ancestor whose training data the overlap check couldn't read."""
+    checkpoint_steps: list[int]
+    """Every step that has had a checkpoint, also if that has been rotated away."""
     provenance: Provenance
     scoring_code: dict[str, CodeHashes]
     """For each evaluator, the user's code that its scores came from."""
@@ -171,6 +182,8 @@ class Manifest(TypedDict, total=False):
     """By config key: `data`, or `eval.<name>.data`."""
     configs: dict[str, Any]
     """Only in the record of the `evaluate` command: the configs of the evaluators that it added."""
+    served: dict[str, Served]
+    """Only in that record too: those of its evaluators whose scores are a server's."""
 
 
 class Best(TypedDict):

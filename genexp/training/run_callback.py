@@ -217,6 +217,7 @@ class RunCallback(TrainerCallback):
                     raise self.fault(str(error)) from error
             self._saved_step = step
             if ranks.rank() == 0:
+                checkpoints.note_saved(context.folder, step)
                 checkpoints.prune(context.folder.path, trainer.args.save_total_limit, self._selection.best_step)
             ranks.barrier()
         trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
