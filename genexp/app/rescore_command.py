@@ -110,7 +110,7 @@ class _StagingRecorder(RunRecorder):
     def record(self, step: int, results: Mapping[str, Result], selected_step: int | None = None) -> None:
         for name, result in results.items():
             self._write_step_files(name, step, result)
-            self._warn_once(name, result)
+            self._warn(step, name, result)
 
 
 def _rescore_or_skip(
