@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chat_training, contenders, large_model, pruning, tokenising, training
+from benchmarks import chat_training, contenders, large_model, pruning, stages, tokenising, training
 from benchmarks.contenders import Job
 from benchmarks.measuring import (
     CORES,
@@ -30,6 +30,8 @@ _SELF_COMPARISONS = (
     "lora",
     "reproducible",
     "trl",
+    "dpo",
+    "grpo",
     "tokenising",
     "overlap",
     "ceiling",
@@ -162,6 +164,9 @@ def _against_itself(
             yield name, "without", "with", without, variant
     if "trl" in chosen:
         yield from chat_training.against_trl(data)
+    for method in ("dpo", "grpo"):
+        if method in chosen:
+            yield method, "a TRL script's step", "genexp's", *stages.against_trl(method, repeats)
     if "tokenising" in chosen:
         yield "tokenising", "datasets.map", "genexp", *tokenising.against_map(data, repeats)
     if "overlap" in chosen:

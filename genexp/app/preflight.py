@@ -17,11 +17,14 @@ from genexp.evaluation.capabilities import BringsExamples, has
 from genexp.evaluation.columns import data_spec
 from genexp.runs import lineage
 from genexp.runs.config import RunConfig
+from genexp.runs.method_fields import require_packages
 
 log = logging.getLogger(__name__)
 
 
 def preflight(config: RunConfig) -> None:
+    if config.mode == "train":
+        require_packages(config.trainer)
     name = config.model.name
     with_model = uses_a_model(config)
     loads_model = with_model and not config.server

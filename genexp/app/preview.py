@@ -69,7 +69,7 @@ def _show_ceiling(task: Task) -> None:
 
 
 def _show_part(part: MixPart, codec: Codec, config: RunConfig) -> tuple[int, int]:
-    method = config.trainer.get("method") or "sft"
+    method = config.method
     if method == "sft":
         return _show_training(part, codec)
     from genexp.app.preview_methods import show_pairs, show_prompts  # It imports `datasets`, which takes a second.

@@ -1,4 +1,4 @@
-"""OmegaConf resolvers for genexp's own config files: a sweep's direction, and what presets take from `data`."""
+"""OmegaConf resolvers for genexp's own config files: a sweep's direction, and defaults that follow other keys."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from genexp.core.errors import SettingError
 from genexp.data.spec import DataSpec
 from genexp.evaluation.capabilities import LoadsItsMetrics, has
 from genexp.runs.config import RunConfig, parse_config
+from genexp.runs.method_fields import TRL_METHODS
 
 _DIRECTIONS = {"higher": "maximize", "lower": "minimize"}
 
@@ -60,6 +61,12 @@ def _too_long_in_presets(_root_: DictConfig) -> str:
     return "skip" if OmegaConf.select(_root_, "data.too_long") == "skip" else "truncate"
 
 
+def _default_learning_rate(_root_: DictConfig) -> float:
+    """Return TRL's default for its methods, and else Trainer's. At that rate DPO and GRPO soon ruin a model."""
+    return 1e-6 if OmegaConf.select(_root_, "trainer.method") in TRL_METHODS else 5e-5
+
+
+OmegaConf.register_new_resolver("genexp_learning_rate", _default_learning_rate, replace=True)
 OmegaConf.register_new_resolver("genexp_preset_too_long", _too_long_in_presets, replace=True)
 OmegaConf.register_new_resolver("genexp_like_training", _like_training, replace=True)
 OmegaConf.register_new_resolver("genexp_direction", _direction_of_root, replace=True)

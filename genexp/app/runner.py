@@ -106,13 +106,12 @@ class Runner:
 
     def _train(self) -> Outcome:
         from genexp.training.arguments import training_arguments, watch
-        from genexp.training.dataset import prepare_dataset
         from genexp.training.purpose import for_training
         from genexp.training.sequences import labels_in
 
         with redirect_stdout(sys.stderr):  # importing Trainer prints a line when WANDB_MODE is offline
+            from genexp.training.methods import build_trainer, read_training_data
             from genexp.training.run_callback import RunContext
-            from genexp.training.trainer import trainer_class
             from genexp.training.user_parts import load_user_parts
 
         config, folder = self._config, self._folder
@@ -126,7 +125,7 @@ class Runner:
             labels = ranks.from_first(labels_in(config) if ranks.rank() == 0 else None)
         blueprint = blueprint_of(config.model, folder, checkpoint, labels)
         tasks = make_tasks(config.evaluators, blueprint.codec)
-        data = prepare_dataset(config.data, blueprint.codec)
+        data = read_training_data(config, blueprint.codec, arguments)
         tasks = self._with_lineage(tasks, blueprint, data.key_files)
         self._start(tasks, blueprint, restart, data.fingerprint)
         watch(arguments, self._selection.objective)
@@ -135,7 +134,7 @@ class Runner:
             console.say(
                 f"Resuming from step {checkpoint.step}." if checkpoint else "No checkpoint: starting at step 0."
             )
-        blueprint = for_training(blueprint, data, tasks, self._selection.objective)
+        blueprint = for_training(blueprint, data, tasks, self._selection.objective, config.method)
         backend = load_backend(config, blueprint, self._device, training=True)
         model = backend.model
         context = RunContext(
@@ -145,7 +144,7 @@ class Runner:
             recorder=self._recorder,
             stop_requested=lambda: self._watchdog.stop_requested,
         )
-        trainer = trainer_class(user_parts)(model, arguments, data, context, checkpoint, user_parts)
+        trainer = build_trainer(config, model, arguments, data, context, checkpoint, user_parts)
         self._watchdog.catch_stop_signals()
         trainer.run()
 

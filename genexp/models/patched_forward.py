@@ -5,6 +5,7 @@ method as `_original_forward`. A user's patch may lie under that wrapper or over
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -26,7 +27,18 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractC
 
 def has_instance_forward(module: nn.Module) -> bool:
     """Whether anyone, accelerate included, has set a `forward` on this module. An equivalent one doesn't count."""
-    return "forward" in vars(module) and not isinstance(module.forward, EquivalentForward)
+    if "forward" not in vars(module):
+        return False
+    return not isinstance(module.forward, EquivalentForward) and not _is_trls_fused_head(module)
+
+
+def _is_trls_fused_head(module: nn.Module) -> bool:
+    """Whether `forward` is TRL's, set over the class's own. It calls that one unless it gets `fused_lm_head=True`."""
+    function: Any = getattr(module.forward, "__func__", None)
+    if not inspect.isfunction(function) or not function.__code__.co_qualname.startswith("add_fused_lm_head."):
+        return False
+    underneath = inspect.getclosurevars(function).nonlocals.get("original_forward")
+    return getattr(underneath, "__func__", None) is type(module).forward
 
 
 def has_autocast_wrapper(module: nn.Module) -> bool:

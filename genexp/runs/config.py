@@ -17,6 +17,7 @@ from genexp.evaluation.registry import build_evaluators
 from genexp.evaluation.selection import EarlyStopping, Objective
 from genexp.models.options import FsdpSettings, ModelSettings
 from genexp.rewards.settings import Reward, build_rewards
+from genexp.runs.method_fields import Method, method_of
 from genexp.runs.served import SERVER_KEYS, server_of
 from genexp.runs.trainer_fields import check_trainer
 
@@ -102,6 +103,7 @@ class RunConfig(Settings):
         self._check_precision()
         self._check_pairs()
         self.rewards  # noqa: B018  (building them checks them)
+        self._check_method()
         if not self.evaluators and self.mode in ("eval", "score"):
             raise SettingError("eval", f"mode={self.mode} needs at least one evaluator")
         if self.backend != LOCAL_BACKEND and (self.mode != "eval" or self.fsdp.enabled):
@@ -118,7 +120,7 @@ class RunConfig(Settings):
             raise SettingError("trainer.torch_compile", "is not supported together with FSDP")
 
     def _check_pairs(self) -> None:
-        method = self.trainer.get("method") or "sft"
+        method = self.method
         for part in self.data.parts:
             if part.spec.chosen and method != "dpo":
                 raise SettingError(
@@ -160,6 +162,28 @@ class RunConfig(Settings):
         if self.precision == "fp32" and self.model.dtype != "float32":
             raise SettingError("precision", f"fp32 needs float32 weights, and model.dtype is {self.model.dtype}")
 
+    def _check_method(self) -> None:
+        """Refuse what DPO and GRPO can't do."""
+        if self.method == "sft":
+            return
+        name = f"trainer.method={self.method}"
+        if self.mode == "plan":
+            raise SettingError("mode", f"plan can't size {name}, whose step is TRL's. It sizes sft only.")
+        if self.model.kind in ("seq2seq", "classifier"):
+            raise SettingError("model.kind", f"{name} trains a decoder-only model, and not a {self.model.kind}")
+        lora = self.model.adapter
+        if lora and "lm_head" in lora.target_modules:
+            raise SettingError("model.lora.target_modules", f"{name} can't train an adapter on lm_head")
+        if lora and self.trainer.get("sync_ref_model"):
+            raise SettingError("trainer.sync_ref_model", "TRL doesn't support it together with model.lora")
+        for field_name in ("use_transformers_continuous_batching", "use_transformers_paged"):
+            if self.fsdp.enabled and self.trainer.get(field_name):
+                raise SettingError(f"trainer.{field_name}", "is not supported together with FSDP")
+
+    @functools.cached_property
+    def method(self) -> Method:
+        return method_of(self.trainer)
+
     @property
     def has_training_data(self) -> bool:
         return self.data.path is not None or self.data.rows is not None or bool(self.data.mix)
@@ -170,7 +194,7 @@ class RunConfig(Settings):
 
     @functools.cached_property
     def rewards(self) -> list[Reward]:
-        return build_rewards(self.trainer.get("reward"))
+        return build_rewards(self.trainer["reward"]) if self.method == "grpo" else []
 
     @functools.cached_property
     def objective(self) -> Objective | None:

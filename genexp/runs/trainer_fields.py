@@ -10,6 +10,16 @@ from typing import Any
 
 from genexp.core.errors import SettingError, unknown
 from genexp.core.settings import convert
+from genexp.runs.method_fields import (
+    Method,
+    check_method_fields,
+    declared_fields,
+    method_fields,
+    method_of,
+    methods_with,
+    names_a_method,
+    trl_is_installed,
+)
 
 # Fields that genexp sets itself, and what to use instead.
 _MANAGED = {
@@ -36,10 +46,11 @@ _MAY_CHANGE = ("max_steps", "num_train_epochs", "report_to", "run_name", "disabl
 _SPLIT_THE_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _PREFIXES_THAT_MAY_CHANGE = (
     *("logging_", "log_", "save_", "eval_", "ddp_", "hub_", "dataloader_"),
-    *("activation_checkpointing", "gradient_checkpointing"),
+    *("activation_checkpointing", "gradient_checkpointing", "activation_offloading"),
+    *("vllm_server_", "vllm_group_port", "vllm_gpu_memory_utilization", "num_completions_to_print"),
 )
 USER_CODE_KEYS = ("_target_", "callbacks", "optimizer", "loss")
-_CHECKED_TYPES: dict[str, Any] = {"int": int, "float": float, "bool": bool, "None": None}
+_CHECKED_TYPES: dict[str, Any] = {"int": int, "float": float, "bool": bool, "list[float]": list[float], "None": None}
 
 
 @functools.cache
@@ -47,9 +58,22 @@ def trainer_fields() -> dict[str, str]:
     """Each field of `TrainingArguments` with its annotation, read from the installed source."""
     spec: Any = importlib.util.find_spec("transformers")
     module = ast.parse(Path(spec.origin).with_name("training_args.py").read_text(encoding="utf-8"))
-    (cls,) = (node for node in module.body if isinstance(node, ast.ClassDef) and node.name == "TrainingArguments")
-    fields = (node for node in cls.body if isinstance(node, ast.AnnAssign))
-    return {ast.unparse(node.target): ast.unparse(node.annotation) for node in fields}
+    return declared_fields(module, "TrainingArguments")
+
+
+def fields_of(method: Method) -> dict[str, str]:
+    """Each field of the arguments class that this method trains with."""
+    return trainer_fields() | method_fields(method)
+
+
+def genexps_keys(section: Mapping[str, Any]) -> list[str]:
+    """Return the keys of the section that genexp reads itself, and passes to no arguments class or constructor."""
+    keys = list(USER_CODE_KEYS)
+    if names_a_method(section) or not section.get("_target_"):
+        keys.append("method")
+    if method_of(section) == "grpo":
+        keys.append("reward")
+    return keys
 
 
 def as_installed(name: str) -> str:
@@ -65,21 +89,37 @@ def trainer_field_may_change(name: str) -> bool:
 
 
 def check_trainer(values: Mapping[str, Any]) -> None:
+    method = method_of(values)
+    fields, other_keys = fields_of(method), genexps_keys(values)
+    # The ranks check a user's Trainer against its own signature. Without TRL, training is refused later.
+    may_have_more_keys = values.get("_target_") or (method != "sft" and not trl_is_installed())
     for typed_name, value in values.items():
         key, name = f"trainer.{typed_name}", as_installed(typed_name)
-        if name in USER_CODE_KEYS or (name not in trainer_fields() and values.get("_target_")):
-            continue  # the ranks check these, against the user's own signatures
-        if name not in trainer_fields():
-            raise SettingError(key, unknown("key", name, [*trainer_fields(), *USER_CODE_KEYS]))
+        if name in other_keys or (name not in fields and may_have_more_keys):
+            continue
+        if name not in fields:
+            raise unknown_key(name, method, [*fields, *other_keys])
         if name in _MANAGED and value not in (None, False):
             raise SettingError(key, f"genexp manages this. Use {_MANAGED[name]}.")
         if value is not None:
-            _check_type(key, value, trainer_fields()[name])
+            _check_type(key, value, fields[name])
+    if method != "sft":
+        check_method_fields(method, values)
     reporters = values.get("report_to")
     if {"wandb", "all"} & set(reporters if isinstance(reporters, list) else [reporters]):
         raise SettingError(
             "trainer.report_to", "genexp logs to wandb itself (see wandb.mode). List only other reporters."
         )
+
+
+def unknown_key(name: str, method: Method, known: list[str]) -> SettingError:
+    """Return the error for a key that this method doesn't have. It names the methods that do."""
+    if owners := methods_with(name):
+        problem = f"is a key of trainer.method={' or '.join(owners)}, and this run's method is {method}."
+        if name == "max_length":
+            problem += " To limit the length of its rows, set data.max_length."
+        return SettingError(f"trainer.{name}", problem)
+    return SettingError(f"trainer.{name}", unknown("key", name, known))
 
 
 def _check_type(key: str, value: Any, annotation: str) -> None:

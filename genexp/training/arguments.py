@@ -12,13 +12,19 @@ from genexp.evaluation.selection import Objective
 from genexp.models.checkpoint import Checkpoint
 from genexp.runs.config import RunConfig
 from genexp.runs.folder import RunFolder
-from genexp.runs.trainer_fields import as_installed, trainer_fields
+from genexp.runs.method_fields import Method, require_packages
+from genexp.runs.trainer_fields import as_installed, fields_of
 from genexp.training.precision import half_precision
 
 log = logging.getLogger(__name__)
 
 # These learning-rate schedules step on an evaluation's metric, and not on the count of steps.
 METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
+_DEFAULTS: dict[Method, dict[str, Any]] = {
+    "sft": {},
+    "dpo": {"max_length": None},  # TRL would cut every pair at 1,024 tokens, whatever `data.max_length` says.
+    "grpo": {"num_generations_eval": 1},  # TRL's own evaluation never runs, and its batch size is checked anyway.
+}
 
 
 class RunArguments(TrainingArguments):
@@ -31,8 +37,10 @@ class RunArguments(TrainingArguments):
 def training_arguments(
     config: RunConfig, run: RunFolder, device: torch.device, checkpoint: Checkpoint | None
 ) -> TrainingArguments:
+    require_packages(config.trainer)
     section = {as_installed(name): value for name, value in config.trainer.items() if value is not None}
-    user_values = {name: value for name, value in section.items() if name in trainer_fields() and name != "hub_token"}
+    fields = fields_of(config.method)
+    user_values = {name: value for name, value in section.items() if name in fields and name != "hub_token"}
     # The entries before `user_values` are defaults. Those after it are genexp's to decide.
     values: dict[str, Any] = {
         "seed": config.seed,
@@ -40,6 +48,7 @@ def training_arguments(
         "eval_strategy": "steps" if user_values.get("eval_steps") else "no",
         "save_strategy": "steps" if user_values.get("save_steps") else "no",
         "run_name": run.manifest()["name"],
+        **_DEFAULTS[config.method],
         **user_values,
         "bf16": half_precision(config, device) == torch.bfloat16,
         "fp16": half_precision(config, device) == torch.float16,
@@ -56,13 +65,21 @@ def training_arguments(
         values["metric_for_best_model"] = f"{objective.instance}/{objective.metric}"
     elif values["save_strategy"] == "best" or values.get("lr_scheduler_type") in METRIC_SCHEDULES:
         raise SettingError("select", "this save strategy or learning-rate schedule needs a metric to watch")
+    if checkpoint:
+        values |= _keeping_global_batch(values, checkpoint)
     try:
-        arguments = RunArguments(**values)
+        return _arguments_class(config.method)(**values)
     except (ValueError, TypeError) as error:
         raise SettingError("trainer", str(error)) from None
-    if checkpoint:
-        _keep_global_batch(arguments, checkpoint)
-    return arguments
+
+
+def _arguments_class(method: Method) -> type[TrainingArguments]:
+    if method == "sft":
+        return RunArguments
+    import trl
+
+    trl_config = trl.DPOConfig if method == "dpo" else trl.GRPOConfig
+    return type(trl_config.__name__, (RunArguments, trl_config), {})
 
 
 def watch(arguments: TrainingArguments, objective: Objective | None) -> None:
@@ -82,33 +99,39 @@ def global_batch(arguments: TrainingArguments) -> int:
     return arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps * ranks.world_size()
 
 
-def _keep_global_batch(arguments: TrainingArguments, checkpoint: Checkpoint) -> None:
-    """Split the checkpoint's global batch over this run's ranks, so that a resumed run sees the same data."""
+def _keeping_global_batch(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, int]:
+    """Return the values that split the checkpoint's global batch over this run's ranks, to keep the data's order."""
     saved_ranks = checkpoint.info["world_size"]
     saved_batch = checkpoint.info["global_batch"]
     world_size = ranks.world_size()
-    if saved_ranks == world_size and saved_batch == global_batch(arguments):
-        return
+    largest_size = values.get("per_device_train_batch_size", TrainingArguments.per_device_train_batch_size)
+    configured_batch = largest_size * values.get("gradient_accumulation_steps", 1) * world_size
+    if saved_ranks == world_size and saved_batch == configured_batch:
+        return {}
     change = (
         f"The checkpoint has a global batch of {saved_batch} on {saved_ranks} ranks, "
         f"and this run has {world_size} ranks."
     )
+    if "steps_per_generation" in values:
+        raise SettingError(
+            "trainer.steps_per_generation", f"counts batches of all ranks, so their size must stay as it was. {change}"
+        )
     if saved_batch % world_size:
         log.warning(
             "%s They can't split that batch, so it becomes %d: the data position, the steps per epoch and the "
             "random state change.",
             change,
-            global_batch(arguments),
+            configured_batch,
         )
-        return
+        return {}
     rows_per_rank = saved_batch // world_size
     # Take the largest batch that divides a rank's rows and needs no more memory than the configured batch.
-    batch_size = max(size for size in range(1, arguments.per_device_train_batch_size + 1) if rows_per_rank % size == 0)
-    arguments.per_device_train_batch_size = batch_size
-    arguments.gradient_accumulation_steps = rows_per_rank // batch_size
+    batch_size = max(size for size in range(1, largest_size + 1) if rows_per_rank % size == 0)
+    accumulation_steps = rows_per_rank // batch_size
     log.warning(
-        "%s Keeping that batch, as %d rows a rank x %d accumulation steps. Only dropout's random draws change.",
+        "%s Keeping that batch, as %d rows a rank x %d accumulation steps. Only the random draws change.",
         change,
         batch_size,
-        arguments.gradient_accumulation_steps,
+        accumulation_steps,
     )
+    return {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation_steps}

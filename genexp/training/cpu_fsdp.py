@@ -7,20 +7,46 @@ tests/training/test_python_api.py guards them.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from transformers import TrainerCallback
+
+from genexp.core.errors import GenexpError
 
 if TYPE_CHECKING:
-    from transformers import Trainer
+    from transformers import Trainer, TrainingArguments
+
+_FSDP_CLASSES = (FSDPModule, FullyShardedDataParallel)
+
+
+class _FsdpState(AcceleratorState):
+    """The type is a property, because every new `AcceleratorState()` resets the attribute that all of them share.
+
+    TRL's GRPOTrainer makes one when it seeds the ranks.
+    """
+
+    @property
+    def distributed_type(self) -> DistributedType:
+        return DistributedType.FSDP
 
 
 def enable_fsdp_on_cpu(trainer: Trainer) -> None:
     state = trainer.accelerator.state
     if trainer.args.fsdp_plugin_args is None or state.distributed_type != DistributedType.MULTI_CPU:
         return
-    state.distributed_type = DistributedType.FSDP
+    state.__class__ = _FsdpState
     state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
     if state.mixed_precision != "no":
         state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
     trainer.is_fsdp_enabled = True
+
+
+class RequireSharding(TrainerCallback):
+    """Stops a script that asked for FSDP before its first step, if the model was not sharded after all."""
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, model: Any = None, **__: Any) -> None:
+        if args.fsdp and not any(isinstance(module, _FSDP_CLASSES) for module in model.modules()):
+            raise GenexpError("FSDP was asked for, and accelerate did not shard the model")

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transformers
 from accelerate.utils import fsdp2_prepare_model
@@ -21,17 +21,13 @@ from genexp.evaluation.registry import build_evaluators
 from genexp.evaluation.result import Result, logged_metrics
 from genexp.evaluation.session import Session
 from genexp.evaluation.task_setup import make_tasks
-from genexp.training.cpu_fsdp import enable_fsdp_on_cpu
+from genexp.training.cpu_fsdp import RequireSharding, enable_fsdp_on_cpu
+from genexp.training.rollouts import ShardedRollouts
 from genexp.training.schedule import Schedule
 from genexp.training.script_run import ScriptRun
 
-if TYPE_CHECKING:
-    _Base = transformers.Trainer
-else:
-    _Base = object
 
-
-class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
+class EvaluatorsMixin(ShardedRollouts):
     """Put this before a Trainer class: `class MyTrainer(EvaluatorsMixin, Seq2SeqTrainer)`.
 
     Metrics are logged in Trainer's style, as `eval_<instance>/<metric>`, which wandb and TensorBoard show as
@@ -55,6 +51,7 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
         if evaluators and self.is_deepspeed_enabled:
             raise GenexpError("evaluators don't run under DeepSpeed. Use FSDP2 or DDP.")
         weights = convert(eval_weights, EvalWeights, "eval_weights")
+        self._rollout_weights = weights
         codec = codec_for(self.model, self.processing_class) if evaluators else None
         self._tasks = make_tasks(build_evaluators(evaluators), codec)
         self._backend = (
@@ -63,6 +60,7 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
         self._schedule = Schedule(self._tasks)
         self._pending_metrics: dict[str, float] = {}
         """Evaluators' metrics that wait to be added to those of Trainer's own evaluation loop."""
+        self.add_callback(RequireSharding())
         self.add_callback(self._schedule)
         self._take_direction_from_evaluator()
         self._session = Session(self._tasks, self._backend)
@@ -101,7 +99,8 @@ class EvaluatorsMixin(_Base):  # type: ignore[misc,valid-type]
             return trainers_evaluation()
         self.control.should_evaluate = False
         if metrics:
-            self.log(metrics)
+            with replaced(self.model, training=False):  # TRL would mix its training figures into this log.
+                self.log(metrics)
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import Sampler
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -70,3 +71,38 @@ class EpochOrder(Sampler[int], TrainerCallback):
         stream = np.concatenate(rows)[np.argsort(np.concatenate(positions), kind="stable")]
         offset = start - first_draws.sum()  # The draws before `first_draws` were never made.
         return stream[offset : offset + self._length]
+
+
+class PromptOrder(EpochOrder):
+    """GRPO's order, in which each prompt comes once for each of its completions, and for each use of them.
+
+    For one dataset it is the order of TRL's `RepeatSampler`. That sampler knows no mix, and after a resume it would
+    shuffle the current epoch as it did the first.
+    """
+
+    def __init__(
+        self, parts: Sequence[tuple[int, float]], prompts_per_batch: int, seed: int | None, group_size: int, uses: int
+    ) -> None:
+        """Each generation batch is yielded `uses` times, with each of its prompts `group_size` times in a row."""
+        super().__init__(parts, prompts_per_batch, seed, drop_last=True)
+        self._prompts_per_batch, self._group_size, self._uses = prompts_per_batch, group_size, uses
+
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.epoch = max(self.epoch + 1, int(state.epoch or 0))
+
+    def __len__(self) -> int:
+        return self._length * self._group_size * self._uses
+
+    def __iter__(self) -> Iterator[int]:
+        prompts = np.fromiter(super().__iter__(), dtype=int)
+        for batch in prompts.reshape(-1, self._prompts_per_batch):
+            yield from np.tile(np.repeat(batch, self._group_size), self._uses).tolist()
+
+    def _one_pass(self, size: int, *seed_suffix: int) -> np.ndarray:
+        if self._seed is None or len(self._sizes) > 1:
+            return super()._one_pass(size, *seed_suffix)
+        (epoch,) = seed_suffix
+        generator = torch.Generator().manual_seed(self._seed)
+        for _ in range(epoch):  # TRL draws all the epochs' orders from one generator.
+            torch.randperm(size, generator=generator)
+        return torch.randperm(size, generator=generator).numpy()

@@ -11,6 +11,7 @@ from genexp.evaluation.selection import Objective
 from genexp.evaluation.task import Task
 from genexp.models.blueprint import Blueprint
 from genexp.models.decoding import Decoding
+from genexp.runs.method_fields import Method
 from genexp.training.dataset import TrainingData
 
 _EXPORTED_OPTIONS = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
@@ -18,16 +19,16 @@ _BEAM_OPTIONS = ("num_beams", "length_penalty", "early_stopping")
 
 
 def for_training(
-    blueprint: Blueprint, data: TrainingData, tasks: Sequence[Task], objective: Objective | None
+    blueprint: Blueprint, data: TrainingData, tasks: Sequence[Task], objective: Objective | None, method: Method = "sft"
 ) -> Blueprint:
-    """Return the blueprint with its `taught_tokens` and `decoding`."""
+    """Return the blueprint with its `taught_tokens` and `decoding`. Only SFT teaches a model new tokens."""
     if blueprint.kind == "classifier":
         return blueprint
     codec = blueprint.codec
     special_tokens = {*codec.tokenizer.get_added_vocab().values(), *codec.tokenizer.all_special_ids}
     return replace(
         blueprint,
-        taught_tokens=tuple(sorted(special_tokens & data.labelled_tokens())),
+        taught_tokens=tuple(sorted(special_tokens & data.labelled_tokens())) if method == "sft" else (),
         decoding=_decoding(codec, data, tasks, objective),
     )
 

@@ -96,7 +96,9 @@ class RunCallback(TrainerCallback):
     ) -> None:
         if self._awaits_log and "loss" in logs:
             self._awaits_log = False
-            self._context.recorder.training_log(state.global_step, logs)
+            # TRL logs None for a figure that has had no value since the last log.
+            figures = {name: value for name, value in logs.items() if value is not None}
+            self._context.recorder.training_log(state.global_step, figures)
             self._after_step()
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

@@ -23,6 +23,7 @@ def write_checkpoint(trainer: Trainer, blueprint: Blueprint, run: RunFolder, pat
         saved_weights.save_weights(trainer.model, partial)
         saved_weights.save_optimizer(trainer.model, trainer.optimizer, partial)
         trainer._save_rng_state(str(partial))
+        trainer.save_method_state(partial)
         ranks.barrier()
         if ranks.rank() == 0:
             _save_trainer_state(trainer, partial)

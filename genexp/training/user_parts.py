@@ -10,10 +10,11 @@ from typing import Any
 
 import transformers
 
-from genexp.core.errors import SettingError, unknown
+from genexp.core.errors import SettingError
 from genexp.core.settings import convert
 from genexp.core.user_code import load_named, load_with_arguments
-from genexp.runs.trainer_fields import USER_CODE_KEYS, as_installed, trainer_fields
+from genexp.runs.method_fields import TRL_METHODS, Method, method_of
+from genexp.runs.trainer_fields import as_installed, fields_of, genexps_keys, unknown_key
 
 _SET_ELSEWHERE = {"lr": "trainer.learning_rate", "weight_decay": "trainer.weight_decay"}
 
@@ -33,7 +34,8 @@ class UserParts:
     def overrides(self, *methods: str) -> bool:
         """Return whether the user's Trainer class overrides any of these methods."""
         trainer_class = self.trainer or transformers.Trainer
-        return any(getattr(trainer_class, name) is not getattr(transformers.Trainer, name) for name in methods)
+        stock_class = _trl_ancestor(trainer_class) or transformers.Trainer
+        return any(getattr(trainer_class, name) is not getattr(stock_class, name) for name in methods)
 
 
 def load_user_parts(section: Mapping[str, Any], learning_rate: float) -> UserParts:
@@ -76,16 +78,46 @@ def _trainer(section: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     if not section.get("_target_"):
         return None, {}
     cls = load_named(section["_target_"], "trainer._target_", "Trainer class", _is_trainer)
-    arguments = {
-        name: value for name, value in section.items() if as_installed(name) not in (*trainer_fields(), *USER_CODE_KEYS)
-    }
+    method = method_of(section)
+    _check_fits_method(cls, method)
+    other_keys = [*fields_of(method), *genexps_keys(section)]
+    arguments = {name: value for name, value in section.items() if as_installed(name) not in other_keys}
     accepted: set[str] = set()
     for ancestor in cls.__mro__[:-1]:  # The last one is `object`.
+        if method != "sft" and ancestor is _trl_ancestor(cls):
+            break  # TRL's own arguments are objects, such as the model and the rewards, and genexp passes them.
         accepted.update(inspect.signature(ancestor.__init__).parameters)
     for name in arguments:
         if name not in accepted:
-            raise SettingError(f"trainer.{name}", unknown("key", name, [*accepted, *trainer_fields()]))
+            raise unknown_key(name, method, [*accepted, *fields_of(method)])
     return cls, arguments
+
+
+def _check_fits_method(cls: type, method: Method) -> None:
+    """Refuse a Trainer class that needs other data and arguments than `method` gives it."""
+    ancestor = _trl_ancestor(cls)
+    trl_name = ancestor.__name__ if ancestor else "SFTTrainer"
+    if trl_name == f"{method.upper()}Trainer":
+        return
+    its_method = trl_name.removesuffix("Trainer").lower()
+    if its_method in TRL_METHODS:
+        problem = f"{cls.__name__} trains by {its_method.upper()}. Set trainer.method={its_method}."
+    elif method != "sft":
+        problem = f"with trainer.method={method}, it must be a subclass of trl.{method.upper()}Trainer"
+    else:
+        problem = (
+            f"a config can't run TRL's {trl_name}. trainer.method has dpo and grpo, and a script can add "
+            "genexp.EvaluatorsMixin to any Trainer."
+        )
+    raise SettingError("trainer._target_", problem)
+
+
+def _trl_ancestor(cls: type) -> type | None:
+    """Return the trainer of TRL that this class is, or derives from."""
+    for ancestor in cls.__mro__:
+        if ancestor.__module__.startswith("trl.") and issubclass(ancestor, transformers.Trainer):
+            return ancestor
+    return None
 
 
 def _is_trainer(value: object) -> bool:

@@ -1,0 +1,158 @@
+"""DPO and GRPO by config: TRL's own losses, and all that an SFT run has."""
+
+import json
+import os
+import signal
+
+import peft
+import pytest
+import torch
+import transformers
+
+import genexp
+from genexp.core import ranks
+from genexp.core.errors import GenexpError
+from genexp.models.gathering import is_sharded
+from genexp.models.tiny import tiny_tokenizer
+from tests.support.jobs import SHARDED, merged, run
+from tests.support.ranks import on_ranks
+from tests.support.stages import (
+    DPO,
+    GRPO,
+    LETTERS,
+    PAIRS,
+    PROMPTS,
+    logged_by_trl,
+    save_model_that_stops_early,
+    trl_trainer,
+)
+from tests.support.weights import assert_same_weights, curve, losses, without_timings
+
+pytestmark = pytest.mark.slow
+
+JOBS = {"dpo": DPO, "grpo": GRPO}
+KL = {"beta": 0.1}
+CHOICES = [{"prompt": pair["prompt"], "choices": ["no", "aa"], "label": 1} for pair in PAIRS]
+SCORED = {
+    "dpo": {
+        "eval": {"dev": {"type": "multiple_choice", "data": {"rows": CHOICES}}},
+        "select": "dev/accuracy",
+        "trainer": {"max_steps": 8, "per_device_train_batch_size": 2},
+    },
+    "grpo": {
+        "eval": {"dev": {**LETTERS, "data": {"rows": PROMPTS}, "generate": {"max_new_tokens": 8}}},
+        "select": "dev/share_of_letters",
+        # Two steps share each batch of completions, and an epoch has six steps.
+        "trainer": {"max_steps": 12, "num_iterations": 2, "learning_rate": 1e-2, **KL},
+        "fsdp": {"eval_weights": "sharded"},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    return save_model_that_stops_early(tmp_path_factory.mktemp("model"))
+
+
+def figures(done, name):
+    return [event[f"train/{name}"] for event in done.events() if "train/loss" in event]
+
+
+def assert_same_figures(done, expected):
+    """Every figure that the script logged is a curve of the run, with the same values."""
+    for name in expected[0].keys() - {"step", "step_time"}:
+        assert figures(done, name) == pytest.approx([entry[name] for entry in expected], rel=1e-4, abs=1e-5), name
+    assert len(set(losses(done))) > 3
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "lora"),
+    [
+        ("dpo", {"loss_type": ["sigmoid", "sft"], "gradient_accumulation_steps": 2}, False),
+        ("grpo", {"max_steps": 9, **KL}, False),  # An epoch has seven steps.
+        pytest.param("dpo", {"max_length": 7}, True, marks=pytest.mark.reference),
+        pytest.param("grpo", {"temperature": 0.7, "num_iterations": 2, **KL}, True, marks=pytest.mark.reference),
+        pytest.param("dpo", {"sync_ref_model": True, "ref_model_sync_steps": 2}, False, marks=pytest.mark.reference),
+    ],
+)
+def test_every_step_equals_a_plain_trl_scripts(tmp_path, model_folder, method, options, lora):
+    def script():
+        adapter = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+        more = {"peft_config": adapter} if lora else {}
+        return logged_by_trl(method, model_folder, tmp_path / "trl", trainer_options=more, **options)
+
+    (expected,) = on_ranks(1, script)
+    done = run(tmp_path / "run", {"model": {"name": model_folder, "lora": lora}, "trainer": options}, base=JOBS[method])
+    assert_same_figures(done, expected)
+
+
+@pytest.fixture(scope="module", params=["dpo", "grpo"])
+def sharded(request, tmp_path_factory, model_folder):
+    """A job for two sharded ranks, and the folder of its uninterrupted run."""
+    method = request.param
+    schedule = {"model": {"name": model_folder}, "trainer": {"eval_steps": 4, "save_steps": 1, "save_total_limit": 2}}
+    job = merged(JOBS[method], SHARDED, schedule, SCORED[method])
+    return job, run(tmp_path_factory.mktemp(method), base=job, ranks=2)
+
+
+def test_two_sharded_ranks_raise_the_metric(sharded):
+    job, done = sharded
+    scores = list(curve(done, job["select"]).values())
+    assert done.results()["sharded"]
+    assert max(scores[1:]) > scores[0] + 0.3
+
+
+def test_evaluators_keep_their_fast_paths(sharded):
+    _, done = sharded
+    lines = [line for line in (done / "logs/rank0.log").read_text().splitlines() if "eval.dev" in line]
+    assert lines
+    assert all("packed" in line for line in lines), lines
+
+
+def test_trls_changes_stay_out_of_the_export(sharded, model_folder):
+    _, done = sharded
+    assert json.loads((done / "model/config.json").read_text()).get("pad_token_id") is None
+    assert transformers.AutoTokenizer.from_pretrained(done / "model").pad_token is None
+
+
+def killed_in_step(step):
+    def arrange():
+        from genexp.training.trl_trainer import TrlRunTrainer
+
+        take_step = TrlRunTrainer.training_step
+
+        def killing(trainer, *args, **kwargs):
+            if trainer.state.global_step + 1 == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return take_step(trainer, *args, **kwargs)
+
+        TrlRunTrainer.training_step = killing
+
+    return arrange
+
+
+def test_a_killed_run_resumes_exactly(tmp_path, sharded):
+    """The checkpoint of step 7 is in a later epoch, and for GRPO between two steps that share their completions."""
+    job, whole = sharded
+    with pytest.raises(GenexpError, match="exit status -9"):
+        run(tmp_path, base=job, ranks=2, before=killed_in_step(8))
+    resumed = run(tmp_path, {"resume": "auto"}, base=job, ranks=2)
+    assert_same_weights(resumed, whole)
+    for event, expected in zip(resumed.events(), whole.events(), strict=True):
+        assert without_timings(event | {"train/step_time": 0}) == without_timings(expected | {"train/step_time": 0})
+
+
+def test_a_scripts_grpo_is_sharded_and_learns_as_under_ddp(tmp_path, model_folder):
+    def train(options):
+        more = {"evaluators": SCORED["grpo"]["eval"]}
+        options = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 2, **KL, **options}
+        trainer = trl_trainer("grpo", model_folder, tmp_path, (genexp.EvaluatorsMixin,), more, **options)
+        trainer.train()
+        history = trainer.state.log_history
+        return [entry for entry in history if "loss" in entry], is_sharded(trainer.model), is_sharded(trainer.ref_model)
+
+    (expected, *_), (steps, *sharded) = on_ranks(2, train, {})[0], on_ranks(2, train, {"fsdp": True})[0]
+    assert sharded == [True, True]
+    assert any(step["completions/min_length"] < step["completions/max_length"] for step in steps)
+    for name in ("reward", "kl", "loss", "grad_norm"):
+        assert [step[name] for step in steps] == pytest.approx([step[name] for step in expected], rel=1e-3, abs=1e-6)
