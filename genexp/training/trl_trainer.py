@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import send_to_device
 from transformers import PreTrainedModel, TrainerCallback
 from trl import SyncRefModelCallback
 from trl.trainer.utils import add_fused_lm_head
@@ -128,13 +129,13 @@ class TrlRunTrainer(BaseRunTrainer):
             with heartbeat.timed(False):
                 saved_weights.load_weights(self.ref_model, folder / "reference")
         path = folder / f"method_state_{ranks.rank()}.pt"
-        saved = torch.load(path if path.exists() else folder / "method_state_0.pt", self.args.device, weights_only=True)
+        saved = torch.load(path if path.exists() else folder / "method_state_0.pt", "cpu", weights_only=True)
         self._restore_attributes(saved["attributes"], same_split=saved["split"] == self._batch_split())
 
     def _restore_attributes(self, attributes: dict[str, Any], same_split: bool) -> None:
         """`same_split` says that a step's rows are divided among the ranks and batches as they were."""
         for name, value in attributes.items():
-            setattr(self, name, value)
+            setattr(self, name, send_to_device(value, self.args.device))
 
     def _batch_split(self) -> list[int]:
         return [ranks.world_size(), self.args.per_device_train_batch_size, self.args.gradient_accumulation_steps]

@@ -15,6 +15,8 @@ _PRELOADED = [
     "genexp.evaluation.check",
     "genexp.app.runner",
     "genexp.training.trainer",
+    "genexp.training.dpo",
+    "genexp.training.grpo",
     "genexp.app.hydra_app",
     "pytest",
     "tests.support.jobs",

@@ -15,7 +15,7 @@ DPO = TINY_JOB | {
 }
 GRPO = TINY_JOB | {
     "data": {"rows": PROMPTS, "prompt": "prompt"},
-    "trainer": {"method": "grpo", "reward": LETTERS, **COMMON, **ROLLOUTS},
+    "trainer": {"method": "grpo", "reward": LETTERS | {"name": "letters"}, **COMMON, **ROLLOUTS},
 }
 
 

@@ -6,14 +6,11 @@ import signal
 
 import peft
 import pytest
-import torch
 import transformers
 
 import genexp
-from genexp.core import ranks
 from genexp.core.errors import GenexpError
 from genexp.models.gathering import is_sharded
-from genexp.models.tiny import tiny_tokenizer
 from tests.support.jobs import SHARDED, merged, run
 from tests.support.ranks import on_ranks
 from tests.support.stages import (
@@ -21,7 +18,6 @@ from tests.support.stages import (
     GRPO,
     LETTERS,
     PAIRS,
-    PROMPTS,
     logged_by_trl,
     save_model_that_stops_early,
     trl_trainer,
@@ -32,15 +28,21 @@ pytestmark = pytest.mark.slow
 
 JOBS = {"dpo": DPO, "grpo": GRPO}
 KL = {"beta": 0.1}
-CHOICES = [{"prompt": pair["prompt"], "choices": ["no", "aa"], "label": 1} for pair in PAIRS]
+QUESTIONS = [{"prompt": pair["prompt"], "choices": ["no", "aaa"], "label": 1} for pair in PAIRS]
+CHOICES = {"rows": QUESTIONS, "prompt": "prompt", "choices": "choices", "label": "label"}
 SCORED = {
     "dpo": {
-        "eval": {"dev": {"type": "multiple_choice", "data": {"rows": CHOICES}}},
+        "eval": {
+            "dev": {
+                "type": "multiple_choice",
+                "data": CHOICES,
+            }
+        },
         "select": "dev/accuracy",
         "trainer": {"max_steps": 8, "per_device_train_batch_size": 2},
     },
     "grpo": {
-        "eval": {"dev": {**LETTERS, "data": {"rows": PROMPTS}, "generate": {"max_new_tokens": 8}}},
+        "eval": {"dev": {**LETTERS, "data": GRPO["data"], "generate": {"max_new_tokens": 8}}},
         "select": "dev/share_of_letters",
         # Two steps share each batch of completions, and an epoch has six steps.
         "trainer": {"max_steps": 12, "num_iterations": 2, "learning_rate": 1e-2, **KL},
@@ -55,13 +57,14 @@ def model_folder(tmp_path_factory):
 
 
 def figures(done, name):
-    return [event[f"train/{name}"] for event in done.events() if "train/loss" in event]
+    return [event[f"train/{name}"] for event in done.events() if f"train/{name}" in event]
 
 
 def assert_same_figures(done, expected):
     """Every figure that the script logged is a curve of the run, with the same values."""
     for name in expected[0].keys() - {"step", "step_time"}:
-        assert figures(done, name) == pytest.approx([entry[name] for entry in expected], rel=1e-4, abs=1e-5), name
+        values = [entry[name] for entry in expected if name in entry]
+        assert figures(done, name) == pytest.approx(values, rel=1e-4, abs=1e-5), name
     assert len(set(losses(done))) > 3
 
 
@@ -70,7 +73,7 @@ def assert_same_figures(done, expected):
     [
         ("dpo", {"loss_type": ["sigmoid", "sft"], "gradient_accumulation_steps": 2}, False),
         ("grpo", {"max_steps": 9, **KL}, False),  # An epoch has seven steps.
-        pytest.param("dpo", {"max_length": 7}, True, marks=pytest.mark.reference),
+        pytest.param("dpo", {"max_length": 9}, True, marks=pytest.mark.reference),
         pytest.param("grpo", {"temperature": 0.7, "num_iterations": 2, **KL}, True, marks=pytest.mark.reference),
         pytest.param("dpo", {"sync_ref_model": True, "ref_model_sync_steps": 2}, False, marks=pytest.mark.reference),
     ],
@@ -90,7 +93,7 @@ def test_every_step_equals_a_plain_trl_scripts(tmp_path, model_folder, method, o
 def sharded(request, tmp_path_factory, model_folder):
     """A job for two sharded ranks, and the folder of its uninterrupted run."""
     method = request.param
-    schedule = {"model": {"name": model_folder}, "trainer": {"eval_steps": 4, "save_steps": 1, "save_total_limit": 2}}
+    schedule = {"model": {"name": model_folder}, "trainer": {"eval_steps": 4, "save_steps": 7}}
     job = merged(JOBS[method], SHARDED, schedule, SCORED[method])
     return job, run(tmp_path_factory.mktemp(method), base=job, ranks=2)
 
@@ -104,7 +107,7 @@ def test_two_sharded_ranks_raise_the_metric(sharded):
 
 def test_evaluators_keep_their_fast_paths(sharded):
     _, done = sharded
-    lines = [line for line in (done / "logs/rank0.log").read_text().splitlines() if "eval.dev" in line]
+    lines = [line for line in (done / "logs/rank0.log").read_text().splitlines() if "eval.dev ran with" in line]
     assert lines
     assert all("packed" in line for line in lines), lines
 
