@@ -31,6 +31,9 @@ from genexp.tracking.wandb_mirror import WandbMirror
 
 log = logging.getLogger(__name__)
 
+# What the console shows of a training log. All but the loss are TRL's, for DPO or GRPO.
+_SHOWN_FIGURES = {"loss": "loss", "rewards/margins": "margin", "reward": "reward", "kl": "KL"}
+
 # A warning is repeated once its share of the rows has doubled, or has grown by this much.
 _MUCH_WORSE = 0.25
 
@@ -130,7 +133,8 @@ class RunRecorder(Recorder):
         if self._writes:
             self._append(Event(step=step, **metrics), {})
         status = f" ({self._training_progress.status()})" if self._training_progress else ""
-        self._say(f"step {step}: loss {console.number(metrics['train/loss'])}{status}")
+        figures = [f"{label} {console.number(logs[name])}" for name, label in _SHOWN_FIGURES.items() if name in logs]
+        self._say(f"step {step}: {', '.join(figures)}{status}")
         self._window_start = time.monotonic()
         self._window_rows = self._window_tokens = 0
 

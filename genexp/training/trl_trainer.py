@@ -62,6 +62,7 @@ class TrlRunTrainer(BaseRunTrainer):
         tokenizer = copy.deepcopy(self._codec.tokenizer)
         with (
             _keeping_token_ids(base_of(model)),
+            replaced(base_of(model), is_loaded_in_4bit=False),  # TRL would round a QLoRA adapter to bfloat16.
             replaced(args, eval_strategy="no", sync_ref_model=False),  # Evaluators bring their own data.
             self._constructor_arguments(model, args) as arguments,
         ):
