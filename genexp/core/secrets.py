@@ -8,7 +8,8 @@ from typing import Any
 REDACTED = "<redacted>"
 
 _SECRET_NAME = re.compile(
-    r"(^|[._-])(api[_-]?key|authorization|access_key|secret(_key)?|password|passwd|credentials?|(hub|hf|auth|access|api)_token)$"
+    r"(^|[._-])(api[_-]?key|authorization|access_key|secret(_key)?|password|passwd|credentials?"
+    r"|(hub|hf|auth|access|api)_token)$"
     r"|(^|\.)token$",
     re.IGNORECASE,
 )

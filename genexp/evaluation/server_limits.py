@@ -1,8 +1,6 @@
 """Evaluators that ask a server while they score, within its `concurrency`."""
 
 from genexp.backends.concurrency import Server
-from genexp.backends.concurrency import own_share as own_share
-from genexp.backends.concurrency import own_turn as own_turn
 
 
 class AsksServer:

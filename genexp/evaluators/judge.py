@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from genexp import compat
+from genexp.backends.concurrency import own_share, own_turn
 from genexp.core import secrets
 from genexp.core.errors import GenexpError, SettingError
 from genexp.core.requests import Generation
@@ -23,7 +24,7 @@ from genexp.evaluation.metric import Metric, Samples, Totals
 from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Sum
 from genexp.evaluation.score import question_text
-from genexp.evaluation.server_limits import AsksServer, own_share, own_turn
+from genexp.evaluation.server_limits import AsksServer
 from genexp.evaluators.judge_client import ChatClient, Refused, Unreachable
 from genexp.metrics.verdicts import Verdict, read_verdict
 

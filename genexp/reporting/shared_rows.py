@@ -62,7 +62,7 @@ class _Narrowed(SavedEvaluation):
             return {}
         variations, others = {}, {}
         for name, variation in self._whole.variations.items():
-            mean = variation.mean or _mean_of_column(name, variation.value, samples)
+            mean = variation.mean or (None if "/" in name else _mean_of_scores(variation.value, samples))
             if mean is None:
                 others[name] = variation
             elif narrowed := _with_clusters(mean, clusters_of(kept)):
@@ -78,10 +78,10 @@ class _Narrowed(SavedEvaluation):
         return SavedEvaluation(self.summary, self.name, self.step, self.trust_code)
 
 
-def _mean_of_column(name: str, value: float, samples: Sequence[Sample]) -> RowMean | None:
-    """Return the column of the metric's name if the metric is its mean, as a judge's `score` is."""
+def _mean_of_scores(value: float, samples: Sequence[Sample]) -> RowMean | None:
+    """Return the column `score` if this value is its mean, as a judge's score or win rate is."""
     answered = [sample for sample in samples if not is_unanswered(sample)]
-    scores = [sample.get(name) for sample in answered]
+    scores = [sample.get("score") for sample in answered]
     numbers = [score for score in scores if isinstance(score, int | float)]
     if len(numbers) < len(scores) or not math.isclose(statistics.fmean(numbers), value):
         return None
