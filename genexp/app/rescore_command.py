@@ -37,7 +37,7 @@ from genexp.tracking.recorder import RunRecorder
 log = logging.getLogger(__name__)
 
 # These metrics tell of the run's model and tokenizer, so they keep their values.
-_KEPT_METRICS = ("seconds", "too_long", "unknown_tokens", "seen_in_training")
+_KEPT_METRICS = ("seconds", "failed", "too_long", "unknown_tokens", "seen_in_training")
 _MOST_CHANGES_SHOWN = 40
 
 

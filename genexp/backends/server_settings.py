@@ -52,7 +52,7 @@ class ServerSettings(Settings):
             raise SettingError("base_url", "must end before /chat/completions or /completions, usually in /v1")
         if url.query:
             raise SettingError("base_url", "can't have a query. Put that in model.request.extra_query")
-        for name in (*TRANSPORT_KEYS, "extra_body"):
+        for name in (*TRANSPORT_KEYS, "extra_body", "chat_template_kwargs"):
             convert(self.request.get(name), dict[str, Any] | None, f"request.{name}")
         for name, advice in _RESERVED_FIELDS.items():
             if name in self.body_fields:

@@ -21,6 +21,8 @@ _VARIABLE_USE = re.compile(r"\$\{oc\.env:\s*(\w+)")
 _SPECIAL_TOKEN_VARIABLE = re.compile(r"(EOS|BOS|PAD|SEP|UNK|STOP)_TOKEN$")
 # This matches a Hugging Face token, or the `user:password` of a URL.
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+# This matches a key and its plain value in an override's mapping, as in `model={name:x,api_key:y}`.
+_INLINE_ENTRY = re.compile(r"""(?<=[{,\s])(?P<name>[\w-]+)\s*:\s*(?P<value>'[^']*'|"[^"]*"|[^\s$,{}\[\]][^,}\]]*)""")
 # Shorter values would also match ordinary text.
 _SHORTEST = 8
 
@@ -62,7 +64,15 @@ def redact(values: Any, name: str = "") -> Any:
 
 def redact_override(override: str) -> str:
     key, _, value = override.partition("=")
-    return f"{key}={REDACTED}" if _is_secret(key.lstrip("+"), value) else scrub(override, eagerly=False)
+    if _is_secret(key.lstrip("+"), value):
+        return f"{key}={REDACTED}"
+    if value.startswith(("{", "[")):
+        override = _INLINE_ENTRY.sub(_redacted_entry, override)
+    return scrub(override, eagerly=False)
+
+
+def _redacted_entry(entry: re.Match[str]) -> str:
+    return f"{entry['name']}:{REDACTED}" if _is_secret(entry["name"], entry["value"]) else entry[0]
 
 
 def scrub(text: str, *, eagerly: bool = True) -> str:

@@ -43,7 +43,11 @@ def relocated(values: dict[str, Any], started_in: Path) -> dict[str, Any]:
             return str(started_in / value)
         return value
 
-    return dict(relocate(values, ""))
+    moved = dict(relocate(values, ""))
+    model = values.get("model") or {}
+    if model.get("base_url") and "name" in model and not model.get("_target_"):
+        moved["model"]["name"] = model["name"]  # The server knows the model by this very text.
+    return moved
 
 
 def _is_path_under(folder: Path, key: str, value: str) -> bool:
@@ -54,7 +58,7 @@ def _is_path_under(folder: Path, key: str, value: str) -> bool:
     if key.startswith(".eval.") and key.endswith(".against"):
         return split_step(str(path))[0].exists()
     takes_a_path = (
-        key == ".model.name"
+        key in (".model.name", ".model.tokenizer")
         or (key == ".model.chat_template" and "{" not in value)
         or key.rpartition(".")[2] in _PATH_KEYS
     )
@@ -166,7 +170,7 @@ def _flat(config: RunConfig) -> dict[str, Any]:
     }
     values["trainer"]["reward"] = {position: reward.settings() for position, reward in enumerate(config.rewards)}
     values["data"]["mix"] = dict(enumerate(values["data"]["mix"]))
-    if Path(config.model.name).exists():
+    if not config.server and Path(config.model.name).exists():
         values["model"]["name"] = str(Path(config.model.name).resolve())
     return {key: _with_whole_paths(value) for key, value in leaves(redact(values))}
 

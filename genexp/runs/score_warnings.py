@@ -6,7 +6,7 @@ In each function, `metrics` are one evaluator's, without `eval/<name>/` before t
 from collections.abc import Mapping
 
 from genexp.evaluation.presentation import ALERT_FROM_SHARE, Presentation
-from genexp.evaluation.unanswered import UNANSWERED_ROWS
+from genexp.evaluation.unanswered import FAILED, UNANSWERED_ROWS
 
 
 def about_scores(name: str, metrics: Mapping[str, float], presentation: Presentation) -> dict[str, str]:
@@ -16,7 +16,7 @@ def about_scores(name: str, metrics: Mapping[str, float], presentation: Presenta
         if metrics.get(metric, 0) >= ALERT_FROM_SHARE:
             warnings[metric] = f"eval.{name}: {metrics[metric]:.0%} {description}"
     if unanswered := metrics.get(UNANSWERED_ROWS):
-        warnings[UNANSWERED_ROWS] = (
+        warnings[FAILED] = (
             f"eval.{name}: the server failed on {unanswered:,.0f} of the {metrics['n']:,.0f} rows, which are left out "
             "of its scores. The samples have the errors."
         )

@@ -8,11 +8,13 @@ import threading
 import pytest
 
 from genexp.core.errors import GenexpError
+from genexp.core.secrets import redact_override
 from genexp.reporting.compare import compare_runs
 from genexp.reporting.ranking import rank
 from genexp.reporting.summary import summarise
 from genexp.reporting.verdict import verdict_of
 from genexp.runs.config import parse_config
+from genexp.runs.resume import relocated
 from tests.support.commands import command, started
 from tests.support.jobs import free_port, merged, run, wait_until
 from tests.support.models import generation_of, plain_generations, texts
@@ -62,6 +64,18 @@ def test_a_setting_that_a_server_cannot_follow_is_refused_by_name(layer, key):
 def test_a_users_model_class_keeps_its_arguments_of_these_names():
     config = parse_config(merged(BASE, {"model": {"_target_": "mine.py:Net", "timeout": 3, "tokenizer": "x"}}))
     assert (config.server, config.model.arguments) == (None, {"timeout": 3, "tokenizer": "x"})
+
+
+def test_a_key_inside_an_overrides_mapping_is_redacted():
+    override = "model={name:a,api_key: k-1,request:{extra_headers:{Authorization:'Bearer k,2'}},token:${oc.env:T}}"
+    expected = "model={name:a,api_key:<redacted>,request:{extra_headers:{Authorization:<redacted>}},token:${oc.env:T}}"
+    assert redact_override(override) == expected
+
+
+def test_a_served_name_that_is_also_a_folder_stays_as_it_is_on_a_resume_from_elsewhere(tmp_path):
+    (tmp_path / "tiny").mkdir()
+    model = relocated(at("http://127.0.0.1:9/v1", tokenizer="tiny"), tmp_path)["model"]
+    assert (model["name"], model["tokenizer"]) == ("tiny", str(tmp_path / "tiny"))
 
 
 @pytest.mark.slow

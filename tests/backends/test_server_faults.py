@@ -205,6 +205,14 @@ def test_a_refused_trial_names_the_key_to_mend(refuses, evaluator, settings, mes
         assert not server.asked
 
 
+def test_a_rows_template_args_join_those_of_every_request():
+    evaluator = questions("a")
+    evaluator["data"]["template_args"] = {"mood": "calm"}
+    with mock_server(last_text) as server:
+        served(server.url, evaluator, request={"chat_template_kwargs": {"enable_thinking": False}})
+    assert server.asked[0]["chat_template_kwargs"] == {"enable_thinking": False, "mood": "calm"}
+
+
 def test_an_alias_that_the_list_leaves_out_is_accepted():
     with mock_server(last_text, trial=lambda body: "OK" if body["model"] == "latest" else 404) as server:
         assert served(server.url, questions("a"), name="latest").metrics["exact_match"] == 1

@@ -10,6 +10,9 @@ import pytest
 import torch
 
 from genexp.core.errors import GenexpError
+from genexp.evaluation.registry import build_evaluators
+from genexp.evaluation.session import Session
+from genexp.evaluators.restoring import restore_task, with_answers
 from genexp.models.tiny import NAME, tiny_model, tiny_tokenizer
 from tests.support.harness import assert_as_lm_eval, by_lm_eval, write_rows, write_task
 from tests.support.models import evaluated, lively, perplexity_of, plain_nll, texts
@@ -61,6 +64,18 @@ def test_choices_are_scored_as_by_the_local_model(chat, request):
     assert sum(isinstance(body["prompt"], list) for body in server.asked) == 3 * len(ROWS) + 2  # and a probe each time
     for ours, local in zip(result.samples, evaluated(MODEL, evaluator).samples, strict=True):
         assert ours["loglikelihoods"] == pytest.approx(local["loglikelihoods"], rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["multiple_choice", "perplexity"])
+def test_samples_with_a_failed_row_can_be_rescored(kind):
+    rows = [{"q": "what?", "choices": ["ab", "cde"], "label": 0}, *ROWS]
+    config = {"type": kind, "data": {"rows": rows, "prompt" if kind == "multiple_choice" else "text": "q"}}
+    with like_vllm() as server:
+        first = served(server.url, config, tokenizer=NAME)
+    task = restore_task("again", build_evaluators({"again": config})["again"], first.samples, had_model=True)
+    again = Session([with_answers(task, first.samples)], None).evaluate(step=0).results["again"]
+    assert again.samples == first.samples
+    assert again.metrics["failed"] == 1 / 7
 
 
 @pytest.mark.parametrize(

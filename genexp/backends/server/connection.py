@@ -55,7 +55,12 @@ class Connection:
         body = {"model": self.settings.name, **fields}
         if self._has_new_limit_field and route == "chat":
             body["max_completion_tokens"] = body.pop("max_tokens")
-        return {name: value for name, value in (body | self.settings.body_fields).items() if value is not None}
+        own_fields = self.settings.body_fields
+        body |= own_fields
+        if fields.get("chat_template_kwargs"):  # A row's `template_args` add to those of all requests.
+            shared = own_fields.get("chat_template_kwargs") or {}
+            body["chat_template_kwargs"] = shared | fields["chat_template_kwargs"]
+        return {name: value for name, value in body.items() if value is not None}
 
     def send(self, route: Route, body: Fields, *, retry: bool = True) -> dict[str, Any]:
         """Return the completion. The openai package passes `extra_body` on unchanged, over its own arguments."""
@@ -108,9 +113,11 @@ class Connection:
         route = next(iter(self.trials))
         try:
             self.send(route, self.body(route, trial_fields(route)) | {"top_k": 1})
-        except (Refused, Unclear) as error:
+        except GenexpError as error:
             if "Unexpected fields in the request" in str(error):
                 return "transformers"
+            if isinstance(error, Unreachable) and error.status is None:
+                raise
         return "other"
 
     @property
@@ -119,8 +126,8 @@ class Connection:
         return next((model for model in self._models if model["id"] == self.settings.name), {})
 
     def fingerprint(self) -> Fingerprint:
-        """Call `open` first."""
-        route = min(self.trials)
+        route = min(self.trials, default="chat")
+        self.open(route)
         body = self.body(route, trial_fields(route, _FINGERPRINT_TEXT, _FINGERPRINT_TOKENS))
         path = as_text(self.listed.get("root"))
         if body.get("temperature") != 0:  # The model can only sample, so its answers show nothing.
