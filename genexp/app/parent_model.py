@@ -21,6 +21,7 @@ from genexp.models.blueprint import Blueprint
 from genexp.models.export import merge_saved_adapter
 from genexp.models.memory import return_freed_memory
 from genexp.models.options import LoraSettings, ModelSettings
+from genexp.models.own_model import OwnModel
 from genexp.runs import lineage
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import ExportedModel
@@ -38,6 +39,12 @@ def starting_settings(settings: ModelSettings, run: RunFolder) -> ModelSettings:
     if parent is None:
         return settings
     selected = lineage.with_selected_model(settings)
+    if selected._target_ and not OwnModel(selected).can_load_weights:
+        raise SettingError(
+            "model._target_",
+            f"{selected._target_} takes no `name`, so it can't load the model of {settings.name}. Have it load the "
+            "folder that it gets as `name`, or set model.name to one of that run's checkpoints.",
+        )
     is_training_run = run.config().get("mode", "train") == "train"  # `evaluate` rebuilds such a run's model too.
     if is_training_run and lineage.merges_parents_adapter(settings):
         return replace(selected, name=str(_merged(Path(selected.name), settings, run)))

@@ -12,7 +12,7 @@ from genexp.core.settings import MayChange, Settings
 MERGED_FROM_4_BITS = (
     "This merged model is not quantised, and its scores were measured on the 4-bit model with its adapter. It holds "
     "the values that the 4-bit weights stand for, plus the adapter. So it differs from what was scored only by "
-    "rounding, but takes as much memory as the original. Quantising it again rounds much of the adapter away."
+    "rounding, but takes as much memory as the original. Quantising it again can round much of the adapter away."
 )
 
 

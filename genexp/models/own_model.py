@@ -24,6 +24,11 @@ class OwnModel:
         # `_target` is a functools.partial that holds `model.arguments`. `_model_class` is None for a function.
         self._model_class: Any = self._target.func if hasattr(self._target.func, "from_pretrained") else None
 
+    @property
+    def can_load_weights(self) -> bool:
+        """Whether it is told `model.name`. A function that doesn't take `name` has no way to find the weights."""
+        return self._model_class is not None or "name" in inspect.signature(self._target).parameters
+
     def from_config(self, config: Any, **options: Any) -> Any:
         if self._model_class:
             return self._target(config).to(options["dtype"])

@@ -86,8 +86,8 @@ def with_selected_model(settings: ModelSettings) -> ModelSettings:
 def merges_parents_adapter(settings: ModelSettings) -> bool:
     """Whether training with these settings starts by merging the adapter of the run that they name.
 
-    QLoRA upon QLoRA goes on with the parent's adapter instead. Merged and quantised again, most weights would round
-    back to the 4 bits that they had, and what the parent learned would be lost.
+    QLoRA upon QLoRA goes on with the parent's adapter instead. Merged and quantised again, a weight that changed little
+    would round back to the 4 bits that it had, and much of what the parent learned could be lost.
     """
     run = run_named(settings.name)
     if run is None or not is_adapter(selected_model(run)):

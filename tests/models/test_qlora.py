@@ -56,7 +56,7 @@ def unpacked(model):
     return model.eval()
 
 
-@pytest.fixture(scope="module", params=["gpt2", "llama"])
+@pytest.fixture(scope="module", params=["gpt2", pytest.param("llama", marks=pytest.mark.reference)])
 def trained(request, tmp_path_factory):
     """GPT-2 stores its weights transposed, and trains on one process. Llama trains on two."""
     folder = tmp_path_factory.mktemp(request.param)
@@ -111,6 +111,17 @@ def test_it_resumes_to_the_same_weights(trained, tmp_path):
     assert_same_weights(copy, done)
 
 
+@pytest.mark.reference
+@pytest.mark.parametrize("trained", ["gpt2"], indirect=True)
+def test_a_model_that_is_published_in_nf4_is_used_as_it_is(trained, tmp_path):
+    done, job, _ = trained
+    published = shutil.copytree(done / "model/base", tmp_path / "published")
+    tf.AutoTokenizer.from_pretrained(done / "model").save_pretrained(published)
+    again = run(tmp_path / "run", {"model": {"name": str(published)}, "trainer": {"max_steps": 1}}, base=job)
+    assert curve(again, "fit/loss")[0] == pytest.approx(curve(done, "fit/loss")[0], rel=1e-5)
+
+
+@pytest.mark.reference
 @pytest.mark.parametrize("trained", ["gpt2"], indirect=True)
 def test_evaluate_scores_its_checkpoints(trained, tmp_path):
     copy = RunFolder(shutil.copytree(trained[0].path, tmp_path / "copy"))
@@ -119,6 +130,7 @@ def test_evaluate_scores_its_checkpoints(trained, tmp_path):
     assert curve(AddedScores.of(copy), "again/loss") == pytest.approx(curve(copy, "fit/loss"), rel=1e-5)
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("trained", ["gpt2"], indirect=True)
 @pytest.mark.parametrize("quantize", ["nf4", None])
 def test_a_child_starts_as_the_quantised_parent_ended(trained, tmp_path, quantize):

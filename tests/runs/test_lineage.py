@@ -104,6 +104,7 @@ def test_evaluating_a_run_scores_its_adapter_as_it_is(family, tmp_path):
     assert not (scored / "merged_parent").exists()
 
 
+@pytest.mark.reference
 def test_evaluate_adds_scores_to_a_child_without_its_training_data(family, tmp_path):
     _, second, _, _ = family
     copy = RunFolder(shutil.copytree(second.path, tmp_path / "copy"))
@@ -114,6 +115,7 @@ def test_evaluate_adds_scores_to_a_child_without_its_training_data(family, tmp_p
     assert curve(added, "again/seen_in_training") == {0: 2, 4: 2}
 
 
+@pytest.mark.reference
 def test_a_child_generates_as_its_parent_was_scored_and_not_as_it_was_exported(tmp_path):
     penalised = {"type": "exact_match", "data": DEV, "generate": {"max_new_tokens": 8, "repetition_penalty": 9}}
     more = {"eval": {"penalised": penalised}, "select": "penalised/token_f1"}
@@ -121,6 +123,17 @@ def test_a_child_generates_as_its_parent_was_scored_and_not_as_it_was_exported(t
     child = run(tmp_path / "child", {"mode": "eval", "model": {"name": str(parent.path)}}, base=STAGE)
     step = parent.results()["best"]["step"]
     assert sampled(child, "qa", 0) == sampled(parent, "qa", step) != sampled(parent, "penalised", step)
+
+
+@pytest.mark.reference
+def test_a_child_has_its_parents_own_model_class(tmp_path):
+    own = {"_target_": "tests.support.own_parts.Tempered", "temperature": 3, "lora": True}
+    parent = stage(tmp_path / "parent", own, "Moss?")
+    child = stage(tmp_path / "child", {"name": str(parent.path)}, "Coal?", {"trainer": {"max_steps": 1}})
+    assert curve(child, "fit/loss")[0] == pytest.approx(curve(parent, "fit/loss")[4], rel=1e-5)
+    blind = {"name": str(parent.path), "_target_": "genexp.models.tiny.tiny_model"}
+    with pytest.raises(GenexpError, match="model._target_: .* takes no `name`"):
+        stage(tmp_path / "blind", blind, "Coal?", before=forbid_loading)
 
 
 def test_a_released_run_is_a_parent_and_a_change_to_it_is_noticed(tmp_path):
