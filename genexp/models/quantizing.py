@@ -83,7 +83,8 @@ def save_base(base: PreTrainedModel, folder: Path) -> None:
     """Save the 4-bit model inside an adapted one: the very bits that were trained on and scored."""
     with ExitStack() as undo:
         _take_off_adapter(base, undo)
-        base.save_pretrained(folder)
+        # transformers can't go back to the original format of a model that it read in 4 bits.
+        base.save_pretrained(folder, save_original_format=not base.hf_quantizer.pre_quantized)
 
 
 def _take_off_adapter(module: nn.Module, undo: ExitStack) -> None:
