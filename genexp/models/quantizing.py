@@ -25,7 +25,9 @@ _WRAPPED_LAYERS = ("base_layer", "token_adapter", "original_module")
 
 def is_published_in_nf4(config: PreTrainedConfig) -> bool:
     published = getattr(config, "quantization_config", None)
-    return isinstance(published, dict) and published.get("load_in_4bit") and published["bnb_4bit_quant_type"] == "nf4"
+    if not isinstance(published, dict):
+        return False
+    return bool(published.get("load_in_4bit")) and published.get("bnb_4bit_quant_type") == "nf4"
 
 
 def loading_options(config: PreTrainedConfig, compute_dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
