@@ -5,15 +5,16 @@ evaluation, and last until it has an answer to every row. A note beside them say
 """
 
 import logging
-import math
 import os
 import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
+import numpy as np
+
 from genexp.backends.reply_cache import digest
-from genexp.backends.server.backend import ServerBackend, replies_folder
+from genexp.backends.server.backend import ServerBackend, forget_replies, replies_folder
 from genexp.core import files, secrets
 from genexp.data.cache import cache_folder
 from genexp.runs.config import RunConfig
@@ -36,14 +37,14 @@ class _Note(TypedDict):
     path: str
     text: str
     logprobs: list[float]
-    """These three are the server's `Fingerprint`."""
+    """These three are from the server's `Fingerprint`."""
 
 
 def claim_replies(backend: ServerBackend, config: RunConfig, run: RunFolder) -> str:
     """Return the `cache_id` for this run: that of the unfinished evaluation which it continues, or else a new one."""
     settings = backend.connection.settings
     evaluation = [settings.base_url, settings.name, config.seed, secrets.redact(config.eval)]
-    path, text, logprobs = backend.connection.fingerprint()
+    path, text, logprobs, is_exact = backend.connection.fingerprint()
     note: _Note = {
         "cache_id": uuid.uuid4().hex,
         "run": str(run.path.resolve()),
@@ -54,15 +55,18 @@ def claim_replies(backend: ServerBackend, config: RunConfig, run: RunFolder) -> 
     }
     for earlier in _notes():
         is_resumed = bool(config.resume) and earlier["run"] == note["run"]
-        if _may_be_same_weights(earlier, note) if is_resumed else _is_repeat_of(earlier, note):
+        if is_resumed:
+            continues = _show_same_weights(earlier, note) if is_exact else _may_be_same_weights(earlier, note)
+        else:
+            continues = _is_same_command(earlier, note) and _show_same_weights(earlier, note)
+        if continues:
             console.say("Going on with the replies of an unfinished evaluation.")
             note["cache_id"] = earlier["cache_id"]
             break
         if earlier["run"] == note["run"]:
             if is_resumed:
                 log.warning("The server answers differently than when this run began, so every row is asked again.")
-            backend.cache_id = earlier["cache_id"]
-            backend.forget_replies()
+            forget_replies(earlier["cache_id"])
     files.write_json(replies_folder(note["cache_id"]) / _NOTE_NAME, note)
     return note["cache_id"]
 
@@ -82,11 +86,16 @@ def _may_be_same_weights(earlier: _Note, now: _Note) -> bool:
     return earlier["path"] == now["path"] and earlier["text"][start] == now["text"][start]
 
 
-def _is_repeat_of(earlier: _Note, now: _Note) -> bool:
-    """Whether the same command was given again, and the server shows exactly the same weights."""
-    is_same = (earlier["evaluation"], earlier["path"], earlier["text"]) == (now["evaluation"], now["path"], now["text"])
-    if not (is_same and now["text"]) or len(earlier["logprobs"]) != len(now["logprobs"]):
+def _show_same_weights(earlier: _Note, now: _Note) -> bool:
+    if not now["text"] or (earlier["path"], earlier["text"]) != (now["path"], now["text"]):
         return False
-    pairs = zip(earlier["logprobs"], now["logprobs"], strict=True)
-    is_running = earlier["run"] != now["run"] and RunFolder(Path(earlier["run"])).is_locked()
-    return not is_running and all(math.isclose(then, today, abs_tol=_LOGPROB_TOLERANCE) for then, today in pairs)
+    return len(earlier["logprobs"]) == len(now["logprobs"]) and np.allclose(
+        earlier["logprobs"], now["logprobs"], rtol=0, atol=_LOGPROB_TOLERANCE
+    )
+
+
+def _is_same_command(earlier: _Note, now: _Note) -> bool:
+    """A run that is still going keeps its replies to itself."""
+    if earlier["evaluation"] != now["evaluation"]:
+        return False
+    return earlier["run"] == now["run"] or not RunFolder(Path(earlier["run"])).is_locked()

@@ -6,9 +6,11 @@ import signal
 import threading
 
 import pytest
+import torch
 
 from genexp.core.errors import GenexpError
 from genexp.core.secrets import redact_override
+from genexp.models.tiny import tiny_tokenizer
 from genexp.reporting.compare import compare_runs
 from genexp.reporting.ranking import rank
 from genexp.reporting.summary import summarise
@@ -17,7 +19,7 @@ from genexp.runs.config import parse_config
 from genexp.runs.resume import relocated
 from tests.support.commands import command, started
 from tests.support.jobs import free_port, merged, run, wait_until
-from tests.support.models import generation_of, plain_generations, texts
+from tests.support.models import generation_of, plain_generations
 from tests.support.servers import last_text, letter_model, llama_server, mock_server, write_gguf
 
 KEY = "sk-" + "q1W2e3R4" * 4
@@ -118,14 +120,21 @@ def test_an_interrupted_evaluation_goes_on_and_the_key_is_never_saved(tmp_path):
 @pytest.mark.slow
 def test_other_weights_behind_the_same_url_and_name_are_asked_afresh(tmp_path):
     """The row that is too long leaves each evaluation unfinished, so that its replies are kept."""
-    port, prompts = free_port(), texts([4, 5])
+    port, prompts = free_port(), ["ab#", "#cd#"]
     evaluators = {"eval": {"qa": generation_of([*prompts, "x" * 3000], max_new_tokens=8)}}
+    model = letter_model()
+    seen = set()
     for weights, folder, layer in ((0, "a", {}), (1, "b", {}), (2, "b", {"resume": "auto"})):
-        model = letter_model(weights)
+        # These weights differ only for a sign that the rows have, and in a bias too slight to change any other answer.
+        with torch.no_grad():
+            model.model.embed_tokens.weight[tiny_tokenizer().encode("#"), 1:] *= -3 - weights
+            model.lm_head.weight[tiny_tokenizer().encode("s"), 0] += 0.002
         with llama_server(write_gguf(model, tmp_path / "tiny.gguf"), port=port) as url:
             done = run(tmp_path / folder, at(url), layer, base=BASE | evaluators)
         answers = [sample["prediction"] for sample in done.samples("qa", 0)]
         assert answers == [*plain_generations(model, prompts, max_new_tokens=8), None]
+        seen.add(tuple(answers))
+    assert len(seen) == 3
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ from genexp.core.errors import GenexpError
 from genexp.models.tiny import tiny_tokenizer
 from tests.support.harness import assert_as_lm_eval, by_lm_eval, write_rows, write_task
 from tests.support.models import evaluated, generation_of, perplexity_of, plain_generations, predictions, texts
-from tests.support.servers import CHATML, letter_model, llama_server, served, write_gguf
-from tests.support.templates import assistant, tool, user
+from tests.support.servers import CHATML, letter_model, llama_server, reciting_model, served, write_gguf
+from tests.support.templates import FOLDER, assistant, tool, user
 from tests.support.vision import captioned_images
 
 KEY = "sk-" + "z9Y8x7W6" * 4
@@ -63,21 +63,32 @@ def test_answers_and_scores_are_the_local_models(model, url, kind, data):
     assert remote.metrics["failed"] == 0
 
 
-def test_a_conversation_with_calls_and_tools_is_accepted(url):
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        ("qwen3", '<think>\nHm.\n</think>\n\n<tool_call>\n{"name": "lamp", "arguments": {"lit": true}}\n</tool_call>'),
+        # Only the server's parser can read this one.
+        (
+            "qwen3_6",
+            "Hm.\n</think>\n\n"
+            "<tool_call>\n<function=lamp>\n<parameter=lit>\ntrue\n</parameter>\n</function>\n</tool_call>",
+        ),
+    ],
+    ids=["json", "markup"],
+)
+def test_a_conversation_with_tools_comes_back_with_reasoning_and_calls(tmp_path, template, written):
     earlier = [
         user("Time?"),
         assistant(tool_calls=[{"name": "clock", "arguments": {}}]),
         {"role": "tool", "content": "9"},
     ]
-    answer = assistant(tool_calls=[{"name": "lamp", "arguments": {"lit": True}}])
-    rows = [{"messages": [*earlier, answer], "tools": [tool("lamp", lit="boolean")]}]
-    evaluator = {
-        "type": "tool_calls",
-        "data": {"rows": rows, "messages": "messages", "tools": "tools"},
-        "generate": {"max_new_tokens": 8},
-    }
-    metrics = served(url, evaluator).metrics
-    assert (metrics["failed"], metrics["call_accuracy"]) == (0, 0)
+    calls = [{"name": "lamp", "arguments": {"lit": True}}]
+    rows = [{"messages": [*earlier, assistant(tool_calls=calls)], "tools": [tool("lamp", lit="boolean")]}]
+    data = {"rows": rows, "messages": "messages", "tools": "tools"}
+    source = (FOLDER / f"{template}.jinja").read_text()
+    with llama_server(write_gguf(reciting_model(), tmp_path / "tiny.gguf", source, [written])) as url:
+        (sample,) = served(url, {"type": "tool_calls", "data": data, "generate": {"stop": "\n"}}).samples
+    assert [sample[name] for name in ("reasoning", "predicted_calls", "call_accuracy")] == ["Hm.", calls, 1]
 
 
 def test_samples_follow_the_models_distribution_and_the_seed(model, url):

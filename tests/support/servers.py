@@ -25,7 +25,7 @@ from genexp.evaluation.session import Session
 from genexp.evaluation.task_setup import make_tasks
 from genexp.models.tiny import tiny_tokenizer
 from tests.support.jobs import free_port, wait_until
-from tests.support.models import causal_model
+from tests.support.models import EOS, causal_model
 
 CHATML = (
     "{% if tools %}<|tools|>{{ tools | tojson }}\n{% endif %}"
@@ -85,7 +85,7 @@ def _started(command, environment=None, port=None):
 
 def letter_model(seed=0):
     """A tiny random Llama that writes only letters and spaces. Servers differ in how they show broken UTF-8."""
-    model = causal_model("llama", max_position_embeddings=512)
+    model = causal_model("llama", max_position_embeddings=2048)
     letters = tiny_tokenizer().encode(string.ascii_lowercase + " ")
     with torch.no_grad():
         # The first channel is constant through all layers, which makes it a bias of the logits.
@@ -98,7 +98,19 @@ def letter_model(seed=0):
     return model
 
 
-def write_gguf(model, path, chat_template=CHATML):
+def reciting_model():
+    """A tiny Llama that writes token 257, which is `write_gguf`'s first `extra_token`, and then ends."""
+    model = causal_model("llama", max_position_embeddings=2048, vocab_size=258)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() > 1:
+                parameter.zero_()
+        model.model.embed_tokens.weight[:257, 0] = model.lm_head.weight[257, 0] = 10
+        model.model.embed_tokens.weight[257, 1] = model.lm_head.weight[EOS, 1] = 10
+    return model
+
+
+def write_gguf(model, path, chat_template=CHATML, extra_tokens=()):
     """Save a Llama that has the tiny tokenizer's vocabulary for llama.cpp, in float32. Returns the path."""
     import gguf
 
@@ -117,8 +129,9 @@ def write_gguf(model, path, chat_template=CHATML):
 
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
-    writer.add_token_types([gguf.TokenType.NORMAL] * (len(tokenizer) - 1) + [gguf.TokenType.CONTROL])
+    writer.add_token_list([*tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))), *extra_tokens])
+    kinds = gguf.TokenType
+    writer.add_token_types([kinds.NORMAL] * EOS + [kinds.CONTROL] + [kinds.USER_DEFINED] * len(extra_tokens))
     writer.add_token_merges(["Ā Ā"])  # llama.cpp wants some merge. This one is of two zero bytes.
     writer.add_bos_token_id(tokenizer.eos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)

@@ -37,6 +37,10 @@ def replies_folder(cache_id: str) -> Path:
     return cache_folder("replies") / digest(cache_id)[:32]
 
 
+def forget_replies(cache_id: str) -> None:
+    shutil.rmtree(replies_folder(cache_id), ignore_errors=True)
+
+
 class ServerBackend:
     """Make the tasks with `codec`, which checks them against the server. Nothing is sent before that."""
 
@@ -62,7 +66,7 @@ class ServerBackend:
 
     def forget_replies(self) -> None:
         if self.cache_id:
-            shutil.rmtree(replies_folder(self.cache_id), ignore_errors=True)
+            forget_replies(self.cache_id)
 
 
 class ServerModel:

@@ -76,7 +76,7 @@ class ServerCodec(MessageCodec):
         if fields != trial_fields(route):
             self._try(route, fields, "generate")
 
-        if request.tools and not self._reads({"tools": [_TRIAL_TOOL]}, "data.tools"):
+        if request.tools and not self._reads_tools(request):
             log.warning("%s has tools, which the server's chat template doesn't show to the model.", request.origin)
         arguments = {"chat_template_kwargs": dict(request.template_args)}
         if request.template_args and not self._reads(arguments, "data.template_args"):
@@ -103,6 +103,13 @@ class ServerCodec(MessageCodec):
         """Many servers refuse to generate no token at all. These fields win over the user's `request`."""
         fields = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
         return self._connection.body("text", fields) | fields
+
+    def _reads_tools(self, request: MessageRequest) -> bool:
+        """If the server refuses only this row's tools, that is this row's failure."""
+        try:
+            return self._reads({"tools": list(request.tools or ())}, "data.tools")
+        except SettingError:
+            return self._reads({"tools": [_TRIAL_TOOL]}, "data.tools")
 
     def _check_images(self, request: MessageRequest) -> None:
         with_image = MessageRequest(text=TRIAL_TEXT, images=request.images[:1], origin=request.origin)

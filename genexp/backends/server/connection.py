@@ -1,6 +1,7 @@
 """One model at one server: whether it answers, which software serves it, and sending it requests."""
 
 import functools
+import uuid
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ class Fingerprint(NamedTuple):
     """The greedy answer to a fixed question."""
     logprobs: list[float]
     """That answer's log-probabilities, if the server gives them."""
+    is_exact: bool = False
+    """Whether the server is known to repeat all this for the same weights."""
 
 
 def trial_fields(route: Route, text: str = TRIAL_TEXT, tokens: int = TRIAL_TOKENS) -> Fields:
@@ -126,16 +129,22 @@ class Connection:
         return next((model for model in self._models if model["id"] == self.settings.name), {})
 
     def fingerprint(self) -> Fingerprint:
-        route = min(self.trials, default="chat")
+        route: Route = "text" if self.trials.keys() == {"text"} else "chat"
         self.open(route)
         body = self.body(route, trial_fields(route, _FINGERPRINT_TEXT, _FINGERPRINT_TOKENS))
         path = as_text(self.listed.get("root"))
         if body.get("temperature") != 0:  # The model can only sample, so its answers show nothing.
             return Fingerprint(path, "", [])
+        # A prompt that comes from the server's prefix cache is rounded differently.
+        if self.software == "llamacpp":
+            body["cache_prompt"] = False
+        elif self.software == "vllm":
+            body["cache_salt"] = uuid.uuid4().hex
+        is_exact = self.software in ("llamacpp", "transformers")
         for attempt in (body | {"logprobs": True if route == "chat" else 1}, body):
             with suppress(GenexpError):
                 choice = self.send(route, attempt, retry=attempt is body)["choices"][0]
-                return Fingerprint(path, _all_text(choice), _logprobs_of_answer(choice))
+                return Fingerprint(path, _all_text(choice), _logprobs_of_answer(choice), is_exact)
         return Fingerprint(path, "", [])
 
     @functools.cached_property
