@@ -11,6 +11,10 @@ from genexp.tracking import console
 from genexp.tracking.wandb_mirror import has_credentials
 
 _TRAINING = ("train/loss", "train/learning_rate", "train/grad_norm")
+_OF_METHOD = {
+    "dpo": ("train/rewards/margins", "train/rewards/accuracies", "train/logps/chosen", "train/logps/rejected"),
+    "grpo": ("train/reward", "train/kl", "train/frac_reward_zero_std", "train/completions/mean_length"),
+}
 _COST = ("train/tokens_per_second", "run/peak_memory_gb", "run/eval_time_share")
 
 
@@ -37,11 +41,12 @@ def build_workspace(folder: Path, entity: str | None, project: str | None) -> An
         sample_tables = (f"samples/{instance}",) if presentations[instance].has_answers else ()
         sections.append(section(instance, keys, sample_tables))
     seconds = [f"eval/{instance}/seconds" for instance in manifest["evaluators"]]
+    training = [*_OF_METHOD.get(str(run.config().get("trainer", {}).get("method")), ()), *_TRAINING]
     return workspaces.Workspace(
         entity=entity or settings.get("entity") or os.environ.get("WANDB_ENTITY", ""),
         project=project or settings.get("project", "genexp"),
         name=f"genexp {manifest['sweep'] or run.path.resolve().name}",
-        sections=[*sections, section("Training", list(_TRAINING)), section("Cost", [*_COST, *seconds])],
+        sections=[*sections, section("Training", training), section("Cost", [*_COST, *seconds])],
         settings=workspaces.WorkspaceSettings(x_axis="step"),
     )
 

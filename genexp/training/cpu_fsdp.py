@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import TrainerCallback
 
@@ -48,5 +48,9 @@ class RequireSharding(TrainerCallback):
     """Stops a script that asked for FSDP before its first step, if the model was not sharded after all."""
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, model: Any = None, **__: Any) -> None:
-        if args.fsdp and not any(isinstance(module, _FSDP_CLASSES) for module in model.modules()):
-            raise GenexpError("FSDP was asked for, and accelerate did not shard the model")
+        # `accelerate launch` asks through the variable. XLA has an FSDP of its own, which isn't checked.
+        was_asked = args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")
+        if not was_asked or (args.fsdp_config or {}).get("xla"):
+            return
+        if not any(isinstance(module, _FSDP_CLASSES) for module in model.modules()):
+            raise GenexpError("FSDP was asked for, and accelerate did not shard the model. On CPUs, set `fsdp=True`.")

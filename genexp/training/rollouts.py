@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 import transformers
 
+from genexp.core.randomness import random_state_kept
 from genexp.core.requests import EvalWeights
 from genexp.core.wrappers import base_of, replaced, unwrap
-from genexp.models.gathering import hold_weights
-from genexp.models.lockstep import fsdp_units
+from genexp.models.gathering import compute_device, hold_weights
+from genexp.models.lockstep import fsdp_units, reshard
 
 if TYPE_CHECKING:
     _Base = transformers.Trainer
@@ -27,6 +29,7 @@ class ShardedRollouts(_Base):  # type: ignore[misc,valid-type]
 
     _rollout_weights: EvalWeights = "auto"
     _holds_weights = False
+    _has_started_fsdp = False
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         with self._weights_held():
@@ -40,6 +43,9 @@ class ShardedRollouts(_Base):  # type: ignore[misc,valid-type]
     def _weights_held(self) -> Iterator[None]:
         """All ranks must enter and leave this together, unless they are inside it already."""
         model = unwrap(self.model)
+        if not self._has_started_fsdp:
+            _start_fsdp(model)
+            self._has_started_fsdp = True
         # vLLM generates from a copy of its own, which TRL fills from the shards.
         if self._holds_weights or self.use_vllm or not fsdp_units(model):
             yield
@@ -51,3 +57,16 @@ class ShardedRollouts(_Base):  # type: ignore[misc,valid-type]
             replaced(base, generate=functools.partial(base.generate, synced_gpus=False)),
         ):
             yield
+
+
+def _start_fsdp(model: torch.nn.Module) -> None:
+    """Run a sharded model with an adapter on one token. Every rank must call this.
+
+    FSDP notes the gradients' type in its first forward pass, from the weights that need gradients then. That pass
+    could be TRL's for the reference, with the adapter off, and the first backward pass in mixed precision would fail.
+    """
+    if not fsdp_units(model) or base_of(model) is model:
+        return
+    with torch.no_grad(), random_state_kept():
+        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=compute_device(model)), use_cache=False)
+    reshard(model)

@@ -52,6 +52,7 @@ class TrlRunTrainer(BaseRunTrainer):
         self._before_init(model, args, context, resumed)
         if args.sync_ref_model and base_of(model) is not model:
             raise SettingError("trainer.sync_ref_model", "TRL doesn't support it for a model with an adapter")
+        _let_trl_read_the_head(model)
         # This comes first, because TRL patches the model, and seeds the ranks.
         reference = (
             reference_model(model, context.blueprint, config, args.device) if self._needs_reference(args) else None
@@ -89,6 +90,7 @@ class TrlRunTrainer(BaseRunTrainer):
         self.ref_model = reference
         if reference is None:
             return
+        _let_trl_read_the_head(reference)
         add_fused_lm_head(base_of(reference), **head_options)
         keep_from_ddp(reference)
         self.ref_model = self.accelerator.prepare_model(reference, device_placement=False, evaluation_mode=True)
@@ -143,6 +145,16 @@ class TrlRunTrainer(BaseRunTrainer):
 
     def _send_telemetry(self) -> None:
         """TRL would report the run to Hugging Face. A run makes no request that the user didn't ask for."""
+
+
+def _let_trl_read_the_head(model: PreTrainedModel) -> None:
+    """TRL reads the output head's weight and bias. A head in which PEFT trains single tokens shows only its weight."""
+    head = base_of(model).get_output_embeddings()
+    if not hasattr(head, "token_adapter"):
+        return
+    if head.token_adapter.get_base_layer().bias is not None:
+        raise SettingError("model.lora", "TRL can't train new tokens in a head with a bias. Add it to modules_to_save.")
+    head.bias = None
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """DPO and GRPO by config: TRL's own losses, and all that an SFT run has."""
 
 import json
+import math
 import os
 import signal
 
@@ -8,9 +9,7 @@ import peft
 import pytest
 import transformers
 
-import genexp
 from genexp.core.errors import GenexpError
-from genexp.models.gathering import is_sharded
 from tests.support.jobs import SHARDED, merged, run
 from tests.support.ranks import on_ranks
 from tests.support.stages import (
@@ -20,7 +19,6 @@ from tests.support.stages import (
     PAIRS,
     logged_by_trl,
     save_model_that_stops_early,
-    trl_trainer,
 )
 from tests.support.weights import assert_same_weights, curve, losses, without_timings
 
@@ -145,17 +143,32 @@ def test_a_killed_run_resumes_exactly(tmp_path, sharded):
         assert without_timings(event | {"train/step_time": 0}) == without_timings(expected | {"train/step_time": 0})
 
 
-def test_a_scripts_grpo_is_sharded_and_learns_as_under_ddp(tmp_path, model_folder):
-    def train(options):
-        more = {"evaluators": SCORED["grpo"]["eval"]}
-        options = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 2, **KL, **options}
-        trainer = trl_trainer("grpo", model_folder, tmp_path, (genexp.EvaluatorsMixin,), more, **options)
-        trainer.train()
-        history = trainer.state.log_history
-        return [entry for entry in history if "loss" in entry], is_sharded(trainer.model), is_sharded(trainer.ref_model)
+@pytest.mark.reference
+@pytest.mark.parametrize("fsdp", ["none", "shard_grad_op"])
+def test_the_reference_of_a_continued_adapter_is_that_adapter(tmp_path, fsdp):
+    """DPO's first loss is log 2 only if the model equals its reference. This adapter also trains a new token."""
+    first = run(tmp_path / "first", {"model": {"lora": True, "added_tokens": ["aaa"]}}, base=DPO)
+    job = merged(
+        DPO, {"model": {"name": str(first / "model")}, "fsdp": {"strategy": fsdp}, "trainer": {"max_steps": 2}}
+    )
+    second = run(tmp_path / "second", base=job)
+    precomputed = run(tmp_path / "precomputed", {"trainer": {"precompute_ref_log_probs": True}}, base=job)
+    assert losses(first)[-1] < 0.65
+    assert losses(second)[0] == pytest.approx(math.log(2)) != losses(second)[1]
+    assert losses(precomputed) == pytest.approx(losses(second), rel=1e-4)
 
-    (expected, *_), (steps, *sharded) = on_ranks(2, train, {})[0], on_ranks(2, train, {"fsdp": True})[0]
-    assert sharded == [True, True]
-    assert any(step["completions/min_length"] < step["completions/max_length"] for step in steps)
-    for name in ("reward", "kl", "loss", "grad_norm"):
-        assert [step[name] for step in steps] == pytest.approx([step[name] for step in expected], rel=1e-3, abs=1e-6)
+
+@pytest.mark.reference
+def test_grpo_trains_a_sharded_adapter_in_bfloat16(tmp_path, model_folder):
+    layer = {"model": {"name": model_folder, "lora": True}, "precision": "bf16", "trainer": {"max_steps": 2, **KL}}
+    first, second = figures(run(tmp_path, SHARDED, layer, base=GRPO, ranks=2), "kl")
+    assert first == 0 < second
+
+
+@pytest.mark.reference
+def test_a_mix_of_pairs_follows_its_weights(tmp_path):
+    """Each token is a byte, so the count of tokens shows which pairs were trained on."""
+    short, long = ({"prompt": "p" * length, "chosen": "a", "rejected": "b"} for length in (3, 13))
+    mix = [{"rows": [short] * 14, "weight": 1}, {"rows": [long] * 2, "weight": 3}]
+    done = run(tmp_path, {"data": {"rows": None, "mix": mix}, "trainer": {"max_steps": 4}}, base=DPO)
+    assert figures(done, "num_tokens")[-1] == 2 * (4 * (3 + 2) + 12 * (13 + 2))
