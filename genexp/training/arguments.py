@@ -65,6 +65,8 @@ def training_arguments(
         values["metric_for_best_model"] = f"{objective.instance}/{objective.metric}"
     elif values["save_strategy"] == "best" or values.get("lr_scheduler_type") in METRIC_SCHEDULES:
         raise SettingError("select", "this save strategy or learning-rate schedule needs a metric to watch")
+    if values.get("activation_offloading") and device.type == "cpu":
+        raise SettingError("trainer.activation_offloading", "moves activations off a GPU, and this run is on the CPU")
     if checkpoint:
         values |= _keeping_global_batch(values, checkpoint)
     try:
