@@ -42,13 +42,35 @@ def local_benchmarks(folder):
 
 
 @pytest.mark.reference
-def test_the_tutorial(tmp_path, open_report):
+def test_the_tutorial(tmp_path):
     save_files("docs/tutorial.md", tmp_path)
+    outputs = []
+    for arguments in commands_in("docs/tutorial.md"):
+        quick = ["trainer.max_steps=2", "wandb.mode=disabled", "launch.device=cpu"] if "my_conf" in arguments else []
+        tiny = ["model.name=generated:gpt2"] if "+experiment=sft" in arguments else []
+        outputs.append(command(*arguments, *quick, *tiny, cwd=tmp_path))
+    _, previewed, _, _, reported = outputs
+    sft, dpo, grpo = (RunFolder(tmp_path / "runs" / name) for name in ("sft", "dpo", "grpo"))
+    assert re.search(r"chosen: +.\d{4}-(\d\d)-(\d\d).*\s+.?\s*rejected: .\d{4}-\2-\1", previewed)
+    assert "train/rewards/margins" in set().union(*dpo.events())
+    assert {"train/rewards/exact_match/mean", "train/rewards/parts_right/mean"} <= set().union(*grpo.events())
+    assert list(grpo.results()["provenance"]["code"]) == ["metrics.py"]
+    for run_folder in (sft, dpo, grpo):
+        for name in ("words", "digits", "holidays"):
+            metrics = run_folder.latest_metrics()
+            assert [metrics[f"eval/{name}/{count}"] for count in ("n", "ceiling", "seen_in_training")] == [48, 1, 0]
+    assert all(name in reported for name in ("sft", "dpo", "grpo", "holidays/exact_match"))
+    assert (grpo / "stages/report.html").is_file()
+
+
+@pytest.mark.reference
+def test_the_tutorial_of_a_sweep(tmp_path, open_report):
+    save_files("docs/tutorial-sweep.md", tmp_path)
     tiny = ["model.name=generated:gpt2", "wandb.mode=disabled", "launch.device=cpu"]
     tiny.append(f"eval.science.include_path={local_benchmarks(tmp_path / 'tasks')}")
     previewed, _, listing, _, compared, _ = (
         command(*arguments, *(tiny if "+experiment=two_tasks" in arguments else []), cwd=tmp_path)
-        for arguments in commands_in("docs/tutorial.md")
+        for arguments in commands_in("docs/tutorial-sweep.md")
     )
     jobs, chosen = runs_in(tmp_path / "runs/rates"), RunFolder(tmp_path / "runs/rates/2")
     assert "66.7%" in previewed
