@@ -187,7 +187,8 @@ class RewardFunction:
 
     def _find_field(self, sample: Sample) -> tuple[str, int]:
         """Return the sample's field that holds the reward, and -1 if less of it is better, or else 1."""
-        evaluator, metric, key = self.reward.evaluator, self.reward.metric, self.reward.key
+        evaluator: Any = self.reward.evaluator
+        metric, key = self.reward.metric, self.reward.key
         if has(evaluator, MetricsKnownLate) and has(evaluator, AdaptsToSamples):
             evaluator = evaluator.for_samples([sample])
         if metric is None:

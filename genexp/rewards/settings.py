@@ -129,10 +129,9 @@ def _reward_of(evaluator: Any, key: str, own: Mapping[str, Any], max_new_tokens:
     main_metric = next((name for name, declared in evaluator.metrics.items() if declared.better), None)
     if metric is None and main_metric is None:
         raise SettingError(key, f"{kind} has no metric of which more or less is better")
-    is_known = not has(evaluator, MetricsKnownLate) or any(
-        declared.better and declared.mean_of for declared in evaluator.metrics.values()
-    )
-    if is_known:
+    # A function without `keys` declares no field, since only its first result shows what it returns.
+    declares_a_field = any(declared.better and declared.mean_of for declared in evaluator.metrics.values())
+    if declares_a_field or not has(evaluator, MetricsKnownLate):
         metric = metric or main_metric
         field_of(evaluator, str(metric), key)
 

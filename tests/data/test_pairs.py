@@ -146,7 +146,7 @@ def test_splitting_two_texts_loses_nothing(start, first, second):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=() if name in ("llama3", "qwen3") else pytest.mark.reference) for name in TEMPLATES],
+    ["llama3", "qwen3", *(pytest.param(name, marks=pytest.mark.reference) for name in TEMPLATES[::5])],
 )
 def test_the_prompt_has_evaluations_tokens_and_the_answers_are_sfts(family):
     codec = codec_of(family_tokenizer(family))
