@@ -52,7 +52,8 @@ class ChatPair(NamedTuple):
 def read_pair(row: Row, values: Mapping[str, Any], chat: bool) -> TextPair | ChatPair:
     """Return the pair in a row's fields: `chosen`, `rejected`, and perhaps `prompt` or `messages`."""
     prompt = values.get("messages", values.get("prompt"))
-    prompt_turns = prompt if "messages" in values else turns_in(prompt, "prompt", row)
+    prompt_key = "messages" if "messages" in values else "prompt"
+    prompt_turns = turns_in(prompt, prompt_key, row) or values.get("messages")
     turns_by_side = {side: turns_in(values[side], side, row) for side in SIDES}
     if prompt_turns is None and not any(turns_by_side.values()):
         chosen, rejected = (str(values[side]) for side in SIDES)
@@ -61,7 +62,8 @@ def read_pair(row: Row, values: Mapping[str, Any], chat: bool) -> TextPair | Cha
             is_repeated = chosen.startswith(str(prompt)) and rejected.startswith(str(prompt))
             return TextPair(prompt, (chosen, rejected), (_PROMPT_REPEATED,) if is_repeated else ())
         if not chat:
-            return _split_texts(chosen, rejected)
+            is_unused = prompt is not None and str(prompt).strip() not in chosen
+            return _split_texts(chosen, rejected)._replace(remarks=(_PROMPT_NOT_REPEATED,) if is_unused else ())
         if not are_transcripts:
             raise BrokenPair(
                 "`chat` needs `prompt` or `messages`, or texts whose turns start with Human: and Assistant:"
@@ -75,7 +77,9 @@ def read_pair(row: Row, values: Mapping[str, Any], chat: bool) -> TextPair | Cha
         return _split_conversations(sides)
     if prompt_turns is None:
         prompt_turns = [{"role": "user", "content": prompt}]
-    start = _conversation(prompt_turns, "messages" if "messages" in values else "prompt", row)
+    start = _conversation(prompt_turns, prompt_key, row)
+    if len(start.messages) > 1 and _gist(start.messages[-1]) == _gist(sides[0].messages[-1]):
+        start.messages.pop()  # UltraFeedback's `messages` repeats the chosen conversation, answer and all.
     whole_sides = [_after_prompt(start, side) for side in sides]
     remarks = () if all(whole_sides) else (_PROMPT_NOT_REPEATED,)
     return _split_conversations([whole or side for whole, side in zip(whole_sides, sides, strict=True)], remarks)
@@ -145,8 +149,6 @@ def _after_prompt(prompt: Conversation, side: Conversation) -> Conversation | No
     asked, given = [_gist(turn) for turn in prompt.messages], [_gist(turn) for turn in side.messages]
     if len(asked) == 1 and asked[0] in given:  # UltraFeedback's `prompt` repeats one turn of the conversations.
         return side
-    if prompt.messages[-1]["role"] == "assistant" and len(asked) > 1 and asked[:-1] == given[:-1]:
-        return side  # Its `messages` repeats the chosen conversation, answer and all.
     for repeated in range(min(len(asked), len(given)), 0, -1):
         if asked[-repeated:] == given[:repeated] and repeated < len(given):
             return _joined(prompt, len(asked) - repeated, side)

@@ -57,6 +57,11 @@ FORMS = {
         {},
         START,
     ),
+    "a conversation that has the chosen answer already": (
+        {"messages": [*START, BLUE], "chosen": "Blue", "rejected": "Red"},
+        {},
+        START,
+    ),
     "a prompt with more than the conversations repeat": (
         {"prompt": [SYSTEM, START[2]], "chosen": [START[2], BLUE], "rejected": [START[2], RED]},
         {},
@@ -102,13 +107,19 @@ def test_every_form_is_the_same_pair(row, keys, prompt):
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])
-@pytest.mark.parametrize("form", ["TRL's turns", "ShareGPT", "UltraFeedback"])
+@pytest.mark.parametrize("form", ["TRL's turns", "LLaMA-Factory", "UltraFeedback"])
 def test_turns_in_a_tables_cells(tmp_path, form, spell):
     row, _, prompt = FORMS[form]
     with (tmp_path / "pairs.csv").open("w", newline="") as stream:
         csv.writer(stream).writerows([row, [cell if isinstance(cell, str) else spell(cell) for cell in row.values()]])
     (example,) = pairs_of(path=str(tmp_path / "pairs.csv"))
     assert (list(example.messages), example.rejected.references) == (prompt, ("Red",))
+
+
+@pytest.mark.parametrize("form", ["hh-rlhf", "whole conversations"])
+def test_a_prompt_that_the_conversations_lack_gets_a_remark(form):
+    (example,) = pairs_of(rows=[FORMS[form][0] | {"prompt": "Sea?"}])
+    assert "don't hold the row's prompt" in example.remarks[0]
 
 
 def test_an_answer_that_is_json_stays_text():

@@ -36,7 +36,7 @@ def test_the_preview_of_pairs(capsys, caplog):
     rows = [row, row | {"rejected": row["chosen"]}]
     output, read_as = previewed(capsys, model=TINY, trainer={"method": "dpo"}, data={"rows": rows})
     assert output.count("Sky?") == 1
-    assert re.search(r"chosen: +⟦Blue.*⟧\nrejected: ⟦Red.*⟧", output, re.DOTALL)
+    assert re.search(r"chosen: +⟦ ?Blue.*⟧\nrejected: ⟦ ?Red.*⟧", output, re.DOTALL)
     assert "1 pairs, 0 of them cut to fit.\nThe chosen answer is the longer one in 100%" in output
     assert [read_as[column] for column in row] == ["prompt", "chosen", "rejected", "not read"]
     assert "1 rows have the same `chosen` and `rejected`, and are left out; the first is rows, row 2" in caplog.text
