@@ -67,7 +67,7 @@ def evaluate_job(composed: DictConfig, request: evaluate_command.Request) -> Non
     job = Job(values={}, folder=RunFolder(Path(HydraConfig.get().runtime.output_dir)), overrides=[], sweep=None)
     record = AddedScores.of(job.folder)
     try:
-        _read_values(composed, job)
+        _read_values(composed, job, trains=False)
         values, serving = evaluate_command.as_evaluation(job.folder, job.values, request)
         config = parse_config(values)
         preflight(config)
@@ -123,7 +123,7 @@ def _parse_job_config(composed: DictConfig, job: Job) -> RunConfig:
     return parse_config(job.values)
 
 
-def _read_values(composed: DictConfig, job: Job) -> None:
+def _read_values(composed: DictConfig, job: Job, trains: bool = True) -> None:
     """Fill `job.values` with the resolved config, and note its secrets so that no message shows them."""
     secrets.remember_variables(str(OmegaConf.to_container(composed)))
     try:
@@ -131,7 +131,8 @@ def _read_values(composed: DictConfig, job: Job) -> None:
     except OmegaConfBaseException as error:
         raise SettingError(str(error.full_key), str(error).splitlines()[0]) from None
     secrets.remember(job.values)
-    resume.check_secrets_given(job.values)
+    # Only training asks a reward's judge, so nothing else needs its key.
+    resume.check_secrets_given(job.values if trains else job.values | {"trainer": {}})
 
 
 def _run(job: Job, config: RunConfig, sweep_folder: Path | None = None) -> float | None:

@@ -241,7 +241,7 @@ def test_long_pairs_are_cut_skipped_or_refused(plain_codec, caplog):
     fits = ("Q", f" a{end}", f" b{end}")
     cut = [("defghij", f" yes{end}", f" no{end}"), ("Q", " " + "a" * 10, f" b{end}"), fits]
     assert decoded(plain_codec, rows, max_length=12) == cut
-    assert "2 rows were cut to fit the model; the first is rows, row 1" in caplog.text
+    assert "2 rows were cut to fit `max_length` (12 tokens); the first is rows, row 1" in caplog.text
     assert "differ only beyond `max_length`, and are left out; the first is rows, row 3" in caplog.text
     assert decoded(plain_codec, rows, max_length=12, too_long="skip") == [fits]
     with pytest.raises(GenexpError, match="row 1: 25 tokens, and 12 fit"):

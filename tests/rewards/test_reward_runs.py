@@ -73,7 +73,7 @@ def test_the_documented_config_with_a_judge_whose_key_is_in_no_file(tmp_path):
     save_files("docs/rewards.md", tmp_path)
     write_rows(tmp_path / "train.jsonl", SUMS)
     (documented,) = map(yaml.safe_load, code_blocks("docs/rewards.md", "yaml"))
-    quick = {"max_steps": 1, "logging_steps": 1, "max_completion_length": 6}
+    quick = {"max_steps": 1, "save_steps": 1, "logging_steps": 1, "max_completion_length": 6}
     values = merged(documented, {"model": TINY, "trainer": quick, "launch": {"device": "cpu"}})
     key = "a-key-of-the-judge"
     with mock_judge(lambda _: "4") as server:
@@ -91,6 +91,9 @@ def test_the_documented_config_with_a_judge_whose_key_is_in_no_file(tmp_path):
     assert server.asked[0]["key"] == f"Bearer {key}"
     assert key not in output
     assert not [path for path in done.path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+
+    added = "eval.sums={type: exact_match, data: {path: train.jsonl, prompt: question, target: answer}}"
+    assert "sums" in command("evaluate", "run", "--steps", "0", added, cwd=tmp_path)  # It needs no judge and no key.
 
 
 @pytest.mark.slow
