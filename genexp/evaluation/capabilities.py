@@ -140,6 +140,18 @@ class HasOwnSources:
         raise NotImplementedError
 
 
+class WritesOwnLog:
+    """Each evaluation also leaves a log in the hosted library's own format, beside the samples file."""
+
+    def log_record(self, prediction: Any) -> Any:
+        """Return what the log needs of one prediction. It is sent to rank 0."""
+        raise NotImplementedError
+
+    def write_log(self, records: Sequence[Any], path: Path) -> None:
+        """Only rank 0 calls this, with every rank's records in the order of the examples."""
+        raise NotImplementedError
+
+
 class UsesOutsideResources:
     """Building it loads the user's code or tasks, or needs a server. So no report builds it from a run's config."""
 

@@ -1,7 +1,8 @@
 """What one evaluator gives at one step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from genexp.evaluation.base import Table
@@ -26,6 +27,8 @@ class Result:
     no_interval: dict[str, str] = field(default_factory=dict)
     """Why a metric that should have an interval has none."""
     presentation: Presentation = field(default_factory=Presentation)
+    write_log: Callable[[Path], None] | None = None
+    """On rank 0, this saves the evaluator's own log, if it has one."""
 
 
 def logged_metrics(results: Mapping[str, Result], prefix: str = "eval/") -> dict[str, float]:

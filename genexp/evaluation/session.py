@@ -4,10 +4,12 @@ Training, `mode=eval`, `mode=score`, the `evaluate` command, the Trainer mixin a
 differ only in the back end that answers the requests, and in the recorder that takes the results.
 """
 
+import functools
 import logging
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +18,7 @@ from genexp.backends.protocol import Backend
 from genexp.core import heartbeat, ranks
 from genexp.core.randomness import random_state_kept
 from genexp.evaluation.base import presentation_of
-from genexp.evaluation.capabilities import OwnRowMeans, has
+from genexp.evaluation.capabilities import OwnRowMeans, WritesOwnLog, has
 from genexp.evaluation.predict import Predictions, Requests
 from genexp.evaluation.rank_errors import attempt
 from genexp.evaluation.recorder import Recorder
@@ -114,6 +116,7 @@ class Session:
             saved_variation=as_saved(summary.variations, with_means=has(task.evaluator, OwnRowMeans)),
             no_interval=summary.no_interval,
             presentation=presentation_of(task.evaluator),
+            write_log=_log_writer(task, predictions.by_example),
         )
 
     def _score(self, task: Task, predictions: Mapping[int, Any]) -> list[Sample]:
@@ -149,6 +152,18 @@ class Session:
         summary = attempt(on_first_rank, self.recorder.failed).value_if_no_rank_failed()
         shared = ranks.from_first(replace(summary, variations={}))  # those are large, and only rank 0 saves them
         return summary if ranks.rank() == 0 else shared
+
+
+def _log_writer(task: Task, predictions: Mapping[int, Any]) -> Callable[[Path], None] | None:
+    """Every rank must call this. Rank 0 gets a function that saves the evaluator's own log, if it has one."""
+    evaluator = task.evaluator
+    if not has(evaluator, WritesOwnLog):
+        return None
+    records = {}
+    own_records = {index: evaluator.log_record(prediction) for index, prediction in predictions.items()}
+    for of_rank in ranks.gather_on_first(own_records):
+        records |= of_rank
+    return functools.partial(evaluator.write_log, [records[index] for index in sorted(records)]) if records else None
 
 
 def _ask_the_same(task: Task, other: Task) -> bool:

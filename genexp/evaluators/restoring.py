@@ -14,7 +14,7 @@ from genexp.data.example import Example
 from genexp.data.fingerprints import fingerprint
 from genexp.evaluation import task_setup
 from genexp.evaluation.base import Evaluator, GenerationEvaluator
-from genexp.evaluation.capabilities import BringsExamples, ScoresSavedPredictions, UsualColumns, has
+from genexp.evaluation.capabilities import BringsExamples, ScoresSavedPredictions, UsualColumns, WritesOwnLog, has
 from genexp.evaluation.columns import data_spec
 from genexp.evaluation.predict import SavedPredictions
 from genexp.evaluation.sample import Sample
@@ -96,6 +96,8 @@ def _takes_likelihood(evaluator: Evaluator) -> bool:
 
 def _check_can_be_restored(evaluator: Evaluator) -> None:
     name = type(evaluator).__name__
+    if has(evaluator, WritesOwnLog):
+        raise NotInSamples("its scorers see the task's whole state, which only a run of it has")
     if has(evaluator, BringsExamples):
         raise NotInSamples(f"{name} makes its examples with the model's tokenizer")
     if not (has(evaluator, ScoresSavedPredictions) or _takes_likelihood(evaluator)):

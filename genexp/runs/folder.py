@@ -122,7 +122,12 @@ class RunFolder:
             self.samples_path(instance, step),
             self.tables_path(instance, step),
             self.resamples_path(instance, step),
+            self.own_log_path(instance, step),
         ]
+
+    def own_log_path(self, instance: str, step: int) -> Path:
+        """Return where an Inspect task's log lies."""
+        return self.samples_path(instance, step).with_suffix(".eval")
 
     def resamples_path(self, instance: str, step: int) -> Path:
         return self.path / "resamples" / instance / f"step-{step}.json"

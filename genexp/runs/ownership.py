@@ -34,7 +34,7 @@ _WORK_NAMES = (
 )
 _BOOKKEEPING_NAMES = ("run.json", "config.yaml", "report.html", "logs", "wandb", TRAINING_KEYS, files.MERGED_PARENT)
 _LOG = re.compile(r"rank\d+\.log|server\.log|failure-rank\d+\.json|failed|heartbeat")
-_STEP_FILE = re.compile(r"step-\d+\.jsonl?")
+_STEP_FILE = re.compile(r"step-\d+\.(jsonl?|eval)")
 
 
 def check_no_clash(run: RunFolder) -> None:

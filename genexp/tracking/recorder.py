@@ -174,6 +174,8 @@ class RunRecorder(Recorder):
         note_evaluator(self._folder, name, result.declared, result.presentation)
         lines = (json.dumps(sample, ensure_ascii=False, default=str) + "\n" for sample in result.samples)
         files.write_text(self._folder.samples_path(name, step), lines)
+        if result.write_log:
+            result.write_log(self._folder.own_log_path(name, step))
         if result.tables:
             tables = {title: table._asdict() for title, table in result.tables.items()}
             files.write_json(self._folder.tables_path(name, step), tables)
