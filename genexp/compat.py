@@ -160,6 +160,7 @@ CONFIGS_ADDED_SINCE_0_1 = (
     *(f"eval/{name}.yaml" for name in ("mmlu", "gsm8k", "hellaswag", "arc_easy")),
     *("experiment/tool_calling.yaml", "model/smollm2_tools.yaml", "like_training.yaml"),
     "like_training_prompts.yaml",
+    "experiment/agent.yaml",
 )
 """A user may have had a config of such a name before genexp did, so theirs replaces the built-in."""
 

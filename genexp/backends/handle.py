@@ -60,6 +60,11 @@ class ModelHandle:
     _padding_probes: dict[Task, PaddingProbe] = field(default_factory=dict, init=False)
     """Probes are redone at every evaluation, since a layer that starts at zero can leak padding once it is trained."""
 
+    @property
+    def reproducible(self) -> bool:
+        """Whether the data alone must fix the batches, also those that an evaluator makes as it goes."""
+        return self.budget.fixed
+
     def generate(self, prompts: Sequence[Encoded], options: Generate) -> list[Generation]:
         if not prompts:
             return []

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from genexp.core.errors import GenexpError, unknown
-from genexp.data import generated_tools
+from genexp.data import generated_parcels, generated_tools
 from genexp.data.row import Row
 
 PREFIX = "generated:"
@@ -153,4 +153,5 @@ _DATASETS: dict[str, tuple[Callable[[], list[Any]], Callable[[Any, random.Random
     "tickets": (_all_tickets, _ticket_row),
     "shapes": (_all_shapes, _shape_row),
     "tools": (generated_tools.subjects, generated_tools.make_row),
+    "parcels": (generated_parcels.subjects, generated_parcels.make_row),
 }

@@ -19,6 +19,7 @@ BUILT_IN = {
     "classification": "genexp.evaluators.classification:Classification",
     "exact_match": "genexp.evaluators.exact_match:ExactMatch",
     "function": "genexp.evaluators.function:Function",
+    "inspect": "genexp.evaluators.agents.evaluator:Inspect",
     "judge": "genexp.evaluators.judge:Judge",
     "lm_eval": "genexp.evaluators.harness.evaluator:LmEval",
     "multiple_choice": "genexp.evaluators.multiple_choice:MultipleChoice",

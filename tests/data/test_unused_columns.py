@@ -108,7 +108,7 @@ def scores(setup, path):
 
 
 def test_every_evaluator_that_reads_data_is_tried():
-    assert {setup[0] for setup in SETUPS.values()} == set(BUILT_IN) - {"lm_eval"}
+    assert {setup[0] for setup in SETUPS.values()} == set(BUILT_IN) - {"inspect", "lm_eval"}
 
 
 @pytest.mark.parametrize("setup", SETUPS)

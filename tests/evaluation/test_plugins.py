@@ -54,7 +54,7 @@ def test_a_plugin_by_entry_point(tmp_path, documented, monkeypatch):
     assert type(built) is sys.modules.pop("variety").Variety
 
 
-@pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - {"judge", "lm_eval"}))  # their own tests use several ranks
+@pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - {"inspect", "judge", "lm_eval"}))  # tested apart, on ranks
 def test_every_built_in_passes_the_check(tmp_path, name):
     model, tokenizer = causal_model(), tiny_tokenizer()
     config = generation_of(PROMPTS, max_new_tokens=6) | {"type": name}

@@ -184,7 +184,7 @@ def mock_server(reply, trial=lambda body: "OK", models=({"id": "tiny"},), port=0
                 return self.send(answer[0], {"error": {"message": answer[1]}})
             if isinstance(answer, str):
                 answer = {"text": answer} if "prompt" in body else {"message": {"content": answer}}
-            self.send(200, {"choices": [{"finish_reason": "stop", **answer}]})
+            self.send(200, {"model": "tiny", "choices": [{"index": 0, "finish_reason": "stop", **answer}]})
 
         def send(self, status, body):
             with suppress(ConnectionError):  # the client has given up

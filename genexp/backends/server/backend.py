@@ -73,7 +73,7 @@ class ServerModel:
     def __init__(self, backend: ServerBackend, threads: int, advance: Callable[[float], None]) -> None:
         self._connection, self._codec, self._seed = backend.connection, backend.codec, backend.seed
         self._cache = ReplyCache(replies_folder(backend.cache_id)) if backend.cache_id else None
-        self._threads, self._advance = threads, advance
+        self._threads, self.advance = threads, advance
         settings = self._connection.settings
         self.paths = [secrets.scrub(f"{settings.name} on the server at {settings.base_url}")]
         self.failures: dict[int, str] = {}
@@ -159,7 +159,7 @@ class ServerModel:
             while True:
                 while len(running) < self._threads and (place := next(waiting, None)):
                     if place[0] in failures:  # The rest of a failed row would be paid for in vain.
-                        self._advance(1 / sizes[place[0]])
+                        self.advance(1 / sizes[place[0]])
                     else:
                         running[pool.submit(work, *place)] = place
                 if not running:
@@ -172,7 +172,7 @@ class ServerModel:
                         results[group][member] = future.result()
                     except (Refused, Unclear, Unreachable) as error:
                         failures.setdefault(group, error)
-                    self._advance(1 / sizes[group])
+                    self.advance(1 / sizes[group])
         finally:
             pool.shutdown(wait=False)  # After Ctrl-C, nobody should wait for the open requests.
 
