@@ -108,6 +108,28 @@ def generate(job: Job, batch_size: int) -> Pass:
     return lambda: run(task.examples, options.max_new_tokens)
 
 
+def inspect_hf(job: Job, batch_size: int) -> Pass:
+    """Inspect's `eval` with its own Hugging Face provider. The answers are each sample's turns."""
+    import inspect_ai
+    from inspect_ai.model import get_model
+
+    scratch = tempfile.TemporaryDirectory()
+    os.environ["XDG_DATA_HOME"] = scratch.name  # Inspect keeps its traces there.
+    transformers.logging.disable_progress_bar()
+    model = get_model(f"hf/{job.model}", do_sample=False, dtype=job.dtype, device=DEVICE)
+    quiet = {"display": "none", "ctl_server": False, "log_realtime": False}
+
+    def run(limit: int, **options: Any) -> list[list[str]]:
+        task, arguments = job.evaluator["task"], job.evaluator["task_args"]
+        (log,) = inspect_ai.eval(
+            task, model, task_args=arguments, limit=limit, log_dir=scratch.name, **quiet, **options
+        )
+        return [[turn.text for turn in sample.messages if turn.role == "assistant"] for sample in log.samples]
+
+    run(1, max_tokens=2, max_connections=1)
+    return lambda: run(job.evaluator["limit"], max_connections=batch_size)
+
+
 def vllm(job: Job, _: int) -> Pass:
     import vllm
 

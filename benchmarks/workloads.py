@@ -64,6 +64,13 @@ def workloads(data: Path, scale: float, scratch: Path) -> dict[str, Workload]:
 
     samples = of_gsm8k(4, max_new_tokens=32, do_sample=True, top_k=50, num_return_sequences=8)
     on_ranks = of_gsm8k(64, **gsm8k["generate"])
+    agent = {
+        "type": "inspect",
+        "task": f"{Path(__file__).with_name('agent_task.py')}@three_turns",
+        "task_args": {"file": str(data / "gsm8k/test.jsonl"), "max_tokens": 16},
+        "limit": math.ceil(16 * scale),
+        "generate": {},
+    }
     return {
         "mmlu": Workload(hosted("mmlu", 12), contenders.lm_eval, 1, _same_hosted_likelihoods, 7),
         "hosted_gsm8k": Workload(hosted("gsm8k", 4), contenders.lm_eval, 4, same_texts, 1),
@@ -77,11 +84,17 @@ def workloads(data: Path, scale: float, scratch: Path) -> dict[str, Workload]:
         "documents": Workload(long_documents, contenders.lm_eval, 1, _same_nll, 1.3),
         "choices": Workload(piqa, contenders.lm_eval, 8, _same_likelihoods, 1.5),
         "captions": Workload(captions, contenders.caption_loop, 4, same_texts, 1, model=VISION),
+        "agent": Workload(agent, contenders.inspect_hf, 16, _same_turns, 3, model=f"{LARGE}-Instruct"),
     }
 
 
 def same_texts(samples: Samples, texts: list[str]) -> float:
     return sum(row["prediction"] == text for row, text in zip(samples, texts, strict=True)) / len(texts)
+
+
+def _same_turns(samples: Samples, turns: list[list[str]]) -> float:
+    ours = [[turn["content"] for turn in row["transcript"] if turn["role"] == "assistant"] for row in samples]
+    return sum(a == b for a, b in zip(ours, turns, strict=True)) / len(turns)
 
 
 def _close(ours: list[float], theirs: list[float]) -> float:
