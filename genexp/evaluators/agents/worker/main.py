@@ -93,11 +93,11 @@ class _Server:
         if isinstance(message, list):
             self._run.deliver(message)
             return
-        self._requests.put(message)
         if message is None:
             threading.Timer(_SECONDS_TO_CLEAN_UP, _exit, [self._scratch]).start()
             if self._is_busy:  # Inspect takes this for Ctrl-C, and removes its sandboxes.
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        self._requests.put(message)  # This comes last, or the interrupt could land in the main thread's cleaning up.
 
 
 def _enter(source: protocol.Source, environment: dict[str, str], folder: str) -> None:
