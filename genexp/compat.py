@@ -188,9 +188,22 @@ def grew_embeddings(saved_model_settings: Mapping[str, Any]) -> bool:
     return "added_tokens" in saved_model_settings
 
 
+def score_metric_of(sample: Mapping[str, Any]) -> str | None:
+    """Return the metric behind the `score` of an lm-eval sample of 0.2, which didn't name it."""
+    scores = sample.get("scores") if "doc_id" in sample else None
+    for key, score in (scores or {}).items():
+        if isinstance(score, int | float) and 0 <= score <= 1:
+            name = key.removesuffix(",none").replace(",", ", ")
+            return name if score == sample.get("score") else f"1 - {name}"
+    return None
+
+
 def presentation_of(metric_names: Sequence[str], config: Any) -> dict[str, Any]:
     """Return the fields of an evaluator's `Presentation`, for a run folder that doesn't hold them."""
     fields: dict[str, Any] = {"has_answers": "perplexity" not in metric_names, "group_column": "task"}
+    has_choices = "accuracy_norm" in metric_names or "f1_macro" in metric_names
+    if has_choices or (isinstance(config, Mapping) and config.get("tasks")):
+        fields["view"] = "choices"
     if {"score", "unparsed", "failed"} <= set(metric_names):  # a judge
         fields["alerts"] = {"unparsed": "of the verdicts can't be read, and the score is without them."}
         fields["no_score_when"] = ("failed", "unparsed")

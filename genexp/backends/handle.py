@@ -22,7 +22,7 @@ from genexp.backends.stopping import StopConditions
 from genexp.codecs.codec import Codec, Inputs
 from genexp.core import heartbeat
 from genexp.core.errors import GenexpError, describe
-from genexp.core.requests import Encoded, Generate, Generation, Likelihood
+from genexp.core.requests import Encoded, Generate, Generation, Likelihood, PredictedClasses
 from genexp.core.wrappers import base_of
 from genexp.models import architectures
 from genexp.models.memory import is_out_of_memory
@@ -161,7 +161,9 @@ class ModelHandle:
         if codec.regression:
             return logits.tolist()
         class_ids = (logits > 0).nonzero()[:, 0].tolist() if codec.multi_label else [int(logits.argmax())]
-        return [codec.classes[class_id] for class_id in class_ids]
+        probabilities = logits.float().sigmoid() if codec.multi_label else logits.float().softmax(dim=-1)
+        chosen = [codec.classes[class_id] for class_id in class_ids]
+        return PredictedClasses.of(chosen, codec.classes, probabilities.numpy())
 
     def _why_not_packed(self, sequences: Sequence[Encoded]) -> str:
         """Return why these sequences can't take the packed path, or an empty string if they can."""

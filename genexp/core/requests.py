@@ -106,6 +106,21 @@ class Generate(Settings):
         return text[: min(stop_positions, default=len(text))]
 
 
+class PredictedClasses(list[str]):
+    """The classes that a classifier chose. `probabilities` are those of `all_classes`, in their order."""
+
+    all_classes: Sequence[str] = ()
+    probabilities: "Sequence[float] | np.ndarray" = ()
+
+    @classmethod
+    def of(
+        cls, chosen: Sequence[str], all_classes: Sequence[str], probabilities: "Sequence[float] | np.ndarray"
+    ) -> Self:
+        predicted = cls(chosen)
+        predicted.all_classes, predicted.probabilities = all_classes, probabilities
+        return predicted
+
+
 class Answer(NamedTuple):
     """One generated sequence, split into its text, its reasoning and its tool calls."""
 

@@ -14,7 +14,7 @@ _TRUNCATED = (
 
 
 def _usual_details() -> dict[str, str]:
-    return {"reasoning": "reasoning", "answer": "extracted", "reason": "verdict", "predictions": "all samples"}
+    return {"reasoning": "reasoning", "answer": "extracted", "reason": "reason"}
 
 
 @dataclass(frozen=True, kw_only=True)

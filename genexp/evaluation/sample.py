@@ -2,6 +2,8 @@
 
 from typing import Any
 
+_COLUMNS_OF_FIRST_ANSWER = ("reasoning", "predicted_calls", "malformed_call", "answer")
+
 
 class Sample(dict[str, Any]):
     """The properties are the columns that genexp itself writes. Every other key is the evaluator's."""
@@ -45,3 +47,40 @@ class Sample(dict[str, Any]):
     @property
     def seen_in_training(self) -> bool:
         return bool(self.get("seen_in_training"))
+
+    def failure(self, score_column: str | None) -> str | None:
+        """Return why the row could not be answered or scored. In any other row, a column `error` is the user's own."""
+        lacks_score = score_column is not None and self.get(score_column) is None
+        has_failed = self.prediction is None or lacks_score or self.get("failed")
+        error = self.get("error")
+        return error if has_failed and isinstance(error, str) else None
+
+    @property
+    def by_answer(self) -> list[dict[str, Any]]:
+        """Where the row has several answers, each one's own columns: its text, reasoning, calls and scores."""
+        texts = self.get("predictions")
+        if not isinstance(texts, list) or not texts:
+            return []
+        answers: list[dict[str, Any]] = [{"prediction": text} for text in texts]
+        answers[0] |= {name: self[name] for name in _COLUMNS_OF_FIRST_ANSWER if name in self}
+        for answer, parts in zip(answers, self.get("answer_parts") or (), strict=False):
+            answer["reasoning"] = parts["reasoning"]
+            answer["predicted_calls"] = parts["tool_calls"]
+            answer["malformed_call"] = parts["malformed"]
+        for answer, scores in zip(answers, self.get("by_answer") or (), strict=False):
+            answer |= scores
+        return answers
+
+    @property
+    def choices(self) -> list[str]:
+        choices = self.get("choices")
+        return [str(choice) for choice in choices] if isinstance(choices, list) else []
+
+    @property
+    def right_choices(self) -> list[int]:
+        """The positions of the right ones among `choices`."""
+        if "right_choices" in self:
+            return self["right_choices"]
+        if isinstance(self.get("label"), int):
+            return [self["label"]]
+        return [position for position, choice in enumerate(self.choices) if choice in self.references]

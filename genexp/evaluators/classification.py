@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from genexp.backends.protocol import Model
 from genexp.core.errors import GenexpError
-from genexp.core.requests import Encoded
+from genexp.core.requests import Encoded, PredictedClasses
 from genexp.data.example import Example
 from genexp.data.labels import LEFT_UNLABELLED, UNLABELLED, class_names, label_names, minus_one_is_a_class
 from genexp.data.row import is_blank
@@ -15,6 +15,7 @@ from genexp.data.spec import label_columns
 from genexp.evaluation.base import Evaluator, Table
 from genexp.evaluation.capabilities import LeavesOutRows, ScoresSavedPredictions, UsualColumns
 from genexp.evaluation.metric import Metric, Totals
+from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Count, Sum
 from genexp.metrics import classes
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
 
 log = logging.getLogger(__name__)
+
+_MOST_CLASSES_SAVED = 10
 
 
 class _Truth(NamedTuple):
@@ -42,6 +45,7 @@ class Classification(UsualColumns, LeavesOutRows, ScoresSavedPredictions, Evalua
         **dict.fromkeys(("f1_micro", "f1_macro", "f1_weighted"), Metric()),
         "mcc": Metric(scale=(-1, 1)),
     }
+    presentation = Presentation(view="choices")
 
     def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
         if not with_model:
@@ -98,6 +102,8 @@ class Classification(UsualColumns, LeavesOutRows, ScoresSavedPredictions, Evalua
         names = [] if is_blank(example.prediction) else _as_class_names(example.prediction, example)
         if len(names) != 1 and not isinstance(example.label, list):
             raise GenexpError(f"{example.origin}: expected one predicted label, got {example.prediction!r}")
+        if _is_sample(example) and (saved := example.row.get("class_probabilities")):
+            return PredictedClasses.of(names, list(saved), list(saved.values()))
         return names
 
     def score(self, example: Example, prediction: list[str]) -> Mapping[str, Any]:
@@ -113,9 +119,14 @@ class Classification(UsualColumns, LeavesOutRows, ScoresSavedPredictions, Evalua
 
     def show(self, example: Example, prediction: list[str]) -> Mapping[str, Any]:
         labels, decisions = example.context
+        columns: dict[str, Any]
         if decisions or not labels:
-            return {"prediction": prediction, "references": labels, "label": labels}
-        return {"prediction": prediction[0], "references": labels, "label": labels[0]}
+            columns = {"prediction": list(prediction), "references": labels, "label": labels}
+        else:
+            columns = {"prediction": prediction[0], "references": labels, "label": labels[0]}
+        if isinstance(prediction, PredictedClasses):
+            columns["class_probabilities"] = _likeliest_classes(prediction, labels)
+        return columns
 
     def compute(self, totals: Totals) -> Mapping[str, float]:
         counts = list(classes.per_class(totals["pairs"]).values())
@@ -135,10 +146,26 @@ class Classification(UsualColumns, LeavesOutRows, ScoresSavedPredictions, Evalua
         return tables
 
 
+def _likeliest_classes(prediction: PredictedClasses, labels: Sequence[str]) -> dict[str, float]:
+    """Return the probabilities of the likeliest classes, and of the chosen and the right ones, highest first."""
+    # Further digits depend on the batch that the row was in.
+    rounded = [round(float(probability), 3) for probability in prediction.probabilities]
+    ranked = sorted(zip(prediction.all_classes, rounded, strict=True), key=lambda pair: -pair[1])
+    likeliest = {}
+    for place, (name, probability) in enumerate(ranked):
+        is_likely = len(ranked) <= _MOST_CLASSES_SAVED or (place < _MOST_CLASSES_SAVED and probability > 0)
+        if is_likely or name in prediction or name in labels:
+            likeliest[name] = probability
+    return likeliest
+
+
+def _is_sample(example: Example) -> bool:
+    return {"index", "prediction", "references", "decisions"} <= example.row.keys()
+
+
 def _classes_in_samples(example: Example) -> int:
     """Return the class count that a run's samples record, or 0. In any other file, `decisions` is the user's own."""
-    is_sample = {"index", "prediction", "references", "decisions"} <= example.row.keys()
-    return int(example.row["decisions"] or 0) if is_sample else 0
+    return int(example.row["decisions"] or 0) if _is_sample(example) else 0
 
 
 def _as_class_names(label: Any, example: Example) -> list[str]:

@@ -75,7 +75,8 @@ class ExactMatch(RightOrWrong, AdaptsToSamples, GenerationEvaluator):
             self._extract(answer.text, example) if _may_be_right(answer, example) else None
             for answer in prediction.answers
         ]
-        candidates = [self._comparable(text) for text in extracted if text is not None]
+        comparable = [None if text is None else self._comparable(text) for text in extracted]
+        candidates = [candidate for candidate in comparable if candidate is not None]
         samples = len(extracted)
 
         def matches(candidate: Expression) -> bool:
@@ -84,12 +85,19 @@ class ExactMatch(RightOrWrong, AdaptsToSamples, GenerationEvaluator):
         def best_f1(candidate: Expression) -> float:
             return max(answers.token_f1(candidate.text, reference.text) for reference in references)
 
-        fields: dict[str, Any] = {}
-        if self._compares_as_math and extracted[0] is not None:
-            fields["answer"] = candidates[0].text
-        elif self.extract or self._compares_as_math:
-            fields["answer"] = extracted[0]
-        correct = sum(map(matches, candidates))
+        by_answer = []
+        for text, candidate in zip(extracted, comparable, strict=True):
+            columns: dict[str, Any] = {"exact_match": int(candidate is not None and matches(candidate))}
+            if self._compares_as_math and candidate is not None:
+                columns["answer"] = candidate.text
+            elif self.extract or self._compares_as_math:
+                columns["answer"] = text
+            by_answer.append(columns)
+
+        fields: dict[str, Any] = {"answer": by_answer[0]["answer"]} if "answer" in by_answer[0] else {}
+        if samples > 1:
+            fields["by_answer"] = by_answer
+        correct = sum(columns["exact_match"] for columns in by_answer)
         fields["exact_match"] = correct / samples
         fields["token_f1"] = sum(map(best_f1, candidates)) / samples
         for k in self._pass_at_ks:

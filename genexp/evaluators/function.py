@@ -91,6 +91,8 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
         for name, (key, k) in self._pass_at_metrics(first_keys).items():
             passed = self._count_passed(key, [values[key] for values in values_by_text], example.origin)
             fields[name] = pass_at_k(len(values_by_text), passed, k)
+        if len(values_by_text) > 1:
+            fields.setdefault("by_answer", values_by_text)
         fields["truncated"] = prediction.truncated
         if not self.keys:
             fields["keys"] = first_keys  # `for_samples` learns the metrics' names from this

@@ -15,7 +15,9 @@ from genexp.data.example import Example
 from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import AdaptsToSamples, ScoresSavedPredictions, UsualColumns
 from genexp.evaluation.metric import Metric, Samples, Totals
+from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Sum
+from genexp.metrics.choices import are_loglikelihoods
 
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
@@ -30,6 +32,7 @@ class MultipleChoice(UsualColumns, ScoresSavedPredictions, AdaptsToSamples, Eval
     needs = ("prompt|messages|image", "choices", "label")
     reduce = {"accuracy": Sum(), "accuracy_norm": Sum()}
     metrics = {name: Metric(mean_of=name) for name in reduce}
+    presentation = Presentation(view="choices")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,7 +95,7 @@ class MultipleChoice(UsualColumns, ScoresSavedPredictions, AdaptsToSamples, Eval
             "accuracy_norm": int(_best(per_character) == example.context),
         }
         if self._reports_bits_per_byte:
-            fields["answer_nll"] = -prediction[example.context] if _are_loglikelihoods(prediction) else None
+            fields["answer_nll"] = -prediction[example.context] if are_loglikelihoods(prediction) else None
             fields["answer_bytes"] = len(example.choices[example.context].encode())
         return fields
 
@@ -126,12 +129,6 @@ class MultipleChoice(UsualColumns, ScoresSavedPredictions, AdaptsToSamples, Eval
 def _scores_for(picked: int, example: Example) -> list[float]:
     """Return stand-in log-likelihoods under which the picked choice wins."""
     return [0.0 if position == picked else -1.0 for position in range(len(example.choices))]
-
-
-def _are_loglikelihoods(scores: Sequence[float]) -> bool:
-    """False for saved scores above 0, such as probabilities, and for the stand-ins that `_scores_for` makes."""
-    are_stand_ins = sorted(scores) == [-1.0] * (len(scores) - 1) + [0.0]
-    return max(scores) <= 0 and not are_stand_ins
 
 
 def _best(scores: Sequence[float]) -> int:

@@ -95,7 +95,10 @@ class ToolCalls(UsualColumns, ReadsExamples, RightOrWrong, GenerationEvaluator):
             prediction = with_calls(prediction)
         scores_by_answer = [_scores(answer, expected_calls(example)) for answer in prediction.answers]
         means = (sum(column) / len(column) for column in zip(*scores_by_answer, strict=True))
-        return {**dict(zip(_SCORES, means, strict=True)), "truncated": prediction.truncated}
+        fields: dict[str, Any] = dict(zip(_SCORES, means, strict=True))
+        if len(scores_by_answer) > 1:
+            fields["by_answer"] = [dict(zip(_SCORES, scores, strict=True)) for scores in scores_by_answer]
+        return fields | {"truncated": prediction.truncated}
 
     def show(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
         place = {"conversation": example.turn.conversation, "turn": example.turn.number} if example.turn else {}

@@ -12,14 +12,31 @@ from typing import Any
 
 from genexp.core import files
 from genexp.reporting.overview import overview
+from genexp.reporting.pictures import Pictures
 from genexp.reporting.ranking import Ranking, rank
-from genexp.reporting.samples import Pictures, samples_of
+from genexp.reporting.samples import samples_of
 from genexp.reporting.summary import summarise, varying_overrides
 from genexp.reporting.verdict import verdict_of
 from genexp.runs.folder import RunFolder
 
 _MOST_RUNS_WITH_SAMPLES = 8
-_SCRIPTS = ("shared.js", "state.js", "charts.js", "overview.js", "breakdowns.js", "samples.js", "report.js")
+_SCRIPTS = (
+    "shared.js",
+    "tables.js",
+    "state.js",
+    "charts.js",
+    "overview.js",
+    "stages.js",
+    "curves.js",
+    "breakdowns.js",
+    "sample_data.js",
+    "marks.js",
+    "views.js",
+    "example.js",
+    "controls.js",
+    "samples.js",
+    "report.js",
+)
 
 
 def write_run_report(run: RunFolder) -> Path:

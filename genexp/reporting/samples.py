@@ -1,65 +1,39 @@
 """One evaluator's samples at every step, packed for report.html. Notices tell the reader what was left out to fit."""
 
-import base64
-import io
-import json
 import math
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from genexp.core.errors import GenexpError
+from genexp import compat
 from genexp.core.files import DamagedError
-from genexp.data.images import load_image
 from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.sample import Sample
-from genexp.reporting.saved_evaluation import score_column
+from genexp.reporting.answers import as_text, call_text, said_in, score_in, shown_answer
+from genexp.reporting.pictures import MOST_PICTURES, Pictures
+from genexp.reporting.saved_evaluation import ScoreColumn, score_column
 from genexp.reporting.summary import RunSummary
 from genexp.runs.folder import RunFolder
+from genexp.runs.records import DeclaredMetric
 
 # These keep the page quick to open.
 _MOST_ANSWERS = 100_000
 _MOST_CHARACTERS = 48_000_000
-_MOST_PICTURES = 300
 _SHORTEST_CUT = 2_000
-_THUMBNAIL_SIDE = 224
-
-
-class Pictures:
-    """The report's thumbnails, as data URLs. A file is encoded once, however many samples show it."""
-
-    def __init__(self) -> None:
-        self.encoded: list[str] = []
-        self._known: dict[str, int | str] = {}
-
-    def of(self, path: str) -> int | str:
-        """Return the picture's index in `encoded`, or a text that says why it isn't shown."""
-        if path not in self._known:
-            has_room = len(self.encoded) < _MOST_PICTURES
-            self._known[path] = self._encode(path) if has_room else f"not included: {path}"
-        return self._known[path]
-
-    def _encode(self, path: str) -> int | str:
-        encoded = io.BytesIO()
-        try:
-            load_image(Path(path), "report", at_most=_THUMBNAIL_SIDE).save(encoded, "JPEG", quality=80)
-        except GenexpError:
-            return f"missing or unreadable: {path}"
-        self.encoded.append("data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode())
-        return len(self.encoded) - 1
 
 
 def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures) -> dict[str, Any] | None:
-    """Return what page/samples.js shows, or None without predictions. It may fill `share` of the size limits."""
+    """Return what page/sample_data.js reads, or None without predictions. It may fill `share` of the size limits."""
     run = summary.run
     steps = run.sample_steps(name)
-    rows = _latest_readable_samples(run, name, steps)
-    if all(row.prediction is None for row in rows):
+    rows = _first_readable_samples(run, name, steps[::-1])
+    if all(row.prediction is None and not row.failure(None) for row in rows):
         return None
-    column, higher_is_better = score_column(summary.manifest["evaluators"][name], rows[0]) or (None, True)
-    presentation = summary.presentations[name]
-    stride, max_chars = _limits(rows, presentation, len(steps), share)
+    presentation, declared = summary.presentations[name], summary.manifest["evaluators"][name]
+    column, higher_is_better = _score_column(presentation, declared, rows) or (None, True)
+    # An untrained model often writes much more than a trained one, or much less.
+    first_rows = _first_readable_samples(run, name, steps) if len(steps) > 1 else rows
+    stride, max_chars = _limits(first_rows, rows, presentation, len(steps), share)
     shown_rows = rows[::stride]
 
     shown_steps, means, answers, notices = [], [], [], []
@@ -86,11 +60,14 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
     examples = _examples(shown_rows, presentation, max_chars, pictures)
     if missing := sum(isinstance(picture, str) for example in examples for picture in example.get("pictures", ())):
         notices.append(
-            f"{missing:,} pictures are not shown: their files have moved, or they follow the first {_MOST_PICTURES}."
+            f"{missing:,} pictures are not shown: their files have moved, or they follow the first {MOST_PICTURES}."
         )
     return {
         "steps": [step for step, file_step in summary.scored_steps(name).items() if file_step in shown_steps],
-        "score": column,
+        "view": presentation.view,
+        "metric": _metric_name(presentation, declared, column, rows),
+        # A metric that the evaluator computes itself, such as a judge's, need not run from 0 to 1.
+        "hasOwnScale": column in declared and not declared[column]["mean_of"],
         "higherIsBetter": higher_is_better,
         "means": means,
         "notices": notices,
@@ -99,36 +76,57 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
     }
 
 
+def _score_column(
+    presentation: Presentation, declared: Mapping[str, DeclaredMetric], rows: list[Sample]
+) -> ScoreColumn | None:
+    if presentation.view == "pairwise":
+        return ScoreColumn("win", higher_is_better=True)
+    return score_column(declared, next((row for row in rows if not row.failure(None)), rows[0]))
+
+
+def _metric_name(
+    presentation: Presentation, declared: Mapping[str, DeclaredMetric], column: str | None, rows: list[Sample]
+) -> str | None:
+    """Return the name of the metric that a row's score counts towards. Tasks may each have their own."""
+    for name, metric in declared.items():
+        if metric["better"] and (presentation.view == "pairwise" or (column and metric["mean_of"] == column)):
+            return name
+    names = dict.fromkeys(row.get("score_metric") or compat.score_metric_of(row) for row in rows)
+    return " or ".join(filter(None, names)) or column
+
+
 class _AnswerPacker:
-    """Packs an answer as [score, text, details] or [score, text], or as [score] if it is as at the step before."""
+    """Packs an answer as [score, version, parts], or as [score] if its parts are as at the step before.
+
+    Two of a row's answers have the same version if the model said the same, also in what was cut from the page.
+    """
 
     def __init__(self, presentation: Presentation, score_column: str | None, max_chars: int | None) -> None:
         self._presentation, self._score_column, self._max_chars = presentation, score_column, max_chars
-        self._previous: dict[int, tuple[str, dict[str, str]]] = {}
+        self._previous: dict[int, dict[str, Any]] = {}
+        self._versions: dict[int, dict[int, int]] = {}
 
     def pack_step(self, rows: list[Sample]) -> list[list[Any]]:
         answers = []
         for position, row in enumerate(rows):
-            text = _answer(row)
-            details = {label: _text(row[key]) for key, label in self._presentation.details.items() if row.get(key)}
-            packed: list[Any] = [_score(row, self._score_column)]
-            if (text, details) != self._previous.get(position):
-                packed.append(_cut(text, self._max_chars))
-                if details:
-                    packed.append({label: _cut(detail, self._max_chars) for label, detail in details.items()})
-            self._previous[position] = text, details
+            answer = shown_answer(row, self._presentation, self._score_column)
+            packed: list[Any] = [score_in(row, self._score_column)]
+            if answer != self._previous.get(position):
+                versions = self._versions.setdefault(position, {})
+                packed += [versions.setdefault(hash(said_in(answer)), len(versions)), _cut(answer, self._max_chars)]
+            self._previous[position] = answer
             answers.append(packed)
         return answers
 
 
 def _mean_score(rows: list[Sample], column: str | None) -> float | None:
-    scores = [_score(row, column) for row in rows]
+    scores = [score_in(row, column) for row in rows]
     finite = [score for score in scores if score is not None]
     return math.fsum(finite) / len(finite) if finite else None
 
 
-def _latest_readable_samples(run: RunFolder, name: str, steps: list[int]) -> list[Sample]:
-    for step in reversed(steps):
+def _first_readable_samples(run: RunFolder, name: str, steps: list[int]) -> list[Sample]:
+    for step in steps:
         if samples := _samples_if_readable(run, name, step):
             return samples
     return []
@@ -141,15 +139,18 @@ def _samples_if_readable(run: RunFolder, name: str, step: int) -> list[Sample]:
         return []
 
 
-def _limits(rows: list[Sample], presentation: Presentation, step_count: int, share: float) -> tuple[int, int | None]:
+def _limits(
+    first_rows: list[Sample], last_rows: list[Sample], presentation: Presentation, step_count: int, share: float
+) -> tuple[int, int | None]:
     """Return (stride, max_chars): keep every stride-th row, and cut texts to max_chars, unless that is None."""
-    stride = math.ceil(len(rows) * step_count / (_MOST_ANSWERS * share))
-    answer_lengths = []
-    for row in rows[::stride]:
-        answer_lengths.append(len(_answer(row)))
-        answer_lengths += [len(_text(row.get(key))) for key in presentation.details]
-    prompt_lengths = [len(rest) for _, rest in _front_coded([_text(row.prompt) for row in rows[::stride]])]
-    lengths = answer_lengths * step_count + prompt_lengths
+    stride = math.ceil(len(last_rows) * step_count / (_MOST_ANSWERS * share))
+
+    def answer_lengths(rows: list[Sample]) -> list[int]:
+        return list(_lengths([shown_answer(row, presentation, None) for row in rows[::stride]]))
+
+    lengths = answer_lengths(first_rows) + answer_lengths(last_rows) * (step_count - 1)
+    lengths += [len(rest) for _, rest in _front_coded([as_text(row.prompt) for row in last_rows[::stride]])]
+    lengths += _lengths([_fixed_texts(row, presentation) for row in last_rows[::stride]])
 
     # Texts are cut first. More rows are dropped only if the shortest cut still doesn't fit.
     room = _MOST_CHARACTERS * share
@@ -162,26 +163,51 @@ def _limits(rows: list[Sample], presentation: Presentation, step_count: int, sha
     return stride, max_chars if max_chars < max(lengths) else None
 
 
+def _lengths(value: Any) -> Iterator[int]:
+    """Yield the length of each text or number in the value."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _lengths(item)
+    else:
+        yield len(str(value))
+
+
+def _fixed_texts(row: Sample, presentation: Presentation) -> dict[str, Any]:
+    """Return a sample's texts, other than its prompt, that are the same at every step."""
+    references = [*map(as_text, row.references), *map(call_text, row.reference_calls)]
+    texts: dict[str, Any] = {"references": list(filter(None, references))}
+    if presentation.view == "choices" and row.choices:
+        texts["choices"] = row.choices
+    if presentation.view == "pairwise":
+        texts["against"] = as_text(row.get("against"))
+    return texts
+
+
 def _examples(
     rows: list[Sample], presentation: Presentation, max_chars: int | None, pictures: Pictures
 ) -> list[dict[str, Any]]:
     """Return the parts of each sample that are the same at every step, such as its prompt and references."""
     examples = []
-    for row, prompt in zip(rows, _front_coded([_cut(_text(row.prompt), max_chars) for row in rows]), strict=True):
-        references = [reference for reference in (*row.references, *map(_call_text, row.reference_calls)) if reference]
+    for row, prompt in zip(rows, _front_coded([_cut(as_text(row.prompt), max_chars) for row in rows]), strict=True):
         optional = {
-            "id": _text(row.get("id")),
+            "id": as_text(row.get("id")),
             "group": row.get(presentation.group_column or "") if row.group is None else row.group,
             "seen": row.seen_in_training,
             "pictures": [pictures.of(path) for path in row.images],
+            "questionLength": _question_length(row, max_chars),
         }
-        example = {
-            "index": row.index,
-            "prompt": prompt,
-            "references": [_cut(_text(reference), max_chars) for reference in references],
-        }
+        example = {"index": row.index, "prompt": prompt, **_cut(_fixed_texts(row, presentation), max_chars)}
         examples.append(example | {key: value for key, value in optional.items() if value})
     return examples
+
+
+def _question_length(row: Sample, max_chars: int | None) -> int | None:
+    """Return how much of the prompt's end is the question, where the evaluator says so and it isn't cut."""
+    if not isinstance(row.get("question_start"), int):
+        return None
+    prompt = as_text(row.prompt)
+    question = prompt[row["question_start"] :]
+    return _length_in_javascript(question) if _cut(prompt, max_chars).endswith(question) else None
 
 
 def _front_coded(texts: list[str]) -> list[tuple[int, str]]:
@@ -190,35 +216,23 @@ def _front_coded(texts: list[str]) -> list[tuple[int, str]]:
     This stores few-shot examples and instructions once, where every prompt starts with them.
     """
     common = (os.path.commonprefix(pair) for pair in zip(["", *texts], texts, strict=False))
-    # JavaScript counts UTF-16 units.
-    return [
-        (len(start.encode("utf-16-le", "surrogatepass")) // 2, text[len(start) :])
-        for start, text in zip(common, texts, strict=True)
-    ]
+    return [(_length_in_javascript(start), text[len(start) :]) for start, text in zip(common, texts, strict=True)]
 
 
-def _answer(row: Sample) -> str:
-    return "\n".join(filter(None, [_text(row.prediction), *map(_call_text, row.predicted_calls)]))
+def _length_in_javascript(text: str) -> int:
+    """JavaScript counts UTF-16 units."""
+    return len(text.encode("utf-16-le", "surrogatepass")) // 2
 
 
-def _call_text(call: Mapping[str, Any]) -> str:
-    return f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})"
-
-
-def _score(row: Sample, column: str | None) -> float | None:
-    value = row.get(column or "")
-    if isinstance(value, bool):
-        return int(value)
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-def _text(value: Any) -> str:
+def _cut(value: Any, max_chars: int | None) -> Any:
+    """Return the value with each of its texts that is too long reduced to its two ends."""
+    if not max_chars:
+        return value
+    if isinstance(value, dict):
+        return {key: _cut(item, max_chars) for key, item in value.items()}
     if isinstance(value, list):
-        return ", ".join(map(str, value))
-    return "" if value is None else str(value)
-
-
-def _cut(text: str, max_chars: int | None) -> str:
-    if not max_chars or len(text) <= max_chars:
-        return text
-    return f"{text[: max_chars // 2]}\n[… {len(text) - max_chars:,} characters left out …]\n{text[-max_chars // 2 :]}"
+        return [_cut(item, max_chars) for item in value]
+    if not isinstance(value, str) or len(value) <= max_chars:
+        return value
+    start, end = value[: max_chars // 2], value[-max_chars // 2 :]
+    return f"{start}\n[… {len(value) - max_chars:,} characters left out …]\n{end}"

@@ -11,33 +11,17 @@ from genexp.app import commands
 from genexp.core.errors import GenexpError
 from genexp.reporting.report import write_run_report
 from genexp.runs.folder import RunFolder
-from tests.support.browser import column
+from tests.support.browser import HOSTILE, column, plot
 from tests.support.jobs import EVALUATORS, run, scoring_run
+from tests.support.recorded import recorded_run
 from tests.support.vision import captioned_images, save_vision_model
-
-HOSTILE = '</script><script>window.owned = 1</script><img src="http://127.0.0.1:9/x" onerror="window.owned = 1">'
-
-
-def plot(page, metric):
-    return page.locator(f'[data-metric="{metric}"] .js-plotly-plot')
 
 
 def over_steps(folder, evaluator, rows_at, **options):
     """A run whose evaluator scored these rows at steps 0, 10 and so on."""
 
-    def scored(where, rows, **more):
-        return run(where, {"mode": "score", "eval": {"qa": evaluator | {"data": {"rows": rows}}}}, **more)
-
-    done = scored(folder, rows_at[0], **options)
-    for number, rows in enumerate(rows_at[1:], 1):
-        other = scored(folder.parent.parent / "parts" / f"{folder.parent.name}-{folder.name}-{number}", rows)
-        for source, target in zip(other.step_files("qa", 0), done.step_files("qa", 10 * number), strict=True):
-            if source.exists():
-                source.rename(target)
-        done.append_event(other.events()[0] | {"step": 10 * number})
-    (done / "results.json").write_text(json.dumps(done.results() | {"step": 10 * number}))
-    write_run_report(done)
-    return done
+    evaluators_at = {10 * number: {"qa": evaluator | {"data": {"rows": rows}}} for number, rows in enumerate(rows_at)}
+    return recorded_run(folder, evaluators_at, **options)
 
 
 def answered(*predictions):
@@ -137,8 +121,9 @@ def test_it_opens_on_the_change_and_filters_to_what_broke_by_group(tmp_path, ope
     steps = [answered(*"nnnnnnyy" * 5), answered(*"yyyyyynn" * 5), answered(*"yyyyyyyn" * 5)]
     page = open_report(over_steps(tmp_path / "in/run", {"type": "exact_match", "group_by": "topic"}, steps))
     expect(page.locator("#changes tbody tr").first).to_contain_text(
-        re.compile(r"0.250 at 0.*0.875 at 20.*\+0.625 \+0.\d+ to \+0.\d+better")
+        re.compile(r"0.2500.875\+0.625 \(\+0.\d+ to \+0.\d+\)better")
     )
+    assert page.locator("#changes th").all_text_contents()[1:3] == ["step 0", "step 20"]
     page.select_option("#filter", "broken")
     assert column(page, "samples", 1) == ["7", "15", "23", "31", "39"]
     page.select_option("#step", "10")
@@ -167,7 +152,7 @@ def test_a_sweep_keeps_the_readers_place(tmp_path, open_report):
         (killed / name).unlink()
     commands.run(["report", str(tmp_path / "sweep")])
     page = open_report(tmp_path / "sweep")
-    assert column(page, "settings", 5) == ["0.625 ± 0.177", " "]
+    assert column(page, "settings", 5) == ["0.625 ± 0.177", ""]
 
     page.select_option("#filter", "wrong")
     page.locator("#samples tbody tr").nth(1).click()
@@ -203,7 +188,7 @@ def test_a_sweep_keeps_the_readers_place(tmp_path, open_report):
     )
 
 
-def test_a_graded_score_is_judged_by_its_own_steps_mean(tmp_path, open_report):
+def test_a_graded_score_is_filtered_by_its_own_steps_mean(tmp_path, open_report):
     def overlapping(*counts):
         return [{"prediction": " ".join("abcd"[:count]), "references": ["a b c d"]} for count in counts]
 

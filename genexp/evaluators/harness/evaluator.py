@@ -9,12 +9,11 @@ import functools
 import importlib.util
 import json
 import logging
-import numbers
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from genexp.backends.protocol import Model
 from genexp.codecs.messages import MessageCodec
@@ -37,7 +36,7 @@ from genexp.evaluation.capabilities import (
 )
 from genexp.evaluation.metric import Better, Estimate, Metric, Samples
 from genexp.evaluation.presentation import Presentation
-from genexp.evaluators.harness import aggregation, right_answers, sources
+from genexp.evaluators.harness import aggregation, right_answers, shown, sources
 from genexp.evaluators.harness.loading import Loaded, build_requests, filters_of, load_tasks
 from genexp.evaluators.harness.requests import Messenger, Request, Tokeniser
 from genexp.metrics.row_mean import RowMean
@@ -113,7 +112,7 @@ class LmEval(
 
     @property
     def presentation(self) -> Presentation:
-        return Presentation(group_column="task", headlines=tuple(f"{name}/" for name in self._names))
+        return Presentation(view="choices", group_column="task", headlines=tuple(f"{name}/" for name in self._names))
 
     def expected_metric(self, name: str) -> Metric:
         return Metric("lower" if name.endswith(_LOWER_IS_BETTER) else "higher")
@@ -203,7 +202,7 @@ class LmEval(
             **self.row_identity(example),
             "scores": scores,
             "responses": _plain(extracted),
-            "score": _main_score(task, scores),
+            **shown.main_score(task, scores),
         }
         if right_answers.gets_metric(task):
             nlls = [prediction[number][0].nll for number in range(len(instances))]
@@ -215,13 +214,11 @@ class LmEval(
         if generations:
             first = generations[0]
             reasoning = {"reasoning": first.reasoning} if first.reasoning else {}
-            return {"prediction": first.text, **reasoning, "truncated": first.truncated}
+            return {"prediction": first.text, **reasoning, "truncated": first.truncated, **shown.question(example)}
         task, instances, _ = example.context
         if task.OUTPUT_TYPE != "multiple_choice":
             return {}
-        choices = task.doc_to_choice(instances[0].doc)
-        likeliest = min(range(len(choices)), key=lambda number: prediction[number][0].nll)
-        return {"prediction": str(choices[likeliest])}
+        return shown.choices(task, instances[0].doc, prediction) | shown.question(example)
 
     def for_samples(self, samples: Samples) -> "LmEval":
         """Some tasks name their metrics only as they score, as with pass@1."""
@@ -270,19 +267,6 @@ class LmEval(
     def _declared(self, samples: Samples) -> dict[str, Metric]:
         """lm-eval's metrics come first, as the main results."""
         return aggregation.declared_metrics(self._loaded, samples) | right_answers.declared_metrics(self._loaded)
-
-
-def _main_score(task: Any, scores: Mapping[str, Any]) -> float | None:
-    """Return the first score between 0 and 1, by which the report calls a row right or wrong.
-
-    An error rate is subtracted from 1, so that 1 always means right.
-    """
-    for key, score in scores.items():
-        if isinstance(score, numbers.Real) and 0 <= float(score) <= 1:
-            metric = key.rpartition(",")[0]
-            is_error_rate = task.higher_is_better().get(metric) is False
-            return 1 - float(score) if is_error_rate else cast(float, score)
-    return None
 
 
 def _has_gold(task: Any, doc: Mapping[str, Any]) -> bool:

@@ -1,83 +1,136 @@
 "use strict";
 
+// The top of the page: the run's facts and warnings, a sweep's tables, and the scores with their changes.
+
+const MOST_CARDS = 8;
+const MOST_OVERRIDES_SHOWN = 3;
+const MOST_WARNINGS_SHOWN = 8;
+
 const directions = Object.assign({}, ...DATA.runs.map((run) => run.metrics));
-const metricKeys = [...new Set([DATA.rankedBy, ...Object.keys(directions)])].filter((key) => key in directions);
-// The first metric of every evaluator.
-const mainMetricKeys = metricKeys.filter((key, position) => metricKeys.findIndex((candidate) => candidate.split("/")[1] === key.split("/")[1]) === position);
-const VERDICTS = { "B is better": ["better", "finished"], "A is better": ["worse", "failed"] };
+const mainMetricKeys = [...new Set([DATA.rankedBy, ...DATA.runs.flatMap((run) => run.headlines)])].filter((key) => key in directions);
+const metricKeys = [...new Set([...mainMetricKeys, ...Object.keys(directions)])];
+const titled = (title, run) => (DATA.isSweep ? `${title}: ${runLabel(run)}` : title);
 
 function header() {
   const [run] = DATA.runs;
-  const finished = DATA.runs.filter((job) => job.status === "finished").length;
-  const pruned = DATA.runs.filter((job) => job.status === "pruned").length;
-  const ranks = run.worldSize && `${run.worldSize} rank${run.worldSize > 1 ? "s" : ""}${run.sharded ? ", sharded" : ""}`;
+  const countOf = (status) => DATA.runs.filter((job) => job.status === status).length;
+  const ranks = run.worldSize && `${counted(run.worldSize, "rank")}${run.sharded ? ", sharded" : ""}`;
   const facts = DATA.isSweep
-    ? [`${finished} of ${DATA.runs.length} jobs finished`, pruned > 0 && `${pruned} pruned`, DATA.rankedBy && `ranked by ${shortName(DATA.rankedBy)}`]
-    : [run.step !== null && `step ${format(run.step)}`, run.bestStep !== null && `selected step ${format(run.bestStep)}`, ranks, run.name];
-  const errors = DATA.runs.filter((job) => job.error).map((job) => el("pre", { className: "error" }, DATA.isSweep ? `${runLabel(job)}: ${job.error.split("\n")[0]}` : job.error));
-  return el("header", {}, el("h1", {}, DATA.title, DATA.isSweep ? null : statusPill(run.status)), note(facts.filter(Boolean).join(" · ")), errors);
+    ? [
+      `${countOf("finished")} of ${DATA.runs.length} jobs finished`,
+      ...["pruned", "failed"].map((status) => countOf(status) > 0 && `${countOf(status)} ${status}`),
+      DATA.rankedBy && `ranked by ${shortName(DATA.rankedBy)}`,
+    ]
+    : [run.step !== null && `step ${format(run.step)}`, run.bestStep !== null && `selected step ${format(run.bestStep)}`, ranks];
+  const errors = DATA.runs.filter((job) => job.error).map((job) => (
+    el("pre", { className: "error" }, DATA.isSweep ? `${runLabel(job)}: ${job.error.split("\n")[0]}` : job.error)
+  ));
+  return el(
+    "header", {},
+    el("h1", {}, DATA.title, DATA.isSweep ? null : statusPill(run.status)),
+    note(facts.filter(Boolean).join(" · ")),
+    overrides(run),
+    !DATA.isSweep && run.pruned && note(`Pruned at step ${format(run.pruned.step)}. ${run.pruned.reason}`),
+    errors,
+  );
 }
 
-function warnings({ run }) {
-  return run.warnings.length > 0 && el("ul", { id: "warnings" }, run.warnings.map((text) => el("li", {}, DATA.isSweep ? `#${run.id}: ${text}` : text)));
+// One line has the first few overrides, and opens to them all. A sweep's tables have those that vary.
+function overrides(run) {
+  const entries = Object.entries(run.overrides).filter(([key]) => !DATA.varying.includes(key));
+  if (!entries.length) return null;
+  const first = entries.slice(0, MOST_OVERRIDES_SHOWN).map(([key, value]) => bothEnds(`${key}=${value}`, 40));
+  const more = entries.length > first.length ? ` and ${entries.length - first.length} more` : "";
+  const list = () => el("ul", { id: "overrides" }, entries.map(([key, value]) => el("li", { className: "text" }, `${key}=${value}`)));
+  return fold(`Overrides: ${first.join(", ")}${more}`, list, { className: "overrides" });
 }
 
-function cards({ run }) {
-  const card = (key) => el("div", { className: "panel card" }, el("div", { className: "note" }, shortName(key)), el("strong", {}, format(run.selected[key])), el("div", { className: "note" }, intervalText(run.selected, key)));
-  return el("div", { className: "cards" }, metricKeys.filter((key) => key in run.selected).map(card));
+function warnings() {
+  const jobsByWarning = new Map();
+  for (const run of DATA.runs) {
+    for (const text of run.warnings) jobsByWarning.set(text, [...(jobsByWarning.get(text) ?? []), `#${run.id}`]);
+  }
+  const items = [...jobsByWarning].map(([text, ids]) => el("li", {}, DATA.isSweep && el("b", {}, `${ids.sort(naturally).join(", ")}: `), text));
+  const list = el("ul", { id: "warnings" }, items);
+  if (items.length <= MOST_WARNINGS_SHOWN) return items.length > 0 && list;
+  return [Object.assign(list, { className: "scroll", tabIndex: 0 }), note(`${items.length} warnings. Scroll the list for the rest.`)];
 }
+
+// The scores of a run that only evaluated.
+function scores({ run }) {
+  const keys = metricKeys.filter((key) => key in run.selected);
+  const card = (key) => el(
+    "div", { className: "panel card" },
+    el("div", { className: "note" }, breakable(shortName(key))),
+    el("strong", {}, formatScore(run.selected[key])),
+    el("div", { className: "note" }, intervalText(run.selected, key) && `95% interval: ${intervalText(run.selected, key)}`),
+  );
+  const areMany = keys.length > MOST_CARDS;
+  const cards = keys.filter((key) => !areMany || mainMetricKeys.includes(key)).map(card);
+  const rows = keys.map((key) => [shortName(key), withInterval(run.selected[key], intervalText(run.selected, key)), directions[key]]);
+  const table = areMany && sortableTable("scores", ["metric", "score (95% interval)", "better if"], rows);
+  return keys.length > 0 && section(titled("Scores", run), el("div", { className: "cards" }, cards), table);
+}
+
+const changeCell = (change) => withInterval(change.difference, range(change.ci_low, change.ci_high, signed), signed);
 
 function changes({ run }) {
-  const signed = (value) => (value > 0 ? `+${format(value)}` : format(value));
-  const atStep = (value, step) => withInterval(value, `at ${format(step)}`);
-  const order = [...new Set([...mainMetricKeys, ...metricKeys])];
-  const rows = run.changes.toSorted((a, b) => order.indexOf(a.key) - order.indexOf(b.key)).map((change) => {
-    if (change.from === change.to) return [shortName(change.key), "", atStep(change.b, change.to), "", ""];
-    const [verdict, look] = VERDICTS[change.verdict] ?? [change.verdict, "plain"];
-    const changeNode = el("span", {}, signed(change.difference), " ", el("small", {}, range(change.ci_low, change.ci_high, signed)));
-    return [shortName(change.key), atStep(change.a, change.from), atStep(change.b, change.to), { value: change.difference, node: changeNode }, { value: verdict, node: el("span", { className: `pill ${look}` }, verdict) }];
+  if (!run.changes.length) return null;
+  const ordered = run.changes.toSorted((a, b) => metricKeys.indexOf(a.key) - metricKeys.indexOf(b.key));
+  // The headings name the steps of the first row. A row that was scored at other steps names its own.
+  const usual = ordered.find((change) => change.from !== change.to) ?? ordered[0];
+  const atStep = (value, step, usualStep) => withRemark(value, step !== usualStep && `at step ${format(step)}`);
+  const rows = ordered.map((change) => {
+    const [name, after] = [shortName(change.key), atStep(change.b, change.to, usual.to)];
+    if (change.from === change.to) return [name, "", after, "", { value: "", node: pill("plain", "scored once") }];
+    const verdict = verdictPill(change.verdict);
+    return [name, atStep(change.a, change.from, usual.from), after, changeCell(change), { value: verdict.textContent, node: verdict }];
   });
-  const title = `${DATA.isSweep ? `${runLabel(run)}: change` : "Change"}, with its paired 95% interval`;
-  return rows.length > 0 && el("div", {}, el("h3", {}, title), sortableTable("changes", ["metric", "before", "after", "change", ""], rows));
+  const before = usual.from === usual.to ? "before" : `step ${format(usual.from)}`;
+  const columns = ["metric", before, `step ${format(usual.to)}`, "change (paired 95% interval)", "verdict"];
+  return section(titled("Change", run), sortableTable("changes", columns, rows));
 }
 
 function settings() {
   const keys = Object.keys(DATA.settings[0].overrides);
-  const rows = DATA.settings.map(({ overrides, seeds, spread }, place) => {
+  const rows = DATA.settings.map(({ overrides: values, seeds, spread }, place) => {
     const [mean, deviation] = spread ?? [];
-    const isOfSetting = (run) => keys.every((key) => (run.overrides[key] ?? null) === overrides[key]);
+    const isOfSetting = (run) => keys.every((key) => (run.overrides[key] ?? null) === values[key]);
     const pruned = DATA.runs.filter((run) => run.status === "pruned" && isOfSetting(run)).length;
     const seedCount = pruned ? { value: seeds, node: `${seeds}, and ${pruned} pruned` } : seeds;
-    return [place + 1, ...keys.map((key) => overrides[key]), seedCount, withInterval(mean, isNumber(deviation) ? `± ${format(deviation)}` : "")];
+    return [place + 1, ...keys.map((key) => values[key]), seedCount, withRemark(mean, isNumber(deviation) && `± ${formatScore(deviation)}`)];
   });
-  const table = DATA.settings.length < DATA.runs.length && sortableTable("settings", ["rank", ...keys, "seeds", `${shortName(DATA.rankedBy ?? "")}: mean ± standard deviation`], rows);
-  return [el("p", { id: "verdict" }, DATA.verdict), table];
+  const columns = ["rank", ...keys, "seeds", `${shortName(DATA.rankedBy ?? "")}: mean ± standard deviation`];
+  const [outcome, ...reasons] = (DATA.verdict ?? "").split(": ");
+  const verdict = el("p", { id: "verdict" }, outcome && [el("b", {}, outcome), reasons.map((text) => `: ${text}`)]);
+  return [outcome ? verdict : null, DATA.settings.length < DATA.runs.length && sortableTable("settings", columns, rows)];
+}
+
+function curvesCheckbox(run) {
+  const box = el("input", { type: "checkbox", autocomplete: "off", ariaLabel: `Show the curves of job ${run.id}` });
+  box.style.accentColor = colourOf(run);
+  box.onchange = () => {
+    const others = currentState().hidden.filter((id) => id && id !== run.id);
+    choose({ hidden: (box.checked ? others : [...others, run.id]).join("|") });
+  };
+  views.push(({ hidden }) => { box.checked = !hidden.includes(run.id); });
+  return box;
 }
 
 function jobs() {
-  const rows = DATA.runs.map((run) => {
-    const shown = el("input", { type: "checkbox", autocomplete: "off", ariaLabel: `Show the curves of job ${run.id}` });
-    shown.style.accentColor = colourOf(run);
-    shown.onchange = () => choose({ hidden: [...currentState().hidden.filter((id) => id && id !== run.id), ...(shown.checked ? [] : [run.id])].join("|") });
-    views.push(({ hidden }) => { shown.checked = !hidden.includes(run.id); });
-    const link = el("a", { href: `${run.id.split("/").map(encodeURIComponent).join("/")}/report.html` }, `#${run.id}`);
-    const metrics = mainMetricKeys.map((key) => withInterval(run.selected[key], intervalText(run.selected, key)));
-    return [{ value: DATA.runs.indexOf(run), node: shown }, { value: run.id, node: link }, ...DATA.varying.map((key) => run.overrides[key]), { value: run.status, node: statusPill(run.status) }, run.bestStep ?? run.step, ...metrics];
+  const rows = DATA.runs.map((run, place) => {
+    const link = el("a", { href: `${run.id.split("/").map(encodeURIComponent).join("/")}/report.html` }, breakable(`#${run.id}`));
+    const count = counted(run.warnings.length, "warning");
+    const mark = run.warnings.length > 0 && el("span", { className: "warned", role: "img", ariaLabel: count, title: run.warnings.join("\n") }, "!");
+    return [
+      { value: place, node: curvesCheckbox(run) },
+      { value: run.id, node: [link, mark] },
+      ...DATA.varying.map((key) => run.overrides[key]),
+      { value: run.status, node: Object.assign(statusPill(run.status), { title: run.pruned?.reason ?? "" }) },
+      run.bestStep ?? run.step,
+      ...mainMetricKeys.map((key) => withInterval(run.selected[key], intervalText(run.selected, key))),
+    ];
   });
-  return sortableTable("jobs", ["curves", "job", ...DATA.varying, "status", "step", ...mainMetricKeys.map(shortName)], rows);
-}
-
-const shownRuns = (hidden) => DATA.runs.filter((run) => !hidden.includes(run.id));
-
-function lossCurve({ hidden }) {
-  return [el("h3", {}, "Training"), curveChart(shownRuns(hidden), "train/loss", "lower") ?? note("No loss has been logged, or every job is hidden.")];
-}
-
-function curves({ hidden }) {
-  const charts = [...new Set([...mainMetricKeys, ...metricKeys])].map((key) => curveChart(shownRuns(hidden), key, directions[key])).filter(Boolean);
-  if (!charts.length) return null;
-  const first = Math.max(3, mainMetricKeys.length);
-  const more = charts.length > first && el("details", {}, el("summary", {}, `More metrics (${charts.length - first})`), el("div", { className: "grid" }, charts.slice(first)));
-  const which = DATA.isSweep ? ` of the first two of the ${shownRuns(hidden).length} jobs that are ticked` : "";
-  return section("Curves", note(`Bands are 95% bootstrap intervals${which}, and a ring marks the selected step.`), el("div", { className: "grid" }, charts.slice(0, first)), more);
+  const table = sortableTable("jobs", ["curves", "job", ...DATA.varying, "status", "step", ...mainMetricKeys.map(shortName)], rows);
+  return [table, DATA.runs.some((run) => run.warnings.length) && note("A job marked ! has a warning above.")];
 }

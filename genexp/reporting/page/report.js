@@ -1,19 +1,33 @@
 "use strict";
 
 const ofJob = ({ place }) => place;
-const ofCurves = ({ hidden }) => hidden;
 const isOneEvaluation = DATA.runs.every((run) => run.status !== "failed" && !run.step);
+const SAMPLE_CHOICES = ["evaluator", "step", "filter", "group", "search", "label", "page", "example"];
 
-const config = ({ run }) => el("details", {}, el("summary", {}, DATA.isSweep ? `Config of ${runLabel(run)}` : "Config"), el("pre", { className: "panel" }, run.config));
+function config({ run }) {
+  const title = DATA.isSweep ? `Config of ${runLabel(run)}` : "Config";
+  return fold(title, () => el("pre", { className: "panel" }, run.config), { id: "config" });
+}
+
+// An address that somebody shared opens at its samples. After Back or a reload, the browser restores the reader's place.
+function arrive() {
+  drawAll();
+  if (history.state?.isVisited) return;
+  history.replaceState({ isVisited: true }, "");
+  if (SAMPLE_CHOICES.some((name) => name in addressParams())) goToSamples();
+}
 
 document.getElementById("report").append(el(
   "div", {},
-  header(),
-  view(ofJob, warnings),
-  DATA.isSweep && [settings(), jobs()],
-  isOneEvaluation ? view(ofJob, cards) : [el("div", { className: "opening" }, view(ofCurves, lossCurve), view(ofJob, changes)), view(ofCurves, curves)],
+  DATA.stages ? stagesHeader() : header(),
+  warnings(),
+  DATA.stages ? [stagesTable(), stageScores()] : DATA.isSweep && [settings(), jobs()],
+  isOneEvaluation ? view(ofJob, scores) : [view(ofJob, changes), view(({ hidden }) => hidden, curves)],
   DATA.runs.some((run) => Object.keys(run.evaluators).length) && sampleBrowser(),
-  view(({ place, evaluator, step }) => [place, evaluator, step], breakdowns),
+  view(({ place, evaluator, step, since, group, groupMetric }) => [place, evaluator, step, since, group, groupMetric], groups),
+  view(({ place, evaluator, step }) => [place, evaluator, step], savedTables),
   view(ofJob, config),
 ));
-drawAll();
+addEventListener("popstate", arrive);
+addEventListener("pageshow", drawAll);
+arrive();

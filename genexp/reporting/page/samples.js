@@ -1,188 +1,144 @@
 "use strict";
 
+// The list of samples, a page at a time, beside the panel of the one that is followed.
+
 const PAGE_SIZE = 25;
-const LONGEST_CELL = 160;
-const parsedSamples = new Map();
 
-function samplesOf({ place, evaluator }) {
-  const node = samplesNode(place, evaluator);
-  if (node && !parsedSamples.has(node)) parsedSamples.set(node, unpacked(JSON.parse(node.textContent)));
-  return parsedSamples.get(node);
+function focusRow(row) {
+  row?.focus({ preventScroll: true });
+  // Only the list scrolls, so that the controls stay in sight.
+  const scroller = row?.closest(".scroll");
+  if (!scroller) return;
+  const [top, headHeight] = [row.offsetTop, scroller.querySelector("thead").offsetHeight];
+  const isInSight = top - headHeight >= scroller.scrollTop && top + row.offsetHeight <= scroller.scrollTop + scroller.clientHeight;
+  if (!isInSight) scroller.scrollTop = top - headHeight;
 }
 
-// Unpack the samples: a prompt is stored without the prefix that it shares with the one before it, and an answer that
-// is the same as at the step before is stored as its score alone.
-function unpacked(samples) {
-  samples.examples.forEach((example, position) => {
-    const [sharedLength, rest] = example.prompt;
-    example.prompt = (position ? samples.examples[position - 1].prompt.slice(0, sharedLength) : "") + rest;
-  });
-  samples.answers.forEach((answers, step) => answers.forEach(([score, text, details], position) => {
-    answers[position] = text === undefined ? { ...samples.answers[step - 1][position], score } : { score, text, details: details ?? {} };
-  }));
-  samples.isRightOrWrong = samples.score === "exact_match" || samples.answers.every((answers) => answers.every(({ score }) => [0, 1, null].includes(score)));
-  samples.groups = [...new Set(samples.examples.map((example) => example.group).filter(Boolean))].sort(naturally);
-  return samples;
+const followedRow = () => document.querySelector("#samples tr.followed");
+
+function goToSamples() {
+  const heading = document.getElementById("samples-title");
+  heading?.scrollIntoView();
+  if (!document.querySelector("#example:modal")) focusRow(followedRow() ?? heading);
 }
 
-const answersAt = (samples, step) => samples.answers[samples.steps.indexOf(step)] ?? [];
-const isWorse = (samples, score, than) => score !== null && than !== null && (samples.higherIsBetter ? score < than : score > than);
-
-// A graded score such as CIDEr is never plainly "wrong", so it is compared with its mean at that step.
-function isWrong(samples, score, step) {
-  return isWorse(samples, score, samples.isRightOrWrong ? Number(samples.higherIsBetter) : samples.means[samples.steps.indexOf(step)]);
-}
-
-function filtersOf(samples, { step }) {
-  const [wrong, right, fixed, broken] = samples.isRightOrWrong
-    ? ["wrong answers", "right answers", "fixed since", "broken since"]
-    : ["worse than the mean", "no worse than the mean", "got better since", "got worse since"];
-  const byScore = {
-    wrong: [wrong, (now) => isWrong(samples, now.score, step)],
-    right: [right, (now) => now.score !== null && !isWrong(samples, now.score, step)],
-    fixed: [fixed, (now, then) => isWorse(samples, then.score, now.score)],
-    broken: [broken, (now, then) => isWorse(samples, now.score, then.score)],
-  };
-  return {
-    all: ["all examples", () => true],
-    ...(samples.score ? byScore : {}),
-    changed: ["changed since", (now, then) => now.text !== then.text || (now.details !== then.details && now.text.includes("characters left out"))],
-    ...(samples.examples.some((example) => example.seen) ? { seen: ["in the training data", (now, then, example) => example.seen] } : {}),
-  };
-}
-
-function matching(samples, state) {
-  const [now, then] = [answersAt(samples, state.step), answersAt(samples, state.since)];
-  const filters = filtersOf(samples, state);
-  const [, passes] = Object.hasOwn(filters, state.filter) ? filters[state.filter] : filters.all;
-  const [wanted, group] = [state.search.toLowerCase(), samples.groups.includes(state.group) && state.group];
-  return [...now.keys()].filter((position) => {
-    const [example, answer] = [samples.examples[position], now[position]];
-    if ((group && example.group !== group) || !passes(answer, then[position] ?? answer, example)) return false;
-    if (state.confused && !(example.references[0] === state.confused[0] && answer.text === state.confused[1])) return false;
-    return !wanted || [example.id ?? "", example.prompt, answer.text, ...example.references, ...Object.values(answer.details)].some((text) => text.toLowerCase().includes(wanted));
-  });
-}
-
-function scorePill(samples, score, step) {
-  if (score === null) return null;
-  const wrong = isWrong(samples, score, step);
-  const text = samples.isRightOrWrong && (score === 0 || score === 1) ? (wrong ? "wrong" : "right") : format(score);
-  return el("span", { className: `pill ${wrong ? "failed" : "finished"}` }, text);
-}
-
-const answerText = (text) => (text.trim() ? text.replace(/^ /, "") : el("i", { className: "note" }, "(empty)"));
-
-function pictures(example, className) {
-  return (example.pictures ?? []).map((picture) => (isNumber(picture)
-    ? el("img", { className, src: DATA.pictures[picture], alt: `example ${example.index}` })
-    : el("i", { className: "note lacking" }, `(picture ${className === "small" ? picture.split(":")[0] : picture})`)));
-}
-
-function listRow(samples, position, { step }, isFollowed) {
-  const [example, answer] = [samples.examples[position], answersAt(samples, step)[position]];
-  const short = (text) => bothEnds(text.replace(/\n+/g, " ↵ "), LONGEST_CELL);
-  const cell = (...content) => el("td", { className: "text" }, ...content);
+function listRow(samples, position, state, isFollowed) {
+  const example = samples.examples[position];
+  const brief = (answer) => viewOf(samples, answer).brief(samples, example, answer);
+  const [answer, before] = [state.step, state.since].map((step) => answersAt(samples, step)[position]);
+  const atStep = (step, content) => el("div", { className: "at-step" }, aside(`step ${format(step)}`), content);
+  const cell = (content) => el("td", { className: "text" }, content);
   const row = el(
-    "tr", { className: isFollowed ? "followed" : "", tabIndex: 0, onclick: () => choose({ example: example.index }, true) },
+    "tr", { className: isFollowed ? "followed" : "", tabIndex: 0, dataset: { index: example.index } },
     el("td", {}, example.index),
-    cell(example.pictures ? pictures(example, "small") : short(example.prompt)),
-    cell(answerText(short(answer.text))),
-    cell(short(example.references[0] ?? "")),
-    el("td", {}, scorePill(samples, answer.score, step)),
+    cell(example.pictures ? pictures(example, "small") : shortened(splitPrompt(samples, position)[1])),
+    cell(before && isComparing(samples, state) ? [atStep(state.since, brief(before)), atStep(state.step, brief(answer))] : brief(answer)),
+    cell(briefReference(samples, example, answer)),
+    el("td", {}, scoreMark(samples, position, state.step, state.since)),
   );
-  row.dataset.index = example.index;
-  row.addEventListener("keydown", (event) => {
-    if (event.key === "Enter") row.click();
-  });
+  row.onclick = () => choose({ example: example.index }, true);
+  row.onkeydown = (event) => {
+    const neighbour = { ArrowUp: row.previousSibling, ArrowDown: row.nextSibling }[event.key];
+    if (!neighbour && event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    if (neighbour) neighbour.focus();
+    else row.click();
+  };
   return row;
 }
 
-function exampleDetail(samples, position, state) {
-  const example = samples.examples[position];
-  if (!example) return note("Pick an example to follow it across steps.");
-  const text = (content) => el("div", { className: "text" }, content);
-  const history = samples.steps.map((step) => {
-    const answer = answersAt(samples, step)[position];
-    const details = Object.entries(answer.details).map(([label, content]) => el("details", { open: step === state.step }, el("summary", {}, label), text(content)));
-    return el("tr", { className: step === state.step ? "followed" : "" }, el("td", {}, step), el("td", {}, text(answerText(answer.text)), details), el("td", {}, scorePill(samples, answer.score, step)));
-  });
-  const facts = [example.id && `id ${example.id}`, example.group, example.seen && "in the training data"].filter(Boolean);
-  return el(
-    "div", {},
-    el("h3", {}, `Example ${example.index}`, el("button", { id: "close", className: "link", onclick: () => choose({ example: null }, true) }, "Close")),
-    note(facts.join(" · ")), pictures(example, "large"),
-    example.prompt ? [el("h4", {}, "Prompt"), el("div", { className: "text prompt" }, example.prompt)] : null,
-    example.references.length > 0 && [el("h4", {}, "References"), example.references.map(text)],
-    el("h4", {}, "Answer at each step"), el("table", { id: "history" }, el("tbody", {}, history)),
-  );
+function listHeadings(samples) {
+  const names = ["#", "prompt", ...(samples.view === "pairwise" ? ["this run", "the other run"] : ["answer", "reference"]), samples.metric ?? ""];
+  return names.map((name) => el("th", { scope: "col" }, breakable(name)));
 }
 
-// The controls outlive every redraw, so that the keyboard's focus stays where it is.
-function control(id, label, optionsFor, valueFor, alsoResets = {}) {
-  const select = el("select", { id, ariaLabel: label, autocomplete: "off", onchange: () => choose({ [id]: select.value, page: null, ...alsoResets }) });
-  views.push((state) => {
-    const options = optionsFor(state, samplesOf(state));
-    select.replaceChildren(...options.map(([value, text]) => el("option", { value }, text)));
-    select.selectedIndex = Math.max(0, options.findIndex(([value]) => value === valueFor(state)));
-    select.hidden = options.length < 2;
-  });
-  return select;
-}
-
-function controls() {
-  const steps = ({ steps: all, run }) => all.map((step) => [step, `step ${step}${step === run.bestStep ? " (selected)" : ""}`]);
-  const search = el("input", { id: "search", type: "search", ariaLabel: "Search", autocomplete: "off", placeholder: "Search prompts and answers" });
-  search.oninput = () => choose({ search: search.value || null, page: null }, true);
-  const confused = el("button", { id: "pair", onclick: () => choose({ label: null, predicted: null, page: null }) });
-  views.push((state) => {
-    if (search.value !== state.search) search.value = state.search;
-    confused.hidden = !state.confused;
-    confused.textContent = state.confused ? `${state.confused.join(" taken for ")} ✕` : "";
-  });
-  return [
-    control("job", "Job", () => DATA.runs.map((run) => [run.id, runLabel(run)]), ({ run }) => run.id),
-    control("evaluator", "Evaluator", ({ names }) => names.map((name) => [name, name]), ({ evaluator }) => evaluator, { example: null, group: null, label: null }),
-    control("step", "Step", steps, ({ step }) => step),
-    control("filter", "Filter", (state, samples) => Object.entries(samples ? filtersOf(samples, state) : {}).map(([name, [text]]) => [name, text]), ({ filter }) => filter),
-    control("since", "Since step", (state) => (["fixed", "broken", "changed"].includes(state.filter) ? steps(state) : []), ({ since }) => since),
-    control("group", "Group", (_, samples) => [["", "all groups"], ...(samples?.groups ?? []).map((group) => [group, group])], ({ group }) => group),
-    confused, search,
+// A column with little or nothing in it leaves its room to the others.
+function columnClasses({ view: kind, examples }) {
+  const longest = kind === "pairwise" ? Infinity : highest(examples.map((example) => example.references[0]?.length ?? 0));
+  const classes = [
+    examples.every((example) => !example.prompt && !example.pictures) && "no-prompts",
+    longest === 0 && "no-references",
+    longest <= 12 && "short-references",
   ];
+  return classes.filter(Boolean).join(" ");
+}
+
+function whyNoSamples({ place }) {
+  if (place < DATA.runsWithSamples) return "This evaluator writes no answers.";
+  return `Only the ${DATA.runsWithSamples} best jobs' samples are here. This job's own report has its own.`;
+}
+
+// Returns what is listed: the positions that match, the page of them, and the followed one's place among them.
+function listing(samples, state) {
+  const matches = matching(samples, state);
+  const chosen = matches.findIndex((position) => samples.examples[position].index === state.example);
+  const lastPage = Math.max(0, Math.ceil(matches.length / PAGE_SIZE) - 1);
+  const page = Math.max(0, Math.min(state.page ?? Math.floor(chosen / PAGE_SIZE), lastPage));
+  const shown = matches.slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE);
+  return { matches, page, lastPage, shown, isChosen: chosen >= 0, followed: chosen >= 0 ? chosen : page * PAGE_SIZE };
+}
+
+function countText({ matches, page, shown }) {
+  if (!matches.length) return "No example matches";
+  return `${format(page * PAGE_SIZE + 1)} to ${format(page * PAGE_SIZE + shown.length)} of ${format(matches.length)}`;
 }
 
 function sampleBrowser() {
-  const [count, notices] = [el("span", { id: "count", className: "note" }), el("p", { id: "subset", className: "note" })];
-  const [list, detail] = [el("tbody"), el("div", { id: "example", className: "panel" })];
-  const [previous, next] = [el("button", { id: "previous" }, "Previous"), el("button", { id: "next" }, "Next")];
-  const head = el("thead", {}, el("tr", {}, ["#", "prompt", "answer", "reference", "score"].map((name) => el("th", {}, name))));
-  const scroller = el("div", { className: "panel scroll" }, el("table", { id: "samples" }, head, list));
-  const browser = el("div", { className: "browser" }, scroller, detail);
-  let listed;
+  let [samples, listed, listedRows] = [];
+  const turnPage = (by) => () => {
+    const page = listed.page + by;
+    if (page >= 0 && page <= listed.lastPage) choose({ page });
+  };
+  const move = (by) => {
+    const place = listed.followed + by;
+    const example = samples.examples[listed.matches[place]];
+    if (example) choose({ example: example.index, page: Math.floor(place / PAGE_SIZE) }, true);
+  };
+  const close = () => {
+    const index = followedRow()?.dataset.index;
+    choose({ example: null, page: listed.page }, true);
+    const row = rowOf(index) ?? followedRow();
+    focusRow(row);
+    row?.scrollIntoView({ block: "nearest" });
+  };
+
+  const [count, key, notices] = ["count", "key", "subset"].map((id) => el("p", { id, className: "note" }));
+  const [previous, next] = [el("button", { id: "previous", onclick: turnPage(-1) }, "Previous"), el("button", { id: "next", onclick: turnPage(1) }, "Next")];
+  const pager = el("div", { className: "controls pager" }, key, count, previous, next);
+  const [head, list, panel] = [el("tr"), el("tbody"), examplePanel({ move, close })];
+  const table = el("table", { id: "samples" }, el("thead", {}, head), list);
+  const scroller = el("div", { className: "panel scroll" }, table);
+  const browser = el("div", { className: "browser" }, scroller, panel.node);
+  const rowOf = (index) => [...list.children].find((row) => row.dataset.index === index);
+  count.role = "status";
+  // A modal panel gets Escape from the browser. Beside the list, it takes the focus back to the example's row.
+  panel.node.addEventListener("keydown", (event) => event.key === "Escape" && !NARROW_WINDOW.matches && focusRow(followedRow()));
+
+  function drawList(state) {
+    const [focused, scrolled] = [list.contains(document.activeElement) && document.activeElement.dataset.index, scroller.scrollTop];
+    const followed = listed.matches[listed.followed];
+    head.replaceChildren(...listHeadings(samples));
+    table.className = columnClasses(samples);
+    list.replaceChildren(...listed.shown.map((position) => listRow(samples, position, state, position === followed)));
+    const rows = [state.evaluator, listed.shown].join();
+    scroller.scrollTop = rows === listedRows ? scrolled : 0;
+    listedRows = rows;
+    rowOf(focused)?.focus({ preventScroll: true });
+  }
 
   views.push((state) => {
-    const samples = samplesOf(state);
-    const absent = state.place >= DATA.runsWithSamples ? `Only the ${DATA.runsWithSamples} best jobs' samples are here. This job's own report has its own.` : "This evaluator writes no answers.";
-    notices.textContent = samples ? samples.notices.join(" ") : absent;
-    for (const control of [browser, count, previous, next]) control.hidden = !samples;
-    if (!samples) return;
-    const matches = matching(samples, state);
-    const page = Math.max(0, Math.min(state.page, Math.ceil(matches.length / PAGE_SIZE) - 1));
-    const shown = matches.slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE);
-    const chosen = samples.examples.findIndex((example) => example.index === state.example);
-    const followed = chosen < 0 ? shown[0] : chosen;
-    count.textContent = matches.length ? `${format(page * PAGE_SIZE + 1)} to ${format(page * PAGE_SIZE + shown.length)} of ${format(matches.length)}` : "No example matches";
-    Object.assign(previous, { disabled: page === 0, onclick: () => choose({ page: page - 1 }) });
-    Object.assign(next, { disabled: (page + 1) * PAGE_SIZE >= matches.length, onclick: () => choose({ page: page + 1 }) });
-
-    const [focused, scrolled] = [list.contains(document.activeElement) && document.activeElement.dataset.index, scroller.scrollTop];
-    list.replaceChildren(...shown.map((position) => listRow(samples, position, state, position === followed)));
-    scroller.scrollTop = listed === shown.join() ? scrolled : 0;
-    listed = shown.join();
-    [...list.children].find((row) => row.dataset.index === focused)?.focus({ preventScroll: true });
-    detail.replaceChildren(exampleDetail(samples, followed, state));
-    detail.classList.toggle("chosen", chosen >= 0);
-    detail.querySelector(".prompt")?.scrollTo(0, 1e9);
+    samples = samplesOf(state);
+    notices.textContent = samples ? samples.notices.join(" ") : whyNoSamples(state);
+    browser.hidden = pager.hidden = !samples;
+    if (!samples) return panel.show(samples, undefined, state);
+    listed = listing(samples, state);
+    if (state.example !== null && !listed.isChosen) writeAddress({ example: null }, true);
+    key.textContent = colourKey(samples, state);
+    count.textContent = countText(listed);
+    [previous.ariaDisabled, next.ariaDisabled] = [String(listed.page === 0), String(listed.page === listed.lastPage)];
+    drawList(state);
+    const { matches, followed, isChosen } = listed;
+    return panel.show(samples, matches[followed], state, { isChosen, isFirst: followed === 0, isLast: followed >= matches.length - 1 });
   });
-  return section("Samples", el("div", { id: "controls", className: "controls" }, controls(), count, previous, next), notices, browser);
+  return el("section", {}, el("h2", { id: "samples-title", tabIndex: -1 }, "Samples"), controls(), notices, pager, browser);
 }
