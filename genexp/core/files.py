@@ -81,6 +81,14 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return values
 
 
+def split_step(name: str) -> tuple[Path, int | None]:
+    """Split RUN@STEP. A folder that really has such an @ in its name is taken as it is."""
+    path, _, step = name.rpartition("@")
+    if path and step.isdecimal() and not Path(name).expanduser().exists():
+        return Path(path).expanduser(), int(step)
+    return Path(name).expanduser(), None
+
+
 def partial_folder(path: Path) -> Path:
     """Return the hidden folder where `path` is assembled before `publish_folder` gives it its name."""
     return path.with_name(f".{path.name}.partial")

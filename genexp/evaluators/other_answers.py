@@ -54,20 +54,12 @@ def answer_text(text: str, tool_calls: Iterable[Mapping[str, Any]]) -> str:
     return "\n".join(filter(None, [text, *calls]))
 
 
-def split_step(against: str) -> tuple[Path, int | None]:
-    """Split RUN@STEP. A folder that really has such an @ in its name is taken as it is."""
-    path, _, step = against.rpartition("@")
-    if path and step.isdecimal() and not Path(against).expanduser().exists():
-        return Path(path).expanduser(), int(step)
-    return Path(against).expanduser(), None
-
-
 # Finding the samples. Evaluators lie below `genexp.runs`, so this reads the files that docs/run-folder.md describes.
 
 
 def _candidates(against: str) -> dict[Path, list[Row]]:
     """Return the samples of each file that may hold the answers."""
-    path, step = split_step(against)
+    path, step = files.split_step(against)
     if path.is_file() and step is None:
         if format_of(path) in ("text", None):
             raise GenexpError(f"{path} is plain text. Answers need their `prompt` or `id`, as in a samples file")

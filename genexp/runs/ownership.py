@@ -12,7 +12,6 @@ from genexp.core.errors import GenexpError
 from genexp.data.loading import few_shot_source
 from genexp.data.sources import local_files
 from genexp.data.spec import DataSpec, Source
-from genexp.evaluators.other_answers import split_step
 from genexp.models.checkpoint import own_files
 from genexp.runs import checkpoints, lineage, replacement
 from genexp.runs.added_scores import AddedScores, whole_manifest
@@ -134,7 +133,7 @@ def _inputs(config: RunConfig) -> Iterator[tuple[str, Iterable[Path]]]:
         yield from _data_inputs(spec)
     for evaluator in config.evaluators.values():
         if isinstance(against := getattr(evaluator, "against", None), str):  # A judge's other answers.
-            path, _ = split_step(against)
+            path, _ = files.split_step(against)
             yield against, [path, *path.glob("samples/*/*")]
 
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from genexp import compat
 from genexp.core.errors import GenexpError
-from genexp.core.files import DamagedError
+from genexp.core.files import DamagedError, split_step
 from genexp.core.secrets import REDACTED, redact
 from genexp.core.settings import may_change
 from genexp.core.user_code import with_whole_path
 from genexp.evaluation.unanswered import UNANSWERED_ROWS
-from genexp.evaluators.other_answers import split_step
 from genexp.models.checkpoint import open_checkpoint
 from genexp.runs.checkpoints import checkpoint_path
 from genexp.runs.config import RunConfig, parse_config
