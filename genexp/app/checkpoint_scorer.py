@@ -14,6 +14,7 @@ from genexp.app.checkpoint_queue import CheckpointQueue, StepToScore
 from genexp.app.evaluate_command import Request, added_evaluators, evaluators_to_run
 from genexp.app.model_setup import blueprint_of, load_backend
 from genexp.app.watchdog import Watchdog
+from genexp.backends.local import LocalBackend
 from genexp.codecs.codec import Codec
 from genexp.core import ranks
 from genexp.core.errors import GenexpError, SettingError
@@ -54,7 +55,7 @@ class CheckpointScorer:
         self._recorder = recorder or AddedScoresRecorder(config, saved_values, record, device, watchdog)
         watchdog.before_exit.append(self._recorder.close)
         self._evaluators = evaluators_to_run(self._run, config)
-        self._loaded: tuple[Session, torch.nn.Module] | None = None
+        self._backend: LocalBackend | None = None
 
     def run(self, request: Request) -> None:
         transformers.utils.logging.disable_progress_bar()
@@ -82,20 +83,20 @@ class CheckpointScorer:
     def _score(self, to_score: StepToScore) -> None:
         step, checkpoint, names = to_score
         self._recorder.begin_step(checkpoint)
-        if self._loaded is None:
-            self._loaded = self._load(checkpoint)
-        session, model = self._loaded
-        needs_weights = checkpoint is not None and checkpoint.step == step  # step 0 may have no checkpoint
-        if checkpoint and needs_weights and not _load_weights_if_whole(model, checkpoint):
-            return
-        session.evaluate(step, names)
+        own_checkpoint = checkpoint if checkpoint and checkpoint.step == step else None  # Step 0 may have none.
+        if own_checkpoint is None:
+            self._backend = None  # The initial weights are needed, and it may hold another step's by now.
+        if self._backend is None:
+            self._backend = self._load(checkpoint)
+        if own_checkpoint is None or _load_weights_if_whole(self._backend.model, own_checkpoint):
+            Session(self._recorder.tasks, self._backend, self._recorder).evaluate(step, names)
 
-    def _load(self, checkpoint: Checkpoint | None) -> tuple[Session, torch.nn.Module]:
+    def _load(self, checkpoint: Checkpoint | None) -> LocalBackend:
         """Read the data and load the run's initial weights, which are step 0's. `checkpoint` only gives the shapes."""
         blueprint = blueprint_of(self._config.model, self._run, checkpoint)
-        self._begin(make_tasks(self._evaluators, blueprint.codec), blueprint)
-        backend = load_backend(self._config, blueprint, self._device)
-        return Session(self._recorder.tasks, backend, self._recorder), backend.model
+        if not self._recorder.tasks:
+            self._begin(make_tasks(self._evaluators, blueprint.codec), blueprint)
+        return load_backend(self._config, blueprint, self._device)
 
     def _begin(self, tasks: list[Task], blueprint: Blueprint) -> None:
         """Check that the tasks' data and code are those of the scores on record, and start recording."""

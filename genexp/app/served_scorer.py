@@ -28,6 +28,7 @@ from genexp.evaluation.session import Session
 from genexp.evaluation.task import Task
 from genexp.evaluation.task_setup import make_tasks
 from genexp.evaluation.unanswered import is_unanswered
+from genexp.models.checkpoint import digest_of_info
 from genexp.runs.added_scores import AddedScores, fully_scored
 from genexp.runs.config import RunConfig
 from genexp.tracking import console
@@ -59,7 +60,7 @@ class ServedScorer(CheckpointScorer):
             if checkpoint and checkpoint.step == step:
                 if not export_if_whole(checkpoint, self._config, model):
                     return
-                weights = checkpoint.info.get("digest")
+                weights = digest_of_info(checkpoint.info)
             else:
                 export_initial_weights(blueprint_of(self._config.model, self._run, checkpoint), self._config, model)
                 weights = None
@@ -102,7 +103,9 @@ class ServedScorer(CheckpointScorer):
                 tasks += make_tasks({name: evaluator}, backend.codec)
             except GenexpError as error:
                 server.check_running(wait=1)
-                problems[name] = str(error).replace(f"eval.{name}", f"eval.{self._serving['evaluators'][name]}")
+                # The message is put in the user's own terms, who named neither this evaluator nor a URL.
+                problem = str(error).replace(f"eval.{name}", f"eval.{self._serving['evaluators'][name]}")
+                problems[name] = problem.replace(" at model.base_url", "")
         is_fatal = not tasks or any(name in self._serving["added"] for name in problems)
         if is_fatal:
             raise server.error("\n".join(problems.values()))

@@ -30,6 +30,7 @@ _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.05
 # The run folder may be on a slow network file system, so it is checked only once a second.
 _POLLS_PER_FOLDER_CHECK = 20
+_SAVING = "Stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once."
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *WARNING_SIGNALS)
 
 
@@ -55,7 +56,7 @@ def supervise(run: RunFolder, job: RankJob, ranks: int, environment: Mapping[str
             process = start_rank(json.dumps(message), rank_environment, lock)
             stack.callback(_kill, process)
             processes.append(process)
-        return _watch(run, processes, received_signals)
+        return _watch(run, processes, received_signals, trains="evaluate" not in job)
 
 
 def start_rank(message: str, environment: Mapping[str, str], lock: int) -> subprocess.Popen[bytes]:
@@ -72,7 +73,9 @@ def start_rank(message: str, environment: Mapping[str, str], lock: int) -> subpr
     return process
 
 
-def _watch(run: RunFolder, processes: list[subprocess.Popen[bytes]], received_signals: list[int]) -> JobOutcome:
+def _watch(
+    run: RunFolder, processes: list[subprocess.Popen[bytes]], received_signals: list[int], trains: bool
+) -> JobOutcome:
     """Poll the ranks until they end. Pass a stop signal on to them, and after a failure wait only briefly."""
     asked_to_stop = False
     deadline = None  # It is set at the first failure.
@@ -83,7 +86,7 @@ def _watch(run: RunFolder, processes: list[subprocess.Popen[bytes]], received_si
         if received_signals and not asked_to_stop:
             asked_to_stop = True
             with suppress(OSError):  # after a hang-up there is no terminal
-                console.say("Stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once.")
+                console.say(_SAVING if trains else "Stopping. The same command goes on from here.")
             for process in processes:
                 process.terminate()
         ended_badly = [

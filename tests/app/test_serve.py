@@ -186,6 +186,13 @@ def test_a_step_that_was_rotated_and_is_scored_or_not_asked_for_is_no_loss(copy,
     assert "removed" not in caplog.text
 
 
+def test_step_0_is_built_anew_if_its_checkpoint_was_rotated(copy):
+    checkpoints.note_saved(copy, 0)
+    evaluators = {"new": parse_config(copy.config()).evaluators["dates"]}
+    queue = CheckpointQueue(copy, evaluators, evaluate_command.parse_request("all", watch=False))
+    assert [to_score.step for to_score in queue] == [0, 4, 6]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -233,7 +240,7 @@ def test_transformers_serve_scores_three_checkpoints_of_a_live_run(tmp_path):
     )
     training = ["+experiment=smoke", "launch.device=cpu", "fsdp=none", "wandb.mode=disabled", "hydra.run.dir=runs/a"]
     training += ["trainer.max_steps=30", "trainer.eval_steps=10", "trainer.save_steps=10", "trainer.save_total_limit=1"]
-    training += ["trainer.callbacks=[patient.py:Patient]", "eval.dates.data.limit=8"]
+    training += ["trainer.callbacks=[patient.py:Patient]", "eval.dates.data.limit=8", "select=null"]
     (arguments,) = (words for words in commands_in("docs/long-runs.md") if "--serve" in words)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
