@@ -187,6 +187,10 @@ class MetricsKnownLate:
         """Return what a name in `select` stands for, as far as can be told quickly."""
         raise NotImplementedError
 
+    def may_reveal(self, name: str) -> bool:
+        """Whether scoring may bring a metric of this name that `metrics` lacks even with the data loaded."""
+        return False
+
 
 class LoadsItsMetrics:
     """`expected_metric` may be wrong about a direction, which a sweeper has to know before any job runs."""

@@ -218,7 +218,7 @@ class RunConfig(Settings):
         valid = {}
         for instance, metrics in declared.items():
             no_score_when = presentation_of(self.evaluators[instance]).no_score_when
-            for name, metric in metrics.items():
+            for name, metric in (self._still_unnamed(instance) | dict(metrics)).items():
                 if metric.better:
                     valid[f"{instance}/{name}"] = Objective(instance, name, metric.better, no_score_when)
         objective = valid.get(self.select.removeprefix("eval/"), valid.get(self.select))
@@ -232,6 +232,17 @@ class RunConfig(Settings):
                 "select", f"eval.{objective.instance} runs only at the end, so it can't pick a checkpoint"
             )
         return objective
+
+    def _still_unnamed(self, instance: str) -> dict[str, Metric]:
+        """Return the selected metric if only scoring can show that this evaluator has it. That is checked then."""
+        evaluator, (owner, _, name) = (
+            self.evaluators[instance],
+            (self.select or "").removeprefix("eval/").partition("/"),
+        )
+        if owner == instance and has(evaluator, MetricsKnownLate) and evaluator.may_reveal(name):
+            metric = evaluator.expected_metric(name)
+            return {name: metric} if metric else {}
+        return {}
 
 
 def _expected_metric(evaluator: Evaluator, name: str) -> Metric | None:

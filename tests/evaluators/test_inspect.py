@@ -9,12 +9,15 @@ import pytest
 from PIL import Image
 from scipy import stats
 
+from genexp.codecs.messages import MessageCodec
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Generate
 from genexp.evaluation.registry import build_evaluators
 from genexp.evaluation.session import Session
+from genexp.evaluation.task_setup import make_tasks
 from genexp.evaluators.agents.turns import options_of
 from genexp.models.tiny import tiny_tokenizer
+from genexp.runs.config import parse_config
 from tests.support.agents import TASKS, Scripted, inspect_task, scripted_result, tasks_of
 from tests.support.models import causal_model, evaluated
 from tests.support.servers import CHATML, last_text, letter_model, llama_server, mock_server, served, write_gguf
@@ -128,6 +131,19 @@ def test_metrics_are_known_for_select_before_any_sample_is_scored():
     assert directions == dict.fromkeys([*higher, "letters/length/grouped_b"], "higher") | {
         "letters/length/grouped_a": "lower"
     }
+
+
+def test_select_may_name_a_key_that_the_scorer_declares_as_a_pattern():
+    def objective(select):
+        config = parse_config({"mode": "eval", "eval": {"agent": inspect_task("any_key")}, "select": select})
+        (task,) = make_tasks(config.evaluators, MessageCodec())
+        return config.objective_among({"agent": task.declared})
+
+    assert objective("agent/letters/low/mean").key == "eval/agent/letters/low/mean"
+    assert "letters/low/mean" in scripted_result(inspect_task("any_key", bootstrap=0)).declared
+    for select in ("agent/letters/low/stderr", "agent/leters/low/mean", "agent/mean"):
+        with pytest.raises(GenexpError, match="select: "):
+            objective(select)
 
 
 def test_an_unscored_sample_is_left_out_and_the_tasks_own_model_is_replaced():

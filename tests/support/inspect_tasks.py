@@ -155,6 +155,11 @@ def partly_scored():
 
 
 @task
+def any_key():
+    return Task(dataset=word_samples(), scorer=letters(), metrics={"*": [mean(), stderr()]})
+
+
+@task
 def shuffled():
     dataset = MemoryDataset([Sample(word, choices=list(WORDS), target="A") for word in WORDS])
     dataset.shuffle()

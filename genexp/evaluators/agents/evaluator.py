@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -128,10 +129,14 @@ class Inspect(
             raise SettingError("select", f"an Inspect task's metrics are named <scorer>/<metric>, as in match/{name}")
         return None if name in _SHARES else self._metric(name, "other")
 
+    def may_reveal(self, name: str) -> bool:
+        patterns = self._description.metrics if "_description" in vars(self) else {}
+        return any(fnmatchcase(name, pattern) for pattern, kind in patterns.items() if kind != "spread")
+
     def own_examples(self, codec: "Codec") -> Sequence[Example]:
         description = self._description
         for name in self.lower_is_better:
-            if name not in description.metrics:
+            if name not in self._kinds and not self.may_reveal(name):
                 raise SettingError("lower_is_better", unknown("metric", name, description.metrics))
         examples: list[Example] = []
         for question in description.questions:
@@ -268,7 +273,7 @@ class Inspect(
 
     @functools.cached_property
     def _kinds(self) -> dict[str, MetricKind]:
-        return self._description.metrics
+        return {name: kind for name, kind in self._description.metrics.items() if "*" not in name}
 
 
 @contextmanager

@@ -98,6 +98,7 @@ class Description(NamedTuple):
     decoding: dict[str, Any]
     """The task's own GenerateConfig, as far as it concerns decoding."""
     metrics: dict[str, MetricKind]
+    """A name may be a pattern, with `*` for what only the scores tell."""
 
 
 class Measured(NamedTuple):

@@ -42,26 +42,30 @@ def sample_scores(scores: Mapping[str, Score], sample_id: int | str, metadata: d
 
 
 def expected(task: Task) -> dict[str, MetricKind]:
-    """Return the metrics that can be named before any sample is scored, for `select`.
+    """Return the metrics as far as they can be named before any sample is scored, for `select`.
 
-    Some take their names from the samples' metadata, as `grouped` does. Scores of zero bring those out.
+    Made-up scores bring out names that come from the samples' metadata, as `grouped`'s do. Names that come from the
+    scores themselves, as `frequency`'s do, differ between two such trials, and so get a pattern.
     """
-    zeros = {}
+    patterns: dict[str, MetricKind] = {f"{name}/*": "other" for name in _scorer_names(task)}
+    try:
+        if_wrong, if_right = (_values(task, _made_up_scores(task, value)) for value in (0.0, 1.0))
+    except Exception:  # The task's own metric needs more of a score than its value.
+        return {name: kind for name, (_, kind) in _values(task, []).items()} | patterns
+    certain = {name: kind for name, (_, kind) in if_wrong.items() if name in if_right}
+    return certain if if_wrong.keys() == if_right.keys() else certain | patterns
+
+
+def _made_up_scores(task: Task, value: float) -> list[Scores]:
+    scores = {}
     for name, scorer in zip(_scorer_names(task), task.scorer or (), strict=True):
         metrics = upstream.ScorerInfo.from_scorer(scorer).metrics
-        keys = [
-            key
-            for item in (metrics if isinstance(metrics, list) else [metrics])
-            if isinstance(item, dict)
-            for key in item
-        ]
-        zeros[name] = Score(value={key: 0.0 for key in keys if "*" not in key} if keys else 0.0)
-    episodes = [sample_scores(zeros, sample.id or 0, sample.metadata or {}) for sample in task.dataset]
-    try:
-        named = _values(task, episodes * (task.epochs or 1))
-    except Exception:  # The task's own metric needs more of a score than its value.
-        named = _values(task, [])
-    return {name: kind for name, (_, kind) in named.items() if "*" not in name}
+        keys: list[str] = []
+        for item in metrics if isinstance(metrics, list) else [metrics]:
+            keys += item if isinstance(item, dict) else []
+        scores[name] = Score(value=dict.fromkeys(keys, value) if keys else value)
+    episodes = [sample_scores(scores, sample.id or 0, sample.metadata or {}) for sample in task.dataset]
+    return episodes * (task.epochs or 1)
 
 
 def main_score(scores: Mapping[str, Score], metrics: Mapping[str, MetricKind]) -> dict[str, Any]:
@@ -73,7 +77,7 @@ def main_score(scores: Mapping[str, Score], metrics: Mapping[str, MetricKind]) -
             name = f"{name}/{key}"
         columns: dict[str, Any] = {"reason": score.explanation} if score.explanation else {}
         if isinstance(value, str | int | float) and math.isfinite(number := value_to_float()(value)):
-            own_metrics = [metric for metric in metrics if metric.startswith(f"{name}/")]
+            own_metrics = [metric for metric in metrics if metric.startswith(f"{name}/") and "*" not in metric]
             columns |= {"score": number, "score_metric": own_metrics[0] if own_metrics else name}
         return columns
     return {}
