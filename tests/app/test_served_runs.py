@@ -19,6 +19,7 @@ from genexp.runs.config import parse_config
 from genexp.runs.resume import relocated
 from tests.support.commands import command, started
 from tests.support.jobs import free_port, merged, run, wait_until
+from tests.support.judge import mock_judge
 from tests.support.models import generation_of, plain_generations
 from tests.support.servers import last_text, letter_model, llama_server, mock_server, write_gguf
 
@@ -140,19 +141,29 @@ def test_other_weights_behind_the_same_url_and_name_are_asked_afresh(tmp_path):
 @pytest.mark.slow
 def test_runs_are_compared_on_the_rows_that_both_answered(tmp_path):
     """A is behind only by rows that B fails on, so they tie. As many rows fail on either side."""
-    overlap = {"eval": {"text": {"type": "text_overlap", "data": DATA, "bootstrap": 20}}}
+    others = {
+        "qa": {"group_by": "{{ q | length }}"},
+        "text": {"type": "text_overlap", "data": DATA, "bootstrap": 20},
+        "graded": {"type": "judge", "data": DATA, "model": "judge", "rubric": "{{ prediction }}"},
+    }
 
     def job(name, fails, wrong):
         replies = dict.fromkeys(fails, 400) | dict.fromkeys(wrong, "of the set")
-        with mock_server(lambda body: replies.get(last_text(body), last_text(body))) as server:
-            return run(tmp_path / name, at(server.url), overlap, base=BASE, overrides=[f"model={name}"])
+        with (
+            mock_server(lambda body: replies.get(last_text(body), last_text(body))) as server,
+            mock_judge(lambda text: "5" if "row" in text else "1") as judge,
+        ):
+            others["graded"]["base_url"] = judge.url
+            return run(tmp_path / name, at(server.url), {"eval": others}, base=BASE, overrides=[f"model={name}"])
 
     a, b = job("a", fails=TEXTS[:2], wrong=TEXTS[2:5]), job("b", fails=TEXTS[2:4], wrong=TEXTS[4:5])
     assert (a.latest_metrics()["eval/qa/exact_match"], b.latest_metrics()["eval/qa/exact_match"]) == (0.7, 0.9)
-    exact, text = compare_runs([a.path, b.path], step=None)
+    exact, text, graded = compare_runs([a.path, b.path], step=None)
     assert (exact["n"], exact["flips"]) == (8, [])
     assert "4 rows are left out" in exact["notes"][0]
     assert exact["metrics"]["exact_match"]["a"] == pytest.approx(7 / 8)
-    for metric in (exact["metrics"]["exact_match"], text["metrics"]["bleu"]):
+    assert exact["metrics"]["macro/exact_match"]["a"] == pytest.approx((5 / 6 + 2 / 2) / 2)
+    assert graded["metrics"]["score"]["a"] == pytest.approx((7 * 5 + 1) / 8)
+    for metric in (exact["metrics"]["exact_match"], text["metrics"]["bleu"], graded["metrics"]["score"]):
         assert (metric["verdict"], metric["ci_low"] < 0 < metric["ci_high"]) == ("tie", True)
     assert "tie, at 0.875. These 8 rows" in verdict_of(rank([summarise(a), summarise(b)]))

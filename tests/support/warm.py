@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+from contextlib import suppress
 
 import transformers
 from transformers import conversion_mapping
@@ -12,5 +13,7 @@ for name in ("GPT2LMHeadModel", "LlamaForCausalLM", "BertModel", "AutoModelForCa
     getattr(transformers, name)
 conversion_mapping.get_checkpoint_conversion_mapping("llama")
 importlib.import_module("transformers.models.auto.tokenization_auto")
+with suppress(ImportError):
+    importlib.import_module("openai.resources")
 provenance._distributions_by_module()  # It reads the list of files of every installed package.
 gc.freeze()  # or each rank's collector would walk, and so copy, all that it shares with the server
