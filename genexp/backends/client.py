@@ -170,4 +170,9 @@ def as_text(content: Any) -> str:
 
 
 def _message(error: Exception) -> str:
-    return as_text(secrets.scrub(describe(error)))[:1000]
+    message = describe(error)
+    # The openai package leaves out a body that isn't in OpenAI's form, such as FastAPI's {"detail": ...}.
+    body = getattr(error, "body", None)
+    if body and message.endswith(f"Error code: {getattr(error, 'status_code', '')}"):
+        message += f" - {body}"
+    return as_text(secrets.scrub(message))[:1000]

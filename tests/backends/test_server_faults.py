@@ -219,8 +219,11 @@ def test_an_alias_that_the_list_leaves_out_is_accepted():
 
 
 def test_a_server_that_ignores_the_temperature_is_warned_of(caplog):
-    with mock_server(last_text) as server:
-        served(server.url, questions(*"abcdefgh", generate={"do_sample": True, "num_return_sequences": 2}))
+    with mock_server(last_text, trial=lambda body: str(body.get("seed"))) as server:
+        served(server.url, questions("a", generate={"do_sample": True}))
+        assert not caplog.text
+        server.trial = lambda body: "Once upon a time"
+        served(server.url, questions("a", generate={"do_sample": True}))
     assert "may not be sampling" in caplog.text
 
 

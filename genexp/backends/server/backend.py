@@ -1,6 +1,5 @@
 """Answering an evaluator's requests from a server, several at a time. A request that fails costs only its own row."""
 
-import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -23,14 +22,10 @@ from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Encoded, FailedGeneration, Generate, Generation, Likelihood
 from genexp.data.cache import cache_folder
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 Failure = Refused | Unclear | Unreachable
 
 _SEED_LIMIT = 2**31
-# So many rows, each with the same text in all its samples, are hardly chance.
-_ROWS_THAT_SHOW_GREEDY = 8
 
 
 def replies_folder(cache_id: str) -> Path:
@@ -97,7 +92,6 @@ class ServerModel:
             else:
                 answers, were_cut_off = zip(*samples, strict=True)
                 generations.append(Generation.of(answers, sum(were_cut_off) / count))
-        _warn_if_greedy(generations)
         return generations
 
     def loglikelihood(self, groups: Sequence[Sequence[Encoded]]) -> list[list[Likelihood]]:
@@ -175,11 +169,3 @@ class ServerModel:
                     self.advance(1 / sizes[group])
         finally:
             pool.shutdown(wait=False)  # After Ctrl-C, nobody should wait for the open requests.
-
-
-def _warn_if_greedy(generations: Sequence[Generation]) -> None:
-    """A server may ignore the temperature, and then pass@k and the majority would silently be those of one answer."""
-    sampled = [generation for generation in generations if len(generation.texts) > 1 and any(generation.texts)]
-    all_alike = all(answer == generation.answers[0] for generation in sampled for answer in generation.answers)
-    if len(sampled) >= _ROWS_THAT_SHOW_GREEDY and all_alike:
-        log.warning("In each of %d rows all samples are the same, so the server may not be sampling.", len(sampled))

@@ -12,7 +12,14 @@ from genexp.backends.client import Route
 from genexp.backends.concurrency import own_turn
 from genexp.backends.server import bodies
 from genexp.backends.server.bodies import Fields
-from genexp.backends.server.connection import TRIAL_TEXT, TRIAL_TOKENS, Connection, trial_fields
+from genexp.backends.server.connection import (
+    OPEN_QUESTION,
+    TRIAL_TEXT,
+    TRIAL_TOKENS,
+    Connection,
+    all_text,
+    trial_fields,
+)
 from genexp.backends.server.replies import echoed_logprobs
 from genexp.codecs.codec import Codec
 from genexp.codecs.messages import MessageCodec, MessageRequest
@@ -75,6 +82,8 @@ class ServerCodec(MessageCodec):
         fields = trial_fields(route) | self.decoding_fields(brief, route, seed=0)
         if fields != trial_fields(route):
             self._try(route, fields, "generate")
+        if options.do_sample and self._connection.software == "other" and not self._samples(route):
+            log.warning("The server gives its greedy answer at temperature 1 too, so it may not be sampling.")
 
         if request.tools and not self._reads_tools(request):
             log.warning("%s has tools, which the server's chat template doesn't show to the model.", request.origin)
@@ -103,6 +112,12 @@ class ServerCodec(MessageCodec):
         """Many servers refuse to generate no token at all. These fields win over the user's `request`."""
         fields = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
         return self._connection.body("text", fields) | fields
+
+    def _samples(self, route: Route) -> bool:
+        """A server may ignore the temperature, and then pass@k would silently be that of one answer."""
+        greedy = trial_fields(route, OPEN_QUESTION)
+        trials = [greedy, *(greedy | {"temperature": 1, "seed": seed} for seed in (1, 2))]
+        return len({all_text(self._try(route, fields, "generate")["choices"][0]) for fields in trials}) > 1
 
     def _reads_tools(self, request: MessageRequest) -> bool:
         """If the server refuses only this row's tools, that is this row's failure."""

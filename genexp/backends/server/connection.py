@@ -12,10 +12,10 @@ from genexp.core import secrets
 from genexp.core.errors import GenexpError, unknown
 
 TRIAL_TEXT = "Say OK."
+OPEN_QUESTION = "Make up a story about a lighthouse, a prime number and a recipe."
 TRIAL_TOKENS = 16
 """Some APIs refuse a lower limit."""
 
-_FINGERPRINT_TEXT = "Make up a story about a lighthouse, a prime number and a recipe."
 _FINGERPRINT_TOKENS = 32
 _NO_SUCH_MODEL = "genexp: no such model"
 _UNAUTHORISED, _NOT_FOUND = 401, 404
@@ -131,7 +131,7 @@ class Connection:
     def fingerprint(self) -> Fingerprint:
         route: Route = "text" if self.trials.keys() == {"text"} else "chat"
         self.open(route)
-        body = self.body(route, trial_fields(route, _FINGERPRINT_TEXT, _FINGERPRINT_TOKENS))
+        body = self.body(route, trial_fields(route, OPEN_QUESTION, _FINGERPRINT_TOKENS))
         path = as_text(self.listed.get("root"))
         if body.get("temperature") != 0:  # The model can only sample, so its answers show nothing.
             return Fingerprint(path, "", [])
@@ -144,7 +144,7 @@ class Connection:
         for attempt in (body | {"logprobs": True if route == "chat" else 1}, body):
             with suppress(GenexpError):
                 choice = self.send(route, attempt, retry=attempt is body)["choices"][0]
-                return Fingerprint(path, _all_text(choice), _logprobs_of_answer(choice), is_exact)
+                return Fingerprint(path, all_text(choice), _logprobs_of_answer(choice), is_exact)
         return Fingerprint(path, "", [])
 
     @functools.cached_property
@@ -195,7 +195,7 @@ class Connection:
         return f"model.name: at {secrets.scrub(self.settings.base_url)}, {problem}"
 
 
-def _all_text(choice: dict[str, Any]) -> str:
+def all_text(choice: dict[str, Any]) -> str:
     message = choice.get("message") or {"content": choice.get("text")}
     return "".join(as_text(message.get(key)) for key in ("reasoning_content", "reasoning", "content"))
 
