@@ -59,6 +59,7 @@ def _headlines(summary: RunSummary) -> list[str]:
 
 def _warnings(summary: RunSummary, evaluations: list[SavedEvaluation]) -> list[str]:
     warnings = score_warnings.about_training_data(summary.manifest.get("training_data", {}))
+    warnings += summary.manifest.get("overlap_gaps", [])
     return warnings + [warning for evaluation in evaluations for warning in evaluation.warnings()]
 
 

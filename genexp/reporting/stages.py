@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from genexp.core.errors import GenexpError
 from genexp.evaluation.headlines import headline_metrics, is_of_a_part
+from genexp.evaluation.subsets import UNSEEN
 from genexp.reporting.compare import RunAtStep, check_comparable, compare_evaluations, open_run_at_step
 from genexp.reporting.pairing import ComparedMetric
 from genexp.reporting.saved_evaluation import SavedEvaluation
@@ -35,6 +36,8 @@ class Score(NamedTuple):
     is_of_a_part: bool
     baseline: str | None = None
     change: ComparedMetric | None = None
+    is_of_other_rows: bool = False
+    """Whether the first stage that has this metric measured it on other rows, so that the two can't be compared."""
 
     @property
     def name(self) -> str:
@@ -101,7 +104,19 @@ def stages_of(folders: Sequence[Path]) -> list[Stage]:
         _place(stage, stages, ordered, placing=[])
     for stage in ordered:
         _score(stage)
+    _mark_other_rows(ordered)
     return ordered
+
+
+def _mark_other_rows(stages: list[Stage]) -> None:
+    first_rows: dict[str, tuple[str | None, float | None]] = {}
+    for stage in stages:
+        for position, score in enumerate(stage.scores):
+            # Each stage's training may take more rows out of `unseen/`.
+            seen_key = f"eval/{score.evaluator}/seen_in_training"
+            seen = stage.summary.final.get(seen_key) if score.metric.startswith(UNSEEN) else None
+            rows = stage.summary.rows_fingerprint(score.evaluator), seen
+            stage.scores[position] = score._replace(is_of_other_rows=first_rows.setdefault(score.name, rows) != rows)
 
 
 def _stage(run: RunAtStep, name: str) -> Stage:

@@ -1,6 +1,7 @@
 """`report RUN RUN ...`: the stages on the console, as CSV, Markdown and LaTeX, and as one report.html."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,9 @@ _SIGNATURES = {
     "stages.tex": "Written by genexp.",
     "report.html": " | genexp</title>",
 }
-_MOST_NAMED = 6
+_MOST_NAMED = 4
+_MARK = "†"
+_OTHER_ROWS = f"{_MARK} Scored on other rows than the first score in its line."
 
 
 def report_stages(folders: Sequence[Path], output: Path | None) -> None:
@@ -34,7 +37,8 @@ def report_stages(folders: Sequence[Path], output: Path | None) -> None:
     _check_output(output)
     files.write_text(output / "stages.csv", tables.as_csv(_all_scores(stages)))
     files.write_text(output / "stages.md", f"<!-- {_NOTE} -->\n\n{_markdown(stages)}")
-    files.write_text(output / "stages.tex", f"% {_NOTE}\n{tables.as_latex(_side_by_side(stages), 1)}")
+    side_by_side, footnotes = _side_by_side(stages)
+    files.write_text(output / "stages.tex", f"% {_NOTE}\n{tables.as_latex(side_by_side, 1, footnotes)}")
     report = _write_page(stages, output)
     console.table(*_overview(stages))
     for stage in stages:
@@ -81,15 +85,31 @@ def _change_interval(score: Score) -> str:
 
 def _outcome(stage: Stage) -> str:
     """Say in a sentence what the stage made worse, and what better, beyond noise."""
-    if not any(score.change for score in stage.scores):
-        return f"{stage.name}: there is nothing to compare it with."
-    clauses = []
+    return f"{stage.name}: {'; '.join(' in '.join(filter(None, finding)) for finding in _findings(stage))}."
+
+
+def _findings(stage: Stage) -> list[tuple[str, str]]:
+    """Return pairs such as ("worse", "dev (loss, accuracy)"), or one pair that says why there are none."""
+    findings = []
     for verdict in ("worse", "better"):
-        names = [score.name for score in stage.scores if score.is_shown and score.verdict == verdict]
-        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-        if names:
-            clauses.append(f"{verdict} in {', '.join(names[:_MOST_NAMED])}{more}")
-    return f"{stage.name}: {'; '.join(clauses) or 'no change beyond noise'}."
+        by_evaluator = defaultdict(list)
+        for score in stage.scores:
+            if score.is_shown and score.verdict == verdict:
+                by_evaluator[score.evaluator].append(score.metric)
+        if by_evaluator:
+            findings.append((verdict, ", ".join(f"{name} ({_some_of(found)})" for name, found in by_evaluator.items())))
+    if findings:
+        return findings
+    if any(score.verdict in ("no interval", "not a number") for score in stage.scores):
+        return [("no clear change, but some changes have no interval", "")]
+    return [
+        ("no change beyond noise" if any(score.change for score in stage.scores) else "nothing to compare with", "")
+    ]
+
+
+def _some_of(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _notes(stages: list[Stage]) -> list[str]:
@@ -107,24 +127,28 @@ def _starting_scores(stages: list[Stage]) -> dict[str, float]:
     return {score.name: score.change["a"] for score in stages[0].scores if score.change}
 
 
-def _side_by_side(stages: list[Stage]) -> Table:
-    """Return a row for each metric and a column for each stage."""
+def _side_by_side(stages: list[Stage]) -> tuple[Table, list[str]]:
+    """Return a table with a row for each metric and a column for each stage, and its footnotes."""
     at_start = _starting_scores(stages)
     by_stage = [{score.name: score for score in stage.scores} for stage in stages]
     rows = []
     for name in _shown_names(stages):
         cells = [_with_interval(scores[name]) if name in scores else "" for scores in by_stage]
         rows.append([name, *([at_start.get(name)] if at_start else []), *cells])
-    return Table(["metric", *(["start"] if at_start else []), *(stage.name for stage in stages)], rows)
+    columns = ["metric", *(["start"] if at_start else []), *(stage.name for stage in stages)]
+    has_marks = any(score.is_of_other_rows for stage in stages for score in stage.scores if score.is_shown)
+    return Table(columns, rows), [_OTHER_ROWS] if has_marks else []
 
 
 def _with_interval(score: Score) -> str:
     interval = "" if score.ci_low is None else f" [{console.number(score.ci_low)}, {console.number(score.ci_high)}]"
-    return console.number(score.value) + interval
+    return console.number(score.value) + interval + (f" {_MARK}" if score.is_of_other_rows else "")
 
 
 def _markdown(stages: list[Stage]) -> str:
-    parts = [tables.as_markdown(_overview(stages)), tables.as_markdown(_side_by_side(stages))]
+    side_by_side, footnotes = _side_by_side(stages)
+    parts = [tables.as_markdown(_overview(stages)), tables.as_markdown(side_by_side)]
+    parts += [f"{footnote}\n" for footnote in footnotes]
     for stage in stages:
         parts += [f"## {tables.markdown_text(_title(stage))}\n", tables.as_markdown(_changes(stage))]
         parts += [f"{tables.markdown_text(sentence)}\n" for sentence in (_outcome(stage), *stage.notes)]
@@ -153,9 +177,7 @@ def _write_page(stages: list[Stage], output: Path) -> Path:
             "startedFrom": stage.started_from,
             "step": stage.step,
             "report": os.path.relpath((stage.summary.run / "report.html").resolve(), output.resolve()),
-            "title": _title(stage),
-            "outcome": _outcome(stage),
-            "isWorse": any(score.verdict == "worse" for score in stage.scores),
+            "findings": _findings(stage),
             "notes": stage.notes,
             "scores": {score.name: score._asdict() for score in stage.scores if score.name in shown},
         }

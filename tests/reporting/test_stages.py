@@ -55,14 +55,15 @@ def test_stages_come_in_order_of_descent_and_what_one_broke_is_said(family, tmp_
     assert (first["compared_with"], first["verdict"]) == ("its step 0", "better")
     assert (broken["compared_with"], broken["verdict"]) == ("sft", "worse")
     assert float(broken["change"]) == pytest.approx(curve(second, "ab/loss")[8] - curve(sft, "ab/loss")[8])
-    assert "<b>second: worse in ab/perplexity, ab/loss" in capsys.readouterr().out
-    assert r"\<b\>second: worse in ab/perplexity" in (tmp_path / "stages.md").read_text()
+    assert "<b>second: worse in ab (perplexity, loss" in capsys.readouterr().out
+    assert r"\<b\>second: worse in ab (perplexity" in (tmp_path / "stages.md").read_text()
 
 
 def test_a_sibling_is_compared_with_its_parent_or_else_with_its_step_0(family):
     _, _, sibling = stages_of([done.path for done in family])
     assert (sibling.before.name, sibling.started_from) == ("sft", "sft at step 8")
     assert {score.baseline for score in sibling.scores} == {"its step 0"}
+    assert {score.evaluator for score in sibling.scores if score.is_of_other_rows} == {"ab"}
     assert [note.partition(",")[0] for note in sibling.notes] == [
         "eval.ab has other rows or metrics in sft",
         "sft lacks eval.new",

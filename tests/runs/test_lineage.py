@@ -169,6 +169,7 @@ def test_an_ancestor_whose_data_cannot_be_read_is_named(tmp_path):
     assert str(parent.path) in gap
     assert "gone.jsonl" in gap
     assert gap in (child / "logs/rank0.log").read_text()
+    assert "The overlap check leaves out" in (child / "report.html").read_text()
 
 
 def test_a_run_with_no_export_is_refused_with_what_to_do():

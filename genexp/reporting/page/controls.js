@@ -72,7 +72,7 @@ function controls() {
   });
   return el(
     "div", { id: "controls", className: "controls" },
-    control("job", "Job", {
+    control("job", DATA.stages ? "Stage" : "Job", {
       optionsFor: () => DATA.runs.map((run) => [run.id, `${runLabel(run)}${run.warnings.length ? " (!)" : ""}`]),
       valueFor: ({ run }) => run.id,
     }),

@@ -65,6 +65,7 @@ function columnClasses({ view: kind, examples }) {
 
 function whyNoSamples({ place }) {
   if (place < DATA.runsWithSamples) return "This evaluator writes no answers.";
+  if (DATA.stages) return `Only the first ${DATA.runsWithSamples} stages' samples are here. This stage's own report has its own.`;
   return `Only the ${DATA.runsWithSamples} best jobs' samples are here. This job's own report has its own.`;
 }
 

@@ -24,7 +24,9 @@ function stagesTable() {
 }
 
 function stageOutcomes() {
-  const item = (stage) => el("li", { className: stage.isWorse ? "worse" : "" }, stage.outcome, stage.notes.map((text) => note(text)));
+  const looks = { worse: "bad", better: "good" };
+  const finding = ([verdict, where]) => (where ? [" ", pill(looks[verdict], verdict), " ", breakable(where)] : ` ${verdict}`);
+  const item = (stage) => el("li", {}, el("b", {}, `${stage.name}:`), stage.findings.map(finding), stage.notes.map((text) => note(text)));
   return el("ul", { id: "stage-outcomes" }, DATA.stages.list.map(item));
 }
 
@@ -32,8 +34,9 @@ function stageOutcomes() {
 function stageCell(stage, score) {
   if (!score) return { value: null, node: el("small", {}, "not measured") };
   const lines = [withInterval(score.value, range(score.ci_low, score.ci_high)).node];
+  if (score.is_of_other_rows) lines.push(el("small", {}, "on other rows"));
   if (score.change) {
-    lines.push(changeCell(score.change).node, [verdictPill(score.change.verdict), " ", el("small", {}, breakable(`from ${score.baseline}`))]);
+    lines.push(changeCell(score.change).node, [verdictPill(score.change.verdict), " ", el("small", {}, breakable(`vs ${score.baseline}`))]);
   }
   const look = score.change?.verdict === "A is better" ? "stage-score worse" : "stage-score";
   return { value: score.change?.difference ?? null, node: el("div", { className: look }, lines.map((line) => el("div", {}, line))) };
@@ -50,7 +53,10 @@ function stageScores() {
   return section(
     "Change at each stage",
     stageOutcomes(),
-    note(`A cell has the score, and its paired change from the stage before, each with its 95% interval. ${caveat} A group or a subtask is listed only if it got worse.`),
+    note(
+      "A cell has the score, and its paired change from the stage before, each with its 95% interval. Red is worse beyond noise. ",
+      `${caveat} A group or a subtask is listed only if it got worse.`,
+    ),
     sortableTable("stage-scores", ["metric", ...(hasStart ? ["start"] : []), ...list.map((stage) => stage.name)], rows),
   );
 }
