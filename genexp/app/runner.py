@@ -21,11 +21,11 @@ from genexp.codecs.messages import MessageCodec
 from genexp.core import ranks
 from genexp.core.errors import SettingError, under_key
 from genexp.core.user_code import load_with_arguments
+from genexp.evaluation.result import logged_metrics
 from genexp.evaluation.selection import Selection
 from genexp.evaluation.session import Session
 from genexp.evaluation.task import Task, fingerprints_of
 from genexp.evaluation.task_setup import make_tasks
-from genexp.evaluation.unanswered import UNANSWERED_ROWS
 from genexp.models.blueprint import Blueprint
 from genexp.models.export import export_model
 from genexp.models.gathering import is_sharded
@@ -35,6 +35,7 @@ from genexp.runs.config import LOCAL_BACKEND, RunConfig
 from genexp.runs.folder import RunFolder
 from genexp.runs.records import Fingerprint, Outcome
 from genexp.runs.results import selection_of
+from genexp.runs.served import has_failed_rows
 from genexp.tracking import console
 from genexp.tracking.recorder import RunRecorder
 
@@ -96,7 +97,7 @@ class Runner:
                 claim_replies(backend, config, self._folder) if ranks.rank() == 0 else None
             )
         results = Session(tasks, backend, self._recorder, self._selection).evaluate(step=0).results
-        if any(UNANSWERED_ROWS in result.metrics for result in results.values()):
+        if has_failed_rows(config.evaluators, logged_metrics(results)):
             console.say(
                 f"To ask for the failed rows again: python -m genexp resume={console.for_shell(self._folder.path)}"
             )

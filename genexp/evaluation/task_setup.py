@@ -125,7 +125,7 @@ def _task_for_saved_predictions(name: str, evaluator: Evaluator) -> Task:
     prepared = prepare_examples(evaluator, examples, None)
     predictions = []
     for example in prepared:
-        has_no_answer = is_unanswered(example.row)  # It is a row of a samples file.
+        has_no_answer = example.spec.prediction == "prediction" and is_unanswered(example.row)  # in a samples file
         predictions.append(Unanswered(str(example.row["error"])) if has_no_answer else read_prediction(example))
     counts = {"too_long": 0} | _check_references(name, evaluator, examples, prepared)
     return Task(name, evaluator, prepared, SavedPredictions(evaluator, predictions), counts)

@@ -20,4 +20,6 @@ class Unanswered(NamedTuple):
 
 def is_unanswered(sample: Mapping[str, Any]) -> bool:
     """`error` alone doesn't tell, since an evaluator or the data may have a column of that name."""
-    return sample.get("unanswered") is True and sample.get("prediction") is None and "error" in sample
+    return (
+        sample.get("unanswered") is True and sample.get("prediction") is None and isinstance(sample.get("error"), str)
+    )

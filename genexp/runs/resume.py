@@ -12,11 +12,11 @@ from genexp.core.files import DamagedError, split_step
 from genexp.core.secrets import REDACTED, redact
 from genexp.core.settings import may_change
 from genexp.core.user_code import with_whole_path
-from genexp.evaluation.unanswered import UNANSWERED_ROWS
 from genexp.models.checkpoint import open_checkpoint
 from genexp.runs.checkpoints import checkpoint_path
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
+from genexp.runs.served import has_failed_rows
 from genexp.runs.trainer_fields import trainer_field_may_change
 
 _PATH_KEYS = ("path", "target_path", "prediction_path", "image_root", "include_path")
@@ -110,7 +110,7 @@ def _may_change(config: RunConfig, key: str) -> bool:
 def is_done(run: RunFolder, config: RunConfig) -> bool:
     """Whether the run has finished, is not asked to go further, and has no row that a server failed on."""
     results = run.results()
-    if results is None or (config.server and any(key.endswith(f"/{UNANSWERED_ROWS}") for key in results["metrics"])):
+    if results is None or (config.server and has_failed_rows(config.evaluators, results["metrics"])):
         return False
     before, after = _flat(parse_config(saved_config(run))), _flat(config)
     return config.mode != "train" or all(before.get(key) == after.get(key) for key in _LENGTH_KEYS)

@@ -81,7 +81,7 @@ def test_a_served_name_that_is_also_a_folder_stays_as_it_is_on_a_resume_from_els
     assert (model["name"], model["tokenizer"]) == ("tiny", str(tmp_path / "tiny"))
 
 
-@pytest.mark.slow
+@pytest.mark.reference
 def test_an_interrupted_evaluation_goes_on_and_the_key_is_never_saved(tmp_path):
     stuck = threading.Event()
 

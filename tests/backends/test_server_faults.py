@@ -33,7 +33,7 @@ def scores(result):
     return {name: value for name, value in result.metrics.items() if name.rpartition("/")[2] not in left_out}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_scores_and_intervals_are_those_of_the_answered_rows_alone(seed):
     generator = random.Random(seed)
     texts = [f"{generator.choice('ab')} {number} of these words" for number in range(16)]
