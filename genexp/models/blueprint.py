@@ -196,7 +196,12 @@ def _resolve(settings: ModelSettings) -> _Source:
 
     saved_settings = {"name": files.read_json(adapter / "adapter_config.json")["base_model_name_or_path"]}
     if (adapter / ADAPTER_INFO_NAME).exists():  # genexp exported this adapter, and recorded all of the model's settings
-        saved_settings = files.read_versioned(adapter / ADAPTER_INFO_NAME)["model"]
+        record = files.read_versioned(adapter / ADAPTER_INFO_NAME)
+        saved_settings = record["model"]
+        if "relative_base" in record and not Path(saved_settings["name"]).is_dir():
+            moved_base = (adapter.resolve() / record["relative_base"]).resolve()
+            if moved_base.is_dir():
+                saved_settings["name"] = str(moved_base)
     settings = _with_moved_base(_inherit(settings, saved_settings), adapter.resolve().parent)
     settings = replace(settings, embedding_rows=settings.embedding_rows or vocabulary.rows_in_adapter(adapter))
     processor_from = location if (adapter / "tokenizer_config.json").exists() else settings.name

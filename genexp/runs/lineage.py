@@ -162,7 +162,8 @@ def check_can_start_from(model_name: str) -> None:
         return
     has_adapter, parent = is_adapter(selected_model(run)), run.manifest().get("parent")
     if has_adapter and parent and not (run / files.MERGED_PARENT).is_dir():
-        check_parent_unchanged(run, str(Path(parent["path"], parent["weights"])))
+        where_it_is = find_parent(run, parent) or RunFolder(Path(parent["path"]))
+        check_parent_unchanged(run, str(where_it_is / parent["weights"]))
 
 
 def parent_of(run: RunFolder) -> Parent | None:

@@ -14,6 +14,7 @@ from genexp.core.errors import GenexpError
 from genexp.runs.config import parse_config
 from genexp.runs.folder import RunFolder
 from tests.support.commands import command
+from tests.support.docs import commands_in
 from tests.support.jobs import ROOT, SHARDED, TINY_JOB, forbid_loading, merged, run
 from tests.support.weights import curve, sampled
 
@@ -170,6 +171,19 @@ def test_an_ancestor_whose_data_cannot_be_read_is_named(tmp_path):
     assert "gone.jsonl" in gap
     assert gap in (child / "logs/rank0.log").read_text()
     assert "The overlap check leaves out" in (child / "report.html").read_text()
+
+
+@pytest.mark.reference
+def test_the_documented_stages_run_and_can_be_moved_together(tmp_path):
+    brief = ["launch.device=cpu", "wandb.mode=disabled", "trainer.max_steps=2", "fsdp=none", "launch.nproc=1"]
+    *trainings, report = commands_in("docs/lineage.md")
+    for arguments in trainings:
+        command(*arguments, *brief, cwd=tmp_path)
+    assert "second: change from first" in command(*report, cwd=tmp_path)
+    second = RunFolder((tmp_path / "runs").rename(tmp_path / "moved") / "second")
+    job = second.config() | {"mode": "eval", "model": {"name": str(second.path)}}
+    scored = run(tmp_path / "scored", base=job)
+    assert curve(scored, "heldout/perplexity")[0] == pytest.approx(second.results()["best"]["value"], rel=1e-5)
 
 
 def test_a_run_with_no_export_is_refused_with_what_to_do():
