@@ -88,13 +88,13 @@ def _task_for_tokens(name: str, evaluator: Evaluator, codec: Codec) -> Task:
 
 
 def _task_for_messages(name: str, evaluator: Evaluator, codec: MessageCodec) -> Task:
-    if has(evaluator, BringsExamples):
-        examples = evaluator.own_examples(cast(Codec, codec))
-    elif isinstance(evaluator, GenerationEvaluator):
+    may_generate = has(evaluator, BringsExamples) or isinstance(evaluator, GenerationEvaluator)
+    if not may_generate:
+        return _task_for_likelihoods(name, evaluator, codec)
+    examples = evaluator.own_examples(cast(Codec, codec)) if has(evaluator, BringsExamples) else None
+    if examples is None:
         examples = read_examples(name, evaluator, codec.checked_data(data_spec(evaluator, with_model=True)), None)
         _warn(findings_without_a_model(examples).warnings(f"eval.{name}"))
-    else:
-        return _task_for_likelihoods(name, evaluator, codec)
     _check_images(examples)
     prepared = prepare_examples(evaluator, examples, None)
     requests = Requests(name, evaluator, prepared, codec)
