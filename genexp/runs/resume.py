@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,8 @@ def _is_path_under(folder: Path, key: str, value: str) -> bool:
         return Path(str(path).rpartition(":")[0]).exists()
     if key.startswith(".eval.") and key.endswith(".against"):
         return split_step(str(path))[0].exists()
+    if key.startswith(".eval.") and key.endswith(".task") and value.partition("@")[0].endswith(".py"):
+        return (folder / value.partition("@")[0]).exists()  # As in Inspect's file.py@name.
     takes_a_path = (
         key in (".model.name", ".model.tokenizer")
         or (key == ".model.chat_template" and "{" not in value)
@@ -180,6 +183,8 @@ def _with_whole_paths(value: Any) -> Any:
         return [_with_whole_paths(item) for item in value]
     if isinstance(value, dict):
         return {key: _with_whole_paths(item) for key, item in value.items()}
+    if isinstance(value, str) and (file := value.partition("@")[0]).endswith(".py") and os.path.isfile(file):
+        return str(Path(file).resolve()) + value.removeprefix(file)
     return with_whole_path(value) if isinstance(value, str) else value
 
 

@@ -18,6 +18,7 @@ from genexp.evaluation.task_setup import make_tasks
 from genexp.evaluators.agents.turns import options_of
 from genexp.models.tiny import tiny_tokenizer
 from genexp.runs.config import parse_config
+from genexp.runs.resume import changes, relocated
 from tests.support.agents import TASKS, Scripted, inspect_task, scripted_result, tasks_of
 from tests.support.models import causal_model, evaluated
 from tests.support.servers import CHATML, last_text, letter_model, llama_server, mock_server, served, write_gguf
@@ -311,6 +312,14 @@ def test_refused_before_any_weights_are_needed(config, message):
 def test_refused_when_the_task_first_asks_for_it(config, message):
     with pytest.raises(GenexpError, match=message):
         scripted_result(config)
+
+
+def test_the_tasks_file_is_found_from_another_working_folder(monkeypatch):
+    saved = {"mode": "eval", "eval": {"agent": {"type": "inspect", "task": f"{TASKS.name}@talk"}}}
+    moved = relocated(saved, TASKS.parent)
+    assert moved["eval"]["agent"]["task"] == f"{TASKS}@talk"
+    monkeypatch.chdir(TASKS.parent)
+    assert not changes(parse_config(moved), parse_config(saved))
 
 
 def test_a_plugin_of_the_same_name_wins(tmp_path, monkeypatch):
