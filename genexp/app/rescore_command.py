@@ -14,6 +14,7 @@ from genexp.app.rescore_plan import Rescoring, plan
 from genexp.core import files
 from genexp.core.errors import GenexpError, SettingError, unknown
 from genexp.evaluation.metric import Better
+from genexp.evaluation.registry import SERVED_SUFFIX
 from genexp.evaluation.result import Result
 from genexp.evaluation.sample import Sample
 from genexp.evaluation.session import Session
@@ -23,7 +24,7 @@ from genexp.reporting.model_card import write_run_cards
 from genexp.reporting.report import write_run_report
 from genexp.reporting.summary import summarise
 from genexp.runs import checkpoints, provenance, replacement, scoring_code
-from genexp.runs.added_scores import SERVED_SUFFIX, AddedScores, all_events, whole_manifest
+from genexp.runs.added_scores import AddedScores, all_events, whole_manifest
 from genexp.runs.config import RunConfig, WandbSettings
 from genexp.runs.folder import RunFolder
 from genexp.runs.lineage import exported_step

@@ -9,10 +9,10 @@ from genexp.core.settings import may_change
 from genexp.core.user_code import load_named
 from genexp.data.spec import DataSpec
 from genexp.evaluation.base import Evaluator, GenerationEvaluator
-from genexp.evaluation.registry import build_evaluators, installed_class
+from genexp.evaluation.registry import SERVED_SUFFIX, build_evaluators, installed_class
 from genexp.evaluators.tool_calls import ToolCalls
 from genexp.runs import resume
-from genexp.runs.added_scores import SERVED_SUFFIX, AddedScores
+from genexp.runs.added_scores import AddedScores
 from genexp.runs.folder import RunFolder
 
 _SECTIONS_THAT_MAY_CHANGE = ("eval", "select", "vars")

@@ -10,7 +10,8 @@ from typing import Any, TypedDict
 
 from genexp.backends.server_settings import ServerSettings
 from genexp.core.errors import SettingError, under_key
-from genexp.runs.added_scores import SERVED_SUFFIX, AddedScores
+from genexp.evaluation.registry import SERVED_SUFFIX
+from genexp.runs.added_scores import AddedScores
 
 _CLIENT_KEYS = ("api_key", "concurrency", "timeout", "retries", "request")
 

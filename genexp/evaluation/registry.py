@@ -14,6 +14,8 @@ from genexp.evaluation.base import Evaluator
 from genexp.evaluation.reductions import Reduction, Sum
 
 ENTRY_POINT_GROUP = "genexp.evaluators"
+SERVED_SUFFIX = "_served"
+"""It ends the name under which `evaluate --serve` records an evaluator's scores."""
 BUILT_IN = {
     "captioning": "genexp.evaluators.captioning:Captioning",
     "classification": "genexp.evaluators.classification:Classification",

@@ -71,6 +71,8 @@ def _standard_columns(example: Example) -> dict[str, Any]:
         saved_prompt = example.row.get("prompt") if example.spec.prediction else None
         prompt = saved_prompt if isinstance(saved_prompt, str) else None
     columns: dict[str, Any] = {"index": example.index, "prompt": prompt}
+    if example.turn:
+        columns |= {"conversation": example.turn.conversation, "turn": example.turn.number}
     if example.image:
         columns["image"] = str(example.image)
     if example.more_images:

@@ -108,7 +108,7 @@ class Function(ReadsWholeRow, MetricsKnownLate, AdaptsToSamples, UsesOutsideReso
 
     def _pass_at_metrics(self, keys: Iterable[str]) -> dict[str, tuple[str, int]]:
         """Return (key, k) for each of the pass@k metrics of these keys, by the metric's name."""
-        metrics = {}
+        metrics: dict[str, tuple[str, int]] = {}
         for key in keys:
             if self._directions.get(key, self.better) == "higher":
                 metrics |= {f"{key}/pass@{k}": (key, k) for k in self._pass_at_ks}

@@ -15,6 +15,7 @@ from genexp.data.formats import format_of
 from genexp.data.row import Row, is_blank, is_nan
 from genexp.data.sources import read_rows
 from genexp.data.spec import Source
+from genexp.evaluation.registry import SERVED_SUFFIX
 from genexp.evaluation.score import question_text
 from genexp.evaluation.task import id_of
 
@@ -41,7 +42,10 @@ def find_answers(against: str, name: str, examples: Sequence[Example]) -> list[O
     counts = {path: sum(answer.text is not None for answer in answers) for path, answers in answers_by_file.items()}
     most = max(counts.values())
     fullest = [path for path in answers_by_file if counts[path] == most]
-    fullest = [path for path in fullest if path.parent.name == name] or fullest
+    # What `evaluate --serve` adds to that run later must not change which answers these are.
+    fullest = [path for path in fullest if not path.parent.name.endswith(SERVED_SUFFIX)] or fullest
+    own_name = name.removesuffix(SERVED_SUFFIX)
+    fullest = [path for path in fullest if path.parent.name.removesuffix(SERVED_SUFFIX) == own_name] or fullest
     texts = {tuple(answer.text for answer in answers_by_file[path]) for path in fullest}
     if len(texts) > 1:
         raise GenexpError(f"several files answer these rows differently. Name one: {', '.join(map(str, fullest))}")

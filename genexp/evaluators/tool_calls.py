@@ -100,10 +100,6 @@ class ToolCalls(UsualColumns, ReadsExamples, RightOrWrong, GenerationEvaluator):
             fields["by_answer"] = [dict(zip(_SCORES, scores, strict=True)) for scores in scores_by_answer]
         return fields | {"truncated": prediction.truncated}
 
-    def show(self, example: Example, prediction: Generation) -> Mapping[str, Any]:
-        place = {"conversation": example.turn.conversation, "turn": example.turn.number} if example.turn else {}
-        return {**super().show(example, prediction), **place}
-
     def is_right(self, example: Example, answer: Answer, reference: str | None) -> bool:
         # An answer that wasn't made from a reference, such as the empty one, deserves full marks where no call is
         # expected. That is no fault in the row, so it isn't reported. `prepare` warns if no row expects a call.

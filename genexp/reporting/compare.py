@@ -32,6 +32,7 @@ _ABOUT_THESE_WEIGHTS = (
 )
 _ONE_SEED = "One seed doesn't show how much training varies by chance. Sweep over `seed` too."
 _OTHER_CODE = "These runs were scored by different versions of the metric's code. `rescore` brings them level."
+_OTHER_OPPONENT = "These win rates are `against` different answers, so their difference is not that of the two runs."
 _MAY_BE_CHANCE = '"may be chance": among this many groups, some intervals miss 0 by chance alone.'
 
 
@@ -256,6 +257,9 @@ def _notes(
     hashes = [evaluation.summary.manifest.get("scoring_code", {}).get(evaluation.name) for evaluation in (*a, *b)]
     if len({frozenset(by_file.values()) for by_file in hashes if by_file}) > 1:
         notes.append(_OTHER_CODE)
+    opponents = [side.summary.manifest["fingerprints"].get(f"eval.{side.name}.against") for side in (*a, *b)]
+    if any(opponent != opponents[0] for opponent in opponents):
+        notes.append(_OTHER_OPPONENT)
     if any(metric["verdict"] == "may be chance" for metric in metrics.values()):
         notes.append(_MAY_BE_CHANCE)
     return notes

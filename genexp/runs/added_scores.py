@@ -11,8 +11,6 @@ from genexp.evaluation.unanswered import UNANSWERED_ROWS
 from genexp.runs.folder import ADDED_SCORES, RunFolder, write_events
 from genexp.runs.records import Event, Manifest, Served
 
-SERVED_SUFFIX = "_served"
-
 
 @dataclass(frozen=True)
 class AddedScores(RunFolder):

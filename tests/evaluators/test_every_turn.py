@@ -16,6 +16,7 @@ from tests.support.commands import command
 from tests.support.harness import write_rows
 from tests.support.jobs import run
 from tests.support.models import evaluated
+from tests.support.servers import mock_server, served
 from tests.support.templates import assistant, call, codec_of, family_tokenizer, tool, user
 
 TOOLS = [tool("add", a="integer")]
@@ -113,6 +114,14 @@ def test_a_conversations_turns_are_one_draw_and_limit_counts_conversations():
     paired = [row | {"user": at // 2 if at < 4 else None} for at, row in enumerate(rows[:6])]
     samples = evaluated(None, every_turn(paired, cluster_by="user")).samples
     assert [row["in_cluster"] for row in samples] == [0] * 6 + [6] * 6 + [12] * 3 + [15] * 3
+
+
+def test_a_server_gets_each_history_and_a_turn_that_fails_is_still_named():
+    replies = {1: 400, 3: adding(1), 5: "Done."}  # by the length of the history
+    with mock_server(lambda body: replies[len(body["messages"])]) as server:
+        result = served(server.url, every_turn([trajectory(0, calls=2)]))
+    assert [(row["turn"], row["call_accuracy"]) for row in result.samples] == [(1, None), (2, 1), (3, 1)]
+    assert (result.metrics["call_accuracy"], result.metrics["failed"]) == (1, 1 / 3)
 
 
 @pytest.mark.parametrize(

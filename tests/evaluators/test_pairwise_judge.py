@@ -4,11 +4,13 @@ import json
 import math
 import random
 import re
+import shutil
 
 import pytest
 
 from genexp.core.errors import GenexpError
 from genexp.metrics.preferences import read_preference
+from genexp.reporting.compare import compare_runs
 from tests.support.harness import write_rows
 from tests.support.jobs import HELD_OUT, forbid_loading, run
 from tests.support.judge import mock_judge
@@ -211,8 +213,13 @@ def test_a_run_on_two_ranks_is_judged_against_another_runs_steps(tmp_path):
         assert curve(done, "versus/win_rate") == {0: 0, 4: 0.5}
         assert ([row["against"] for row in done.samples("versus", 0)], done.results()["best"]["step"]) == (at_end, 4)
 
+        (first / "samples/versus_served").mkdir()  # A server's answers give way to the local ones of the same step.
+        shutil.copy(first.samples_path("versus", 4), first.samples_path("versus_served", 0))
         saved = {"path": str(done.samples_path("versus", 4))}
-        assert evaluated(None, versus(server.url, f"{first.path}@0", data=saved)).metrics["win_rate"] == 1
+        scoring = {"mode": "score", "eval": {"versus": versus(server.url, f"{first.path}@0", data=saved)}}
+        scored = run(tmp_path / "scored", scoring)
+        assert curve(scored, "versus/win_rate") == {0: 1}
+        assert "`against` different answers" in " ".join(compare_runs([done.path, scored.path], None)[0]["notes"])
         for against, message in [
             (first.path, "several files answer these rows differently. Name one: .*brief"),
             (f"{first.path}@3", r"has samples of steps \[0, 4\], and not of step 3"),
