@@ -28,6 +28,8 @@ from genexp.training.slow_evaluation import warn_of_slow_evaluation
 class BaseRunTrainer(transformers.Trainer):
     """A subclass calls `_before_init` and `_after_init` around Trainer's constructor."""
 
+    processing_class: Any
+
     def _before_init(
         self, model: PreTrainedModel, args: TrainingArguments, context: RunContext, resumed: Checkpoint | None
     ) -> None:

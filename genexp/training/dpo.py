@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def read_pairs(config: RunConfig, codec: Codec, args: trl.DPOConfig) -> TrainingData:
-    data = preference_data(config.data, codec)
+    data: TrainingData = preference_data(config.data, codec)
     if args.max_length and args.truncation_mode == "keep_start":
         data = _without_pairs_cut_to_nothing(data, args.max_length)
     if args.dataloader_drop_last and len(data.rows) < global_batch(args):

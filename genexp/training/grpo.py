@@ -24,7 +24,7 @@ from genexp.training.trl_trainer import TrlRunTrainer
 _ROLLOUT_ATTRIBUTES = ("_buffered_inputs", "_step")
 
 
-def read_prompts(config: RunConfig, codec: Codec, args: trl.GRPOConfig) -> PromptData:
+def read_prompts(config: RunConfig, codec: Codec, args: Any) -> PromptData:
     data = prompt_data(config.data, codec, config.rewards, args.max_completion_length)
     needed = args.generation_batch_size // args.num_generations
     if len(data.rows) < needed:
@@ -93,7 +93,7 @@ class GrpoRunTrainer(TrlRunTrainer, ShardedRollouts, trl.GRPOTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self.log_completions:  # TRL's table of completions would show the prompts as token ids.
-            prompts = self._logs["prompt"]
+            prompts: Any = self._logs["prompt"]
             for position in range(len(prompts)):
                 if not isinstance(prompts[position], str):
                     prompts[position] = self._codec.tokenizer.decode(prompts[position])

@@ -20,6 +20,7 @@ from tests.support.stages import (
     logged_by_trl,
     save_model_that_stops_early,
 )
+from tests.support.wandb_runs import wandb_records
 from tests.support.weights import assert_same_weights, curve, losses, without_timings
 
 pytestmark = pytest.mark.slow
@@ -172,3 +173,11 @@ def test_a_mix_of_pairs_follows_its_weights(tmp_path):
     mix = [{"rows": [short] * 14, "weight": 1}, {"rows": [long] * 2, "weight": 3}]
     done = run(tmp_path, {"data": {"rows": None, "mix": mix}, "trainer": {"max_steps": 4}}, base=DPO)
     assert figures(done, "num_tokens")[-1] == 2 * (4 * (3 + 2) + 12 * (13 + 2))
+
+
+@pytest.mark.reference
+def test_trls_figures_reach_wandb(tmp_path):
+    done = run(tmp_path, {"wandb": {"mode": "offline"}, "trainer": {"max_steps": 2}}, base=DPO)
+    logged = [record["item"].get("train/rewards/margins") for record in wandb_records(done)["history"]]
+    assert logged == pytest.approx(figures(done, "rewards/margins"))
+    assert len(logged) == 2
