@@ -2,9 +2,13 @@
 
 import json
 import math
+import os
+import tempfile
 import zipfile
+from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 from scipy import stats
@@ -19,8 +23,10 @@ from genexp.evaluators.agents.turns import options_of
 from genexp.models.tiny import tiny_tokenizer
 from genexp.runs.config import parse_config
 from genexp.runs.resume import changes, relocated
-from tests.support.agents import TASKS, Scripted, inspect_task, scripted_result, tasks_of
+from tests.support.agents import TASKS, Scripted, calls_then_repeats, inspect_task, scripted_result, tasks_of
+from tests.support.jobs import alive, wait_until
 from tests.support.models import causal_model, evaluated
+from tests.support.ranks import start_ranks
 from tests.support.servers import CHATML, last_text, letter_model, llama_server, mock_server, served, write_gguf
 
 pytestmark = pytest.mark.slow
@@ -90,6 +96,25 @@ def test_a_tool_that_takes_the_worker_down_costs_its_sample(word, error):
     assert list(errors_of(result)) == [word]
     assert error in errors_of(result)[word]
     assert result.metrics["includes/accuracy"] == 1
+
+
+@pytest.mark.reference
+def test_a_rank_that_is_killed_leaves_no_worker_and_no_files(tmp_path):
+    def die_while_a_tool_runs():
+        def script(request):
+            if request.messages[-1]["role"] == "tool":
+                (tmp_path / "worker").write_text(str(*(child.pid for child in psutil.Process().children())))
+                os._exit(9)
+            return calls_then_repeats(request)
+
+        tempfile.tempdir = str(tmp_path)
+        scripted_result(inspect_task("flips", {"words": ["ant", "awaits"]}), Scripted(script))
+
+    assert start_ranks(1, die_while_a_tool_runs) == [(False, "exit status 9")]
+    with suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(int((tmp_path / "worker").read_text()))
+        wait_until(lambda: not alive([worker]), seconds=60)
+    assert [path.name for path in tmp_path.iterdir()] == ["worker"]
 
 
 def test_if_every_sample_fails_there_is_no_score():

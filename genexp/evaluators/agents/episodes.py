@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
 _LEAST_PATIENCE_SECONDS = 0.5
+# With `reproducible`, only an episode that hasn't started is not waited for. It may need a sandbox that another holds.
+_PATIENCE_IF_REPRODUCIBLE = 10
 # A busy machine may keep a healthy worker silent for this much longer than a tool may take.
 _SILENCE_MARGIN_SECONDS = 60
 _MOST_FRUITLESS_RESTARTS = 40
@@ -99,7 +101,10 @@ class Episodes:
             pending = [turn for turn in pending if turn.episode in unfinished]
             asking = {turn.episode for turn in pending}
             is_full = len(asking) >= min(len(unfinished), self.concurrency)
-            may_go_without = now - last_news > patience and not (self.reproducible and running - asking)
+            if self.reproducible:
+                may_go_without = running <= asking and now - last_news > _PATIENCE_IF_REPRODUCIBLE
+            else:
+                may_go_without = now - last_news > patience
             if pending and (is_full or may_go_without):
                 worker.send(self.answer(pending))
                 pending = []
