@@ -159,7 +159,7 @@ def _log_writer(task: Task, predictions: Mapping[int, Any]) -> Callable[[Path], 
     evaluator = task.evaluator
     if not has(evaluator, WritesOwnLog):
         return None
-    records = {}
+    records: dict[int, Any] = {}
     own_records = {index: evaluator.log_record(prediction) for index, prediction in predictions.items()}
     for of_rank in ranks.gather_on_first(own_records):
         records |= of_rank
