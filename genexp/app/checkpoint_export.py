@@ -31,6 +31,7 @@ _LOGITS_PROCESSORS = ("repetition_penalty", "no_repeat_ngram_size", "min_new_tok
 
 def export_if_whole(checkpoint: Checkpoint, config: RunConfig, folder: Path) -> bool:
     """Return whether the checkpoint was exported. A live run may rotate it away at any moment."""
+    # The copy lies as deep in the run as the checkpoint does, which is how a moved run finds its adapter's base.
     with _held(checkpoint, folder.with_name("checkpoint")) as source:
         try:
             _export_merged(source, config, folder)

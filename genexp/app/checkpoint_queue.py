@@ -44,7 +44,7 @@ class CheckpointQueue:
             # A run notes a step after saving it. So this is read first, and any of its steps that is not found is gone.
             once_saved = self._asked_among(self._run.manifest().get("checkpoint_steps", ()))
             saved = {checkpoint.step: checkpoint for checkpoint in checkpoints.complete_checkpoints(self._run.path)}
-            unscored = self._unscored_evaluators(self._wanted_steps(saved, once_saved, is_live))
+            unscored = self._unscored_evaluators(self._wanted_steps(saved, is_live))
             self._warn_of_removed((waiting.keys() | (once_saved - self._due)) - saved.keys() - {0})
 
             waiting = {}
@@ -83,7 +83,7 @@ class CheckpointQueue:
         elif missed:
             log.warning("The checkpoints of steps %s were removed before they could be scored.", missed)
 
-    def _wanted_steps(self, saved: Mapping[int, Checkpoint], once_saved: set[int], is_live: bool) -> set[int]:
+    def _wanted_steps(self, saved: Mapping[int, Checkpoint], is_live: bool) -> set[int]:
         """Return the steps that `--steps` names and that can be scored now."""
         asked = self._request.steps
         wanted = {int(name) for name in asked if name.isdecimal()}
@@ -92,7 +92,7 @@ class CheckpointQueue:
             if missing := [step for step, names in without_checkpoint.items() if names]:
                 raise SettingError("--steps", f"there is no checkpoint of step {min(missing)}, only of {sorted(saved)}")
         if "all" in asked:
-            wanted.update(saved, once_saved)  # Of those that are gone, step 0 can still be built anew.
+            wanted.update(saved, self._due)  # If step 0's checkpoint goes while it waits, its weights are built anew.
         if "last" in asked and saved:
             wanted.add(max(saved))
         if "best" in asked and (best_step := summarise(self._run).best_step) is not None:

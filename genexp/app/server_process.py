@@ -21,7 +21,7 @@ from genexp.app.server_command import filled_in
 from genexp.app.server_keeper import Launch
 from genexp.core import secrets
 from genexp.core.errors import GenexpError
-from genexp.runs.folder import RunFolder
+from genexp.runs.added_scores import AddedScores
 
 _HOST = "127.0.0.1"
 _GRACE_SECONDS = 15.0
@@ -101,10 +101,10 @@ class ServerProcess:
 
 
 @contextmanager
-def server_process(record: RunFolder) -> Iterator[ServerProcess]:
+def server_process(record: AddedScores) -> Iterator[ServerProcess]:
     """Yield a server that is yet to be started. It and its folder are gone afterwards, even if this rank is killed."""
     # The export lies with the run, because a temporary folder is often too small for a large model.
-    folder = (record / ".export").absolute()
+    folder = (record.run / ".export").absolute()
     with _cleaning_lock(record) as lock:
         shutil.rmtree(folder, ignore_errors=True)  # One is left only if the keeper was killed too, as by a power cut.
         keeper = subprocess.Popen(
@@ -123,14 +123,14 @@ def server_process(record: RunFolder) -> Iterator[ServerProcess]:
             server.stop()
 
 
-def wait_until_cleaned_up(record: RunFolder) -> None:
+def wait_until_cleaned_up(record: AddedScores) -> None:
     """For the parent process, whose rank may have been killed with its server still running."""
     with _cleaning_lock(record):
         pass
 
 
 @contextmanager
-def _cleaning_lock(record: RunFolder) -> Iterator[int]:
+def _cleaning_lock(record: AddedScores) -> Iterator[int]:
     """A keeper inherits this lock, and so holds it until it has cleaned up."""
     with (record / ".serving").open("a") as stream:
         fcntl.flock(stream, fcntl.LOCK_EX)

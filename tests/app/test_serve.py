@@ -17,6 +17,7 @@ from genexp.app import checkpoint_export, evaluate_command, server_process
 from genexp.app.checkpoint_queue import CheckpointQueue
 from genexp.app.server_command import api_key_in, filled_in, parse_command, without_secrets
 from genexp.core.errors import GenexpError
+from genexp.models.checkpoint import write_info
 from genexp.runs import checkpoints, resume
 from genexp.runs.added_scores import AddedScores
 from genexp.runs.config import parse_config
@@ -142,8 +143,9 @@ def test_rows_that_the_server_refused_are_asked_again_by_the_next_command(tmp_pa
 def test_a_server_that_never_answers_is_ended_with_its_workers(tmp_path, monkeypatch, fault, timeout, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(server_process, "_GRACE_SECONDS", 0.5)
-    (tmp_path / "logs").mkdir()
-    with server_process.server_process(RunFolder(tmp_path)) as server:
+    record = AddedScores.of(RunFolder(tmp_path))
+    (record / "logs").mkdir(parents=True)
+    with server_process.server_process(record) as server:
         server.folder.mkdir()
         (server.folder / "model.safetensors").touch()
         monkeypatch.setattr(server_process, "_answers", lambda port: wait_until(lambda: noted(tmp_path, "pids")))
@@ -186,11 +188,15 @@ def test_a_step_that_was_rotated_and_is_scored_or_not_asked_for_is_no_loss(copy,
     assert "removed" not in caplog.text
 
 
-def test_step_0_is_built_anew_if_its_checkpoint_was_rotated(copy):
-    checkpoints.note_saved(copy, 0)
+def test_step_0_is_built_anew_if_its_checkpoint_is_rotated_before_it_is_scored(copy):
+    first = copy / "checkpoints/checkpoint-0"
+    first.mkdir()
+    write_info(first, {"step": 0})
     evaluators = {"new": parse_config(copy.config()).evaluators["dates"]}
-    queue = CheckpointQueue(copy, evaluators, evaluate_command.parse_request("all", watch=False))
-    assert [to_score.step for to_score in queue] == [0, 4, 6]
+    queue = iter(CheckpointQueue(copy, evaluators, evaluate_command.parse_request("all", watch=False)))
+    assert next(queue).checkpoint.step == 0
+    shutil.rmtree(first)
+    assert [(to_score.step, to_score.checkpoint.step) for to_score in queue] == [(0, 4), (4, 4), (6, 6)]
 
 
 @pytest.mark.parametrize(
