@@ -1,7 +1,9 @@
 """The run folders that the browser tests open. Each is written once."""
 
+import json
 import math
 import random
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -12,6 +14,7 @@ from genexp import GenerationEvaluator, Metric, Presentation, Sum
 from genexp.app import commands
 from tests.support.browser import HOSTILE
 from tests.support.harness import write_rows, write_task
+from tests.support.judge import mock_judge
 from tests.support.models import causal_model, lively
 from tests.support.recorded import recorded_run, saved
 
@@ -24,28 +27,15 @@ QUESTION = "Which of these holds? " + "It goes on for a while.\n\n" * 12
 
 @dataclass(frozen=True, kw_only=True)
 class Replayed(GenerationEvaluator):
-    """A user's evaluator whose columns are in the data, under `columns`."""
+    """A user's evaluator that declares the view of transcripts, and takes them from its data."""
 
-    view: str
-    column: str
-
-    reduce = {"points": Sum(), "failed": Sum()}
-
-    @property
-    def metrics(self):
-        return {"solved": Metric(mean_of="points"), "failed": Metric(None, mean_of="failed")}
-
-    @property
-    def presentation(self):
-        return Presentation(view=self.view)
+    reduce = {"points": Sum()}
+    metrics = {"solved": Metric(mean_of="points")}
+    presentation = Presentation(view="transcript")
 
     def score(self, example, prediction):
         columns = example.row["columns"]
-        return {"points": columns[self.column] or 0, "failed": int("error" in columns), **columns}
-
-
-def replayed(view, column, rows):
-    return {"_target_": f"{__name__}.Replayed", "view": view, "column": column, "data": {"rows": rows}}
+        return {"points": columns.get("right", 0), "failed": int("error" in columns), **columns}
 
 
 def sums(step):
@@ -116,27 +106,32 @@ def episodes(step):
             "prediction": "Soon.",
             "columns": {"transcript": transcript, "right": int(step > 0), "reason": "It looked the order up."},
         },
-        {"prediction": "", "columns": {"transcript": transcript[:1], "right": None, "error": "The tool timed out."}},
+        {"prediction": "", "columns": {"transcript": transcript[:1], "error": "The tool timed out."}},
     ]
-    return replayed(
-        "transcript",
-        "right",
-        [row | {"prompt": "When does order 17 arrive?", "references": ["Thursday"]} for row in rows],
-    )
+    rows = [row | {"prompt": "When does order 17 arrive?", "references": ["Thursday"]} for row in rows]
+    return {"_target_": f"{__name__}.Replayed", "data": {"rows": rows}}
 
 
-def duels(step):
-    def duel(win, *winners):
-        verdicts = [
-            {"first": first, "winner": winner, "reason": f"Read with {first} first."}
-            for first, winner in zip(("this", "against"), winners, strict=True)
-        ]
-        columns = {"against": HOSTILE if win == 0 else "Cheers.", "win": win, "verdicts": verdicts}
-        return {"prompt": "Thank the team.", "prediction": f"Thank you all, {step} times.", "columns": columns}
+def judges_reply(request):
+    """Of two answers it prefers the one that thanks, and otherwise the first. It gives a single answer 1 of 5."""
+    pair = re.findall(r"<answer-[AB]-\w+>\n(.*?)\n</answer", request, re.DOTALL)
+    if not pair:
+        return json.dumps({"reason": "It is curt.", "score": 1})
+    thanks_a, thanks_b = ("Thank" in answer for answer in pair)
+    winner = "B" if thanks_b and not thanks_a else "A"
+    return json.dumps({"reason": f"{winner} is warmer.", "winner": winner})
 
-    return replayed(
-        "pairwise", "win", [duel(1, "this", "this"), duel(0.5, "this", "against"), duel(0, "against", "against")]
-    )
+
+def judged(url, folder):
+    """Return a judge that compares with another run, and one that grades."""
+
+    def rows(*texts):
+        return [{"prompt": f"Close meeting {number}.", "prediction": text} for number, text in enumerate(texts)]
+
+    against = write_rows(folder / "other.jsonl", rows("Cheers.", "Thank you.", f"Thank you. {HOSTILE}"))
+    data = {"rows": rows("Thank you all.", "Thanks, team.", "Bye."), "prompt": "prompt"}
+    judge = {"type": "judge", "base_url": url, "model": "judge", "data": data, "bootstrap": 50}
+    return {"duels": judge | {"against": str(against)}, "manners": judge | {"rubric": "Is it kind? {{ prediction }}"}}
 
 
 def answers(step):
@@ -164,7 +159,7 @@ def intents(step):
 @pytest.fixture(scope="session")
 def every_kind(tmp_path_factory):
     """A run with an evaluator for each kind of row, and with what TRL logs for DPO."""
-    kinds = (answers, sums, questions, captions, calls, episodes, duels, intents)
+    kinds = (answers, sums, questions, captions, calls, episodes, intents)
     logs = {
         step: {
             "loss": 2 / step,
@@ -174,15 +169,14 @@ def every_kind(tmp_path_factory):
         }
         for step in range(1, 17)
     }
-    return recorded_run(
-        tmp_path_factory.mktemp("runs") / "every-kind",
-        {step: {kind.__name__: kind(step) for kind in kinds} for step in STEPS},
-        logs=logs,
-        select="answers/exact_match",
-        overrides=[
-            f"eval.set_{number}.data.path=/data/projects/a_long_name/of_a_file_{number}.jsonl" for number in range(12)
-        ],
-    )
+    overrides = [f"eval.set_{number}.data.path=/data/projects/a_long_name/file_{number}.jsonl" for number in range(12)]
+    folder = tmp_path_factory.mktemp("runs")
+    with mock_judge(judges_reply) as server:
+        judges = judged(server.url, folder)
+        evaluators_at = {step: {kind.__name__: kind(step) for kind in kinds} | judges for step in STEPS}
+        return recorded_run(
+            folder / "every-kind", evaluators_at, logs=logs, select="answers/exact_match", overrides=overrides
+        )
 
 
 @pytest.fixture(scope="session")

@@ -89,16 +89,23 @@ def test_a_transcript_has_its_calls_and_replies_with_reasoning_folded(every_kind
 def test_a_pairwise_row_has_both_answers_and_the_verdict_in_both_orders(every_kind, open_report):
     page = open_report(every_kind, "evaluator=duels&example=1")
     assert column(page, "samples", 5) == ["won", "tied", "lost"]
-    assert column(page, "samples", 4) == ["Cheers.", "Cheers.", HOSTILE]
-    assert texts_of(page, "#answer .sides .text") == ["Thank you all, 16 times.", "Cheers."]
+    assert column(page, "samples", 4) == ["Cheers.", "Thank you.", f"Thank you. {HOSTILE}"]
+    assert texts_of(page, "#samples th")[2:] == ["this run", "the other run", "win_rate"]
+    assert texts_of(page, "#answer .sides .text") == ["Thanks, team.", "Thank you."]
     assert texts_of(page, "#answer .verdicts li") == [
-        "With this run first: this run wonRead with this first.",
-        "With the other run first: the other run wonRead with against first.",
+        "With this run first: this run wonA is warmer.",
+        "With the other run first: the other run wonA is warmer.",
     ]
     expect(page.locator("#answer")).to_contain_text("changed with the order")
     for name, rows in (("right", ["0"]), ("tied", ["1"]), ("wrong", ["2"])):
         page.select_option("#filter", name)
         assert column(page, "samples", 1) == rows
+
+
+def test_a_judges_reason_is_shown_and_its_lowest_grade_is_not_called_right(every_kind, open_report):
+    page = open_report(every_kind, "evaluator=manners")
+    assert texts_of(page, "#answer .labelled") == ["reason: It is curt."]
+    assert (column(page, "samples", 5), looks(page)) == (["1.000"] * 3, ["plain"] * 3)
 
 
 def test_tool_calls_stand_beside_the_expected_ones(every_kind, open_report):
@@ -161,6 +168,24 @@ def test_a_classifiers_row_has_its_likeliest_classes_and_the_right_one(classifie
     assert texts_of(page, ".card strong")[0] == f"{classifier_run.latest_metrics()['eval/intents/accuracy']:.3f}"
     assert texts_of(page, "#filter option") == ["all examples", "wrong answers", "right answers"]
     expect(page.locator("#changes, #history, [data-metric]")).to_have_count(0)
+
+
+def says_yes(prediction, references, row):
+    return prediction == "yes"
+
+
+def test_a_functions_and_a_tool_callers_samples_are_each_marked(tmp_path, open_report):
+    right, wrong = (json.dumps({"name": "weather", "arguments": {"city": city}}) for city in ("Oslo", "Bergen"))
+    three = {"generate": {"do_sample": True, "num_return_sequences": 3}}
+    words = [{"prediction": ["no", "yes", "no"], "references": ["yes"]}]
+    evaluators = {
+        "words": saved("function", words, function=f"{__name__}.says_yes", **three),
+        "calls": saved("tool_calls", [{"prediction": [wrong, right, wrong], "references": [right]}], **three),
+    }
+    page = open_report(recorded_run(tmp_path, {0: evaluators}))
+    for name in evaluators:
+        page.select_option("#evaluator", name)
+        assert (marks(page, "#answer"), column(page, "samples", 5)) == (["wrong", "right", "wrong"], ["1 of 3"])
 
 
 def test_a_column_of_the_users_named_error_is_no_failure(tmp_path, open_report):
