@@ -70,7 +70,8 @@ def _remarks(columns: Mapping[str, Any], presentation: Presentation) -> dict[str
     """Return what stands around an answer's text: its reasoning, which is folded away, and the other details."""
     details = {key: as_text(columns[key]) for key in presentation.details if columns.get(key)}
     reasoning = details.pop("reasoning", None)
-    if details.get("reason") == columns.get("error"):  # A judge that failed gives its error as its reason.
+    # A judge that failed gives its error as its reason, and Inspect's simple scorers give the answer again.
+    if details.get("reason") in (columns.get("error"), columns.get("prediction")):
         details.pop("reason", None)
     labelled = {presentation.details[key]: text for key, text in details.items()}
     return _without_blanks({"reasoning": reasoning, "details": labelled, "malformed": columns.get("malformed_call")})

@@ -34,6 +34,8 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
     # An untrained model often writes much more than a trained one, or much less.
     first_rows = _first_readable_samples(run, name, steps) if len(steps) > 1 else rows
     stride, max_chars = _limits(first_rows, rows, presentation, len(steps), share)
+    if len(first_rows) == len(rows):  # A row that failed lacks texts such as its choices, which another step has.
+        rows = [first if last.failure(None) else last for first, last in zip(first_rows, rows, strict=True)]
     shown_rows = rows[::stride]
 
     shown_steps, means, answers, notices = [], [], [], []
@@ -178,8 +180,8 @@ def _fixed_texts(row: Sample, presentation: Presentation) -> dict[str, Any]:
     texts: dict[str, Any] = {"references": list(filter(None, references))}
     if presentation.view == "choices" and row.choices:
         texts["choices"] = row.choices
-    if presentation.view == "pairwise":
-        texts["against"] = as_text(row.get("against"))
+    if presentation.view == "pairwise" and "against" in row:
+        texts["against"] = as_text(row["against"])
     return texts
 
 

@@ -117,6 +117,31 @@ def test_a_large_run_shows_a_subset_and_says_so(tmp_path, open_report):
     expect(open_report(done).locator("#subset")).to_contain_text("5,000 of 10,000 examples")
 
 
+def test_at_its_limits_of_text_pictures_and_jobs_it_says_what_is_left_out(tmp_path, open_report, monkeypatch):
+    monkeypatch.setattr("genexp.reporting.samples._MOST_CHARACTERS", 40_000)
+    monkeypatch.setattr("genexp.reporting.pictures.MOST_PICTURES", 1)
+    monkeypatch.setattr("genexp.reporting.report._MOST_RUNS_WITH_SAMPLES", 1)
+    images = [row["image"] for row in captioned_images(tmp_path, 2)]
+    evaluator = {"type": "exact_match", "generate": {"do_sample": True, "num_return_sequences": 2}}
+
+    def rows(middle):
+        texts = ["y", f"start {'x' * 9000} {middle} {'x' * 9000} end"]
+        return [{"prediction": texts, "references": ["y"], "image": images[index % 2]} for index in range(4)]
+
+    for number in range(2):
+        steps = [rows("one"), rows("two")]
+        over_steps(tmp_path / f"sweep/{number}", evaluator | {"keep_columns": ["image"]}, steps, sweep="s")
+    commands.run(["report", str(tmp_path / "sweep")])
+    page = open_report(tmp_path / "sweep", "filter=changed")
+    assert len(page.locator("#samples-0-qa").text_content()) < 40_000
+    expect(page.locator("#subset")).to_contain_text(re.compile("keep only their two ends.*2 pictures are not shown"))
+    # The steps differ only in what was cut from the page.
+    assert column(page, "samples", 5) == ["1 of 2"] * 4
+    expect(page.locator("#answer")).to_contain_text(re.compile(r"start x+\s\[… [\d,]+ characters left out …\]\sx+ end"))
+    page.select_option("#job", "1")
+    expect(page.locator("#subset")).to_contain_text("This job's own report has its own.")
+
+
 def test_it_opens_on_the_change_and_filters_to_what_broke_by_group(tmp_path, open_report):
     steps = [answered(*"nnnnnnyy" * 5), answered(*"yyyyyynn" * 5), answered(*"yyyyyyyn" * 5)]
     page = open_report(over_steps(tmp_path / "in/run", {"type": "exact_match", "group_by": "topic"}, steps))

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import shutil
 
 import pytest
@@ -13,8 +12,10 @@ from genexp.reporting.report import write_run_report
 from genexp.runs.folder import RunFolder
 from tests.reporting.conftest import CLASSES
 from tests.support.browser import HOSTILE, column, texts_of
+from tests.support.jobs import run
 from tests.support.models import tiny_tokenizer
 from tests.support.recorded import recorded_run, saved
+from tests.support.servers import mock_server
 
 
 def marks(page, where):
@@ -93,8 +94,8 @@ def test_a_pairwise_row_has_both_answers_and_the_verdict_in_both_orders(every_ki
     assert texts_of(page, "#samples th")[2:] == ["this run", "the other run", "win_rate"]
     assert texts_of(page, "#answer .sides .text") == ["Thanks, team.", "Thank you."]
     assert texts_of(page, "#answer .verdicts li") == [
-        "With this run first: this run wonA is warmer.",
-        "With the other run first: the other run wonA is warmer.",
+        "With this run first, as A: this run wonA is warmer.",
+        "With the other run first, as A: the other run wonA is warmer.",
     ]
     expect(page.locator("#answer")).to_contain_text("changed with the order")
     for name, rows in (("right", ["0"]), ("tied", ["1"]), ("wrong", ["2"])):
@@ -188,6 +189,25 @@ def test_a_functions_and_a_tool_callers_samples_are_each_marked(tmp_path, open_r
         assert (marks(page, "#answer"), column(page, "samples", 5)) == (["wrong", "right", "wrong"], ["1 of 3"])
 
 
+def test_each_turn_is_a_row_and_one_that_the_server_refused_is_not_wrong(tmp_path, open_report):
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    messages = [
+        {"role": "user", "content": "Is it wet in Oslo?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Rain."},
+        {"role": "assistant", "content": "Yes."},
+    ]
+    evaluator = {"type": "tool_calls", "turns": "all", "data": {"rows": [{"messages": messages}]}}
+    with mock_server(lambda body: "No idea." if len(body["messages"]) == 1 else (400, "Too long.")) as server:
+        job = {"mode": "eval", "model": {"name": "tiny", "base_url": server.url}, "eval": {"turns": evaluator}}
+        page = open_report(run(tmp_path, job))
+    assert column(page, "samples", 5) == ["wrong", "failed"]
+    assert "Too long." in column(page, "samples", 3)[1]
+    expect(page.locator("#answer")).to_contain_text("the assistant's turn: 1")
+    page.select_option("#filter", "wrong")
+    assert column(page, "samples", 1) == ["0"]
+
+
 def test_a_column_of_the_users_named_error_is_no_failure(tmp_path, open_report):
     rows = [{"prediction": "a", "references": ["a"], "error": "KeyError"}]
     page = open_report(recorded_run(tmp_path, {0: {"fixes": saved("exact_match", rows, keep_columns=["error"])}}))
@@ -195,17 +215,17 @@ def test_a_column_of_the_users_named_error_is_no_failure(tmp_path, open_report):
 
 
 def test_a_released_run_gets_the_same_views(every_kind, benchmark_run, tmp_path, open_report):
-    def as_released(run):
-        copy = RunFolder(shutil.copytree(run.path, tmp_path / run.path.name))
+    def as_released(done):
+        copy = RunFolder(shutil.copytree(done.path, tmp_path / done.path.name))
         manifest = copy.manifest()
         del manifest["presentations"]
         (copy / "run.json").write_text(json.dumps(manifest))
-        newer = r"by_answer|score_metric|right_choices|question_start" + "|choices|loglikelihoods" * (
-            run is benchmark_run
-        )
+        newer = {"by_answer", "score_metric", "right_choices", "question_start"}
+        if done is benchmark_run:
+            newer |= {"choices", "loglikelihoods"}
         for path in (copy / "samples").rglob("*.jsonl"):
             rows = [json.loads(line) for line in path.read_text().splitlines()]
-            kept = [{name: value for name, value in row.items() if not re.fullmatch(newer, name)} for row in rows]
+            kept = [{name: value for name, value in row.items() if name not in newer} for row in rows]
             path.write_text("".join(json.dumps(row) + "\n" for row in kept))
         return write_run_report(copy).parent
 

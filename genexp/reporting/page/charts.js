@@ -96,6 +96,8 @@ function verticalAxis(lines, better, leavesOutStepZero) {
     type: isLog ? "log" : "linear",
     dtick: isLog ? logTicks(top - bottom) : null,
     tickformat: ",~g",
+    // Plotly puts a unit of room on each side of a flat line, which would show shares below zero.
+    rangemode: bottom === top && bottom >= 0 && !isLog ? "nonnegative" : "normal",
     ...(leavesOutStepZero ? { range: [bottom - margin, top + margin] } : {}),
   };
 }

@@ -87,7 +87,7 @@ function controls() {
     }),
     stepControls(),
     control("group", "Group", {
-      optionsFor: (state, samples) => [["", "all groups"], ...(samples?.groups ?? []).map((group) => [group, group])],
+      optionsFor: (state, samples) => [["", "all groups"], ...(samples?.groups.length > 1 ? samples.groups : []).map((group) => [group, group])],
       valueFor: ({ group }) => group,
     }),
     confused, search,

@@ -19,8 +19,8 @@ const hasCurve = (run, key) => run.curves[key]?.step.length > 0;
 function curveChart(runs, key) {
   const isOfTraining = key.startsWith("train/");
   const lines = runs.filter((run) => hasCurve(run, key)).map((run, place) => ({
-    label: DATA.isSweep ? `#${run.id}` : key.split("/").at(-1),
-    tag: DATA.isSweep ? `#${run.id}` : null,
+    label: DATA.isSweep ? runTag(run) : key.split("/").at(-1),
+    tag: DATA.isSweep ? runTag(run) : null,
     colour: colourOf(run),
     curve: run.curves[key],
     selectedStep: isOfTraining ? null : run.bestStep,
@@ -45,7 +45,7 @@ function curves({ hidden }) {
   return section(
     "Curves",
     metrics.length + figures.length === 0 && note(runs.length ? "Nothing has been logged." : "No job is ticked."),
-    DATA.isSweep && el("ul", { id: "job-legend", className: "legend" }, runs.map((run) => legendEntry("line", colourOf(run), runLabel(run)))),
+    DATA.varying.length > 0 && el("ul", { id: "job-legend", className: "legend" }, runs.map((run) => legendEntry("line", colourOf(run), runLabel(run)))),
     grid([...metrics.slice(0, metricCount), ...mainFigures]),
     folded("more-metrics", "More metrics", metrics.slice(metricCount)),
     folded("more-training", "More training figures", figures.filter((key) => !mainFigures.includes(key))),

@@ -48,9 +48,9 @@ function overrides(run) {
 function warnings() {
   const jobsByWarning = new Map();
   for (const run of DATA.runs) {
-    for (const text of run.warnings) jobsByWarning.set(text, [...(jobsByWarning.get(text) ?? []), `#${run.id}`]);
+    for (const text of run.warnings) jobsByWarning.set(text, [...(jobsByWarning.get(text) ?? []), runTag(run)]);
   }
-  const items = [...jobsByWarning].map(([text, ids]) => el("li", {}, DATA.isSweep && el("b", {}, `${ids.sort(naturally).join(", ")}: `), text));
+  const items = [...jobsByWarning].map(([text, ids]) => el("li", {}, DATA.isSweep && el("b", {}, `${ids.join(", ")}: `), text));
   const list = el("ul", { id: "warnings" }, items);
   if (items.length <= MOST_WARNINGS_SHOWN) return items.length > 0 && list;
   return [Object.assign(list, { className: "scroll", tabIndex: 0 }), note(`${items.length} warnings. Scroll the list for the rest.`)];
@@ -88,7 +88,7 @@ function changes({ run }) {
   });
   const before = usual.from === usual.to ? "before" : `step ${format(usual.from)}`;
   const columns = ["metric", before, `step ${format(usual.to)}`, "change (paired 95% interval)", "verdict"];
-  return section(titled("Change", run), sortableTable("changes", columns, rows));
+  return section(titled("Change in the scores", run), sortableTable("changes", columns, rows));
 }
 
 function settings() {
@@ -119,7 +119,7 @@ function curvesCheckbox(run) {
 
 function jobs() {
   const rows = DATA.runs.map((run, place) => {
-    const link = el("a", { href: `${run.id.split("/").map(encodeURIComponent).join("/")}/report.html` }, breakable(`#${run.id}`));
+    const link = el("a", { href: `${run.id.split("/").map(encodeURIComponent).join("/")}/report.html` }, breakable(runTag(run)));
     const count = counted(run.warnings.length, "warning");
     const mark = run.warnings.length > 0 && el("span", { className: "warned", role: "img", ariaLabel: count, title: run.warnings.join("\n") }, "!");
     return [

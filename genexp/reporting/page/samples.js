@@ -53,12 +53,13 @@ function listHeadings(samples) {
 }
 
 // A column with little or nothing in it leaves its room to the others.
-function columnClasses({ view: kind, examples }) {
+function columnClasses({ view: kind, examples, answers }) {
   const longest = kind === "pairwise" ? Infinity : highest(examples.map((example) => example.references[0]?.length ?? 0));
   const classes = [
     examples.every((example) => !example.prompt && !example.pictures) && "no-prompts",
     longest === 0 && "no-references",
     longest <= 12 && "short-references",
+    answers.every((atStep) => atStep.every(({ text, error }) => text.length <= 12 && !error)) && "short-answers",
   ];
   return classes.filter(Boolean).join(" ");
 }

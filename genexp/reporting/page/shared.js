@@ -33,7 +33,7 @@ function formatScore(value) {
 
 // A whole number is taken for a count or a step.
 const format = (value) => (Number.isInteger(value) ? value.toLocaleString("en") : formatScore(value));
-const signed = (value) => (value > 0 ? `+${formatScore(value)}` : formatScore(value));
+const signed = (value) => `${value > 0 ? "+" : ""}${formatScore(value)}`;
 const counted = (count, noun) => `${format(count)} ${noun}${count === 1 ? "" : "s"}`;
 const range = (low, high, show = formatScore) => (low === undefined || low === null ? "" : `${show(low)} to ${show(high)}`);
 const intervalText = (metrics, key) => range(metrics[`${key}_ci_low`], metrics[`${key}_ci_high`]);
@@ -71,10 +71,13 @@ function verdictPill(verdict) {
   return pill(look, text);
 }
 
+// A sweep's jobs have numbers, and stages have names.
+const runTag = (run) => (DATA.stages ? run.id : `#${run.id}`);
+
 function runLabel(run) {
   const settings = DATA.varying.map((key) => `${key.split(".").pop()}=${bothEnds(run.overrides[key] ?? "-", 40)}`);
   const ending = ["pruned", "failed"].includes(run.status) ? [`(${run.status})`] : [];
-  return [`#${run.id}`, ...settings, ...ending].join(" ");
+  return [runTag(run), ...settings, ...ending].join(" ");
 }
 
 // Numbers by value, also inside names, so that class 10 comes after class 2.

@@ -109,9 +109,11 @@ const transcript = {
 
 const SIDES = { this: "this run", against: "the other run" };
 
+const otherAnswer = (text) => (text === undefined ? aside("not in this run's samples") : answerText(text));
+
 function verdictItem({ first, winner, reason }) {
   const outcome = { this: pill("good", "this run won"), against: pill("bad", "the other run won"), tie: pill("plain", "a tie") }[winner];
-  return el("li", {}, el("span", { className: "note" }, `With ${SIDES[first]} first: `), outcome ?? pill("partial", "no verdict"), reason && textBlock(reason));
+  return el("li", {}, el("span", { className: "note" }, `With ${SIDES[first]} first, as A: `), outcome ?? pill("partial", "no verdict"), reason && textBlock(reason));
 }
 
 const pairwise = {
@@ -121,7 +123,7 @@ const pairwise = {
     const verdicts = answer.verdicts ?? [];
     const winners = new Set(verdicts.map((verdict) => verdict.winner));
     return [
-      el("div", { className: "sides" }, side("this", oneAnswer.full(samples, example, answer)), side("against", textBlock(answerText(example.against)))),
+      el("div", { className: "sides" }, side("this", oneAnswer.full(samples, example, answer)), side("against", textBlock(otherAnswer(example.against)))),
       el("ol", { className: "verdicts" }, verdicts.map(verdictItem)),
       winners.size > 1 && !winners.has(null) && note("The verdict changed with the order of the answers."),
     ];
@@ -138,7 +140,7 @@ function viewOf(samples, answer) {
 
 // What the list shows beside the answer: the other run's, the right choice with its probability, or the reference.
 function briefReference(samples, example, answer) {
-  if (samples.view === "pairwise") return answerText(shortened(example.against));
+  if (samples.view === "pairwise") return otherAnswer(example.against && shortened(example.against));
   const right = choicesOf(example, answer).filter((choice) => choice.isRight);
   return right.length ? briefChoices(right) : breakable(shortened(example.references[0] ?? ""));
 }
