@@ -155,7 +155,7 @@ def test_no_table_overflows_at_a_laptops_widths(run, address, request, open_repo
     for width in (683, 900, 1024, 1366):
         resize(page, width)
         assert page.evaluate(CUT_OFF) == [], width
-        # Only the sweep's jobs, with eleven columns, need their cells stacked.
+        # Only a table with many columns needs its cells stacked.
         expect(page.locator(".stacked :is(#changes, #confused, #intents-per_class)")).to_have_count(0)
 
 

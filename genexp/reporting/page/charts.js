@@ -57,7 +57,7 @@ function lineTraces(line) {
   if (showsRing(line)) {
     const marker = { size: 12, color: "#fff", line: { color: colour, width: 2.5 } };
     const value = curve.value[curve.step.indexOf(line.selectedStep)];
-    traces.push({ x: [line.selectedStep], y: [value], mode: "markers", marker, hoverinfo: "skip" });
+    traces.push({ x: [line.selectedStep], y: [value], mode: "markers", marker, hoverinfo: "skip", cliponaxis: false });
   }
   return traces;
 }
