@@ -235,11 +235,10 @@ class RunConfig(Settings):
 
     def _still_unnamed(self, instance: str) -> dict[str, Metric]:
         """Return the selected metric if only scoring can show that this evaluator has it. That is checked then."""
-        evaluator, (owner, _, name) = (
-            self.evaluators[instance],
-            (self.select or "").removeprefix("eval/").partition("/"),
-        )
-        if owner == instance and has(evaluator, MetricsKnownLate) and evaluator.may_reveal(name):
+        evaluator = self.evaluators[instance]
+        owner, _, name = (self.select or "").removeprefix("eval/").partition("/")
+        # Not `has`, which is also true of a released plugin that has no `may_reveal`.
+        if owner == instance and isinstance(evaluator, MetricsKnownLate) and evaluator.may_reveal(name):
             metric = evaluator.expected_metric(name)
             return {name: metric} if metric else {}
         return {}
