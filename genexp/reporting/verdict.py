@@ -83,10 +83,12 @@ def describe_sensitivity(metric: str, difference: Difference, rows: int) -> str:
     )
     if difference.span is None:
         return text
+    # On a scale of 0 to 1, or of -1 to 1, a point is a hundredth. On one of 0 to 100 it is 1.
+    point = 1 if difference.span == 100 else 0.01
+    if difference.rows_needed(2 * point, rows) is None:
+        return f"{text} A difference of {point:g} or {2 * point:g} needs more seeds."
     needs = []
-    for points in (1, 2):
-        # On a scale of 0 to 1, or of -1 to 1, a point is a hundredth. On one of 0 to 100 it is 1.
-        size = points if difference.span == 100 else points / 100
+    for size in (point, 2 * point):
         count = difference.rows_needed(size, rows)
         needs.append(f"{size:g} needs {'more seeds' if count is None else f'about {count:,} rows'}")
     return f"{text} A difference of {needs[0]}, and one of {needs[1]}."
