@@ -23,6 +23,8 @@ class Presentation:
     """The kind of row, which decides how the report shows a sample."""
     has_answers: bool = True
     """False if the samples hold only figures, so that there is no text to browse."""
+    graded: bool = False
+    """True if a row's score is a matter of degree, so that even a 0 or a 1 isn't shown as wrong or right."""
     details: Mapping[str, str] = field(default_factory=_usual_details)
     """The columns of a sample that are shown below its answer, each with its label."""
     group_column: str | None = None

@@ -11,6 +11,7 @@ from genexp.data.spec import CAPTION_COLUMNS
 from genexp.evaluation.base import GenerationEvaluator
 from genexp.evaluation.capabilities import OneExamplePerImage, ScoresAgainstCorpus, UsualColumns
 from genexp.evaluation.metric import Metric, Totals
+from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Sum
 from genexp.metrics import captions, ptb
 
@@ -31,6 +32,10 @@ class Captioning(UsualColumns, OneExamplePerImage, ScoresAgainstCorpus, Generati
         "rouge_l": Metric(mean_of="rouge_l"),
         "truncated": Metric(None, mean_of="truncated"),
     }
+
+    @property
+    def presentation(self) -> Presentation:
+        return Presentation(graded=True)
 
     def check(self) -> None:
         if self.generate.num_return_sequences > 1:

@@ -14,6 +14,7 @@ from genexp.data.spec import label_columns
 from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import ScoresSavedPredictions, UsualColumns
 from genexp.evaluation.metric import Metric, Totals
+from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Gather, Sum
 from genexp.metrics.correlation import pearson, spearman
 
@@ -31,6 +32,10 @@ class Regression(UsualColumns, ScoresSavedPredictions, Evaluator):
         "spearman": Metric(scale=(-1, 1)),
         "mse": Metric("lower", mean_of="squared_error", scale=(0, math.inf)),
     }
+
+    @property
+    def presentation(self) -> Presentation:
+        return Presentation(graded=True)
 
     def usual_columns(self, with_model: bool) -> Mapping[str, Sequence[str]]:
         return label_columns(self.data) if with_model else {"label": ("label",), "prediction": ("prediction",)}

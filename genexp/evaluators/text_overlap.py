@@ -11,6 +11,7 @@ from genexp.data.example import Example
 from genexp.evaluation.base import GenerationEvaluator
 from genexp.evaluation.capabilities import LeavesOutRows, ScoresAgainstCorpus
 from genexp.evaluation.metric import Metric, Totals
+from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.reductions import Sum
 from genexp.metrics import overlap, scripts
 
@@ -35,6 +36,10 @@ class TextOverlap(LeavesOutRows, ScoresAgainstCorpus, GenerationEvaluator):
         **{name: Metric(mean_of=name) for name in overlap.ROUGE_TYPES},
         "truncated": Metric(None, mean_of="truncated"),
     }
+
+    @property
+    def presentation(self) -> Presentation:
+        return Presentation(graded=True)
 
     def check(self) -> None:
         if self.generate.num_return_sequences > 1:

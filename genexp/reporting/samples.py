@@ -61,12 +61,11 @@ def samples_of(summary: RunSummary, name: str, share: float, pictures: Pictures)
         )
     examples = _examples(shown_rows, presentation, max_chars, pictures)
     if missing := sum(isinstance(picture, str) for example in examples for picture in example.get("pictures", ())):
-        notices.append(
-            f"{missing:,} pictures are not shown: their files have moved, or they follow the first {MOST_PICTURES}."
-        )
+        notices.append(f"Pictures not shown: {missing:,}. Their files moved, or they follow the first {MOST_PICTURES}.")
     return {
         "steps": [step for step, file_step in summary.scored_steps(name).items() if file_step in shown_steps],
         "view": presentation.view,
+        "graded": presentation.graded,
         "metric": _metric_name(presentation, declared, column, rows),
         # A metric that the evaluator computes itself, such as a judge's, need not run from 0 to 1.
         "hasOwnScale": column in declared and not declared[column]["mean_of"],

@@ -64,6 +64,7 @@ def test_images_and_the_confusion_matrix(tmp_path, open_report):
     model = {"name": str(save_vision_model("git", tmp_path / "git"))}
     page = open_report(run(tmp_path / "a", {"mode": "eval", "model": model, "eval": {"c": captions}}))
     expect(page.locator("#example img")).to_have_js_property("naturalWidth", 50)
+    expect(page.locator("#example .pill").first).to_have_text("0.000")  # a CIDEr of 0 is a low score, and not "wrong"
     classes = {"type": "classification", "data": {"rows": [{"label": HOSTILE, "prediction": "b"}] * 2}}
     page = open_report(run(tmp_path / "b", {"mode": "score", "eval": {"c": classes}}))
     expect(page.locator(".chart.tall .xtick text").first).to_contain_text("</script>")
@@ -71,7 +72,7 @@ def test_images_and_the_confusion_matrix(tmp_path, open_report):
     (tmp_path / "0.png").unlink()
     page = open_report(write_run_report(RunFolder(tmp_path / "a")).parent)
     expect(page.locator("#example")).to_contain_text("picture missing or unreadable")
-    expect(page.locator("#subset")).to_contain_text("1 pictures are not shown")
+    expect(page.locator("#subset")).to_contain_text("Pictures not shown: 1.")
 
 
 def test_a_sweep_sorts_and_its_csv_holds_no_formula(tmp_path, open_report, capsys):
@@ -134,7 +135,7 @@ def test_at_its_limits_of_text_pictures_and_jobs_it_says_what_is_left_out(tmp_pa
     commands.run(["report", str(tmp_path / "sweep")])
     page = open_report(tmp_path / "sweep", "filter=changed")
     assert len(page.locator("#samples-0-qa").text_content()) < 40_000
-    expect(page.locator("#subset")).to_contain_text(re.compile("keep only their two ends.*2 pictures are not shown"))
+    expect(page.locator("#subset")).to_contain_text(re.compile("keep only their two ends.*Pictures not shown: 2"))
     # The steps differ only in what was cut from the page.
     assert column(page, "samples", 5) == ["1 of 2"] * 4
     expect(page.locator("#answer")).to_contain_text(re.compile(r"start x+\s\[… [\d,]+ characters left out …\]\sx+ end"))

@@ -31,6 +31,7 @@ function unpacked(samples) {
 // Returns "rightOrWrong", "pairwise" or "graded".
 function kindOfScore(samples) {
   if (samples.view === "pairwise") return "pairwise";
+  if (samples.graded) return "graded";
   const answers = samples.answers.flat();
   const isBinary = ({ score }) => score === null || score === 0 || score === 1;
   const isShareOfRight = ({ score, several }) => {
