@@ -20,6 +20,7 @@ from genexp.core import ranks
 from genexp.core.errors import GenexpError, SettingError
 from genexp.data.overlap import seen_in
 from genexp.evaluation.base import presentation_of
+from genexp.evaluation.capabilities import ScoresSavedPredictions, has
 from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.result import Result
 from genexp.evaluation.session import Session
@@ -145,6 +146,8 @@ class CheckpointScorer:
             presentation = presentation_of(evaluator)
             if steps := [event.step for event in events if has_no_score(event.metrics_of(name), presentation)]:
                 advice = f"To ask again: python -m genexp rescore {console.for_shell(self._run.path)}"
+                if not has(evaluator, ScoresSavedPredictions):
+                    advice = "To score them, add it to `evaluate` under another name."
                 log.warning("eval.%s got no score at steps %s of the run. %s", name, steps, advice)
 
 
@@ -230,6 +233,6 @@ def _load_weights_if_whole(model: torch.nn.Module, checkpoint: Checkpoint) -> bo
 
 def has_no_score(metrics: Mapping[str, float], presentation: Presentation) -> bool:
     """Whether the evaluator lost its score through no fault of the model, as when a judge's server is down."""
-    has_cause = any(metrics.get(cause) for cause in presentation.no_score_when)
+    shares = [metrics.get(cause, 0) for cause in presentation.no_score_when]
     overall_scores = (value for name, value in metrics.items() if "/" not in name and "_ci_" not in name)
-    return has_cause and any(map(math.isnan, overall_scores))
+    return 1 in shares or (any(shares) and any(map(math.isnan, overall_scores)))

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
+from genexp.app.checkpoint_scorer import has_no_score
 from genexp.codecs.messages import MessageCodec
 from genexp.core.errors import GenexpError
 from genexp.core.requests import Answer, Generate
@@ -121,7 +122,7 @@ def test_if_every_sample_fails_there_is_no_score():
     result = scripted_result(inspect_task("flips", {"words": ["raises", "raises"]}))
     assert math.isnan(result.metrics["includes/accuracy"])
     assert result.metrics["failed"] == 1
-    assert result.presentation.no_score_when == ("failed",)
+    assert has_no_score(result.metrics, result.presentation)  # So `evaluate` leaves the step open.
 
 
 def test_a_malformed_call_is_told_to_the_model_until_the_tasks_limit():
@@ -185,6 +186,23 @@ def test_inspects_cache_never_answers_for_other_weights():
     for text in ("before", "after"):
         result = Session(tasks, Scripted(lambda _, text=text: Answer(text))).evaluate(0).results["agent"]
         assert result.samples[0]["prediction"] == text
+
+
+def test_a_samples_random_draws_do_not_depend_on_which_others_share_its_rank():
+    def prompts_of(*words):
+        backend = Scripted()
+        scripted_result(inspect_task("draws_as_it_runs", {"words": words}, bootstrap=0), backend)
+        return [request.messages[0]["content"] for request in backend.batches[0]]
+
+    of_ant, of_bee = prompts_of("ant", "bee")
+    assert prompts_of("bee") == [of_bee]
+    assert of_ant.replace("ant", "bee") != of_bee
+
+
+def test_cluster_by_holds_with_epochs_and_greedy_epochs_are_warned_of(caplog):
+    result = scripted_result(inspect_task("talk", epochs=2, cluster_by="side", bootstrap=20))
+    assert [sample["in_cluster"] for sample in result.samples] == [0, 0, 2, 2, 0, 0, 2, 2, 0, 0]
+    assert "2 epochs, but decoding is greedy" in caplog.text
 
 
 def test_a_shuffle_without_a_seed_is_the_same_every_time():
@@ -263,17 +281,20 @@ def test_a_real_server_gives_the_local_models_transcripts(tmp_path):
     assert len({sample["prediction"] for sample in local.samples}) > 1
 
 
-def test_a_servers_calls_are_run_and_its_failure_costs_one_sample():
+def test_a_servers_calls_are_run_and_its_failure_costs_one_sample_unless_that_filled_the_context():
+    too_long = (400, "request (921 tokens) exceeds the available context size (256 tokens), try increasing it")
+
     def reply(body):
         text = last_text(body)
         if body["messages"][-1]["role"] == "tool":
-            return 400 if text == "eeb" else text
+            return {"eeb": 400, "tac": too_long}.get(text, text)
         call = {"id": "1", "type": "function", "function": {"name": "flip", "arguments": json.dumps({"word": text})}}
         return {"message": {"content": None, "tool_calls": [call]}}
 
     with mock_server(reply) as server:
         result = served(server.url, inspect_task("flips", bootstrap=20))
-    assert [result.metrics[name] for name in ("includes/accuracy", "failed", "unanswered_rows")] == [1, 0.2, 1]
+    assert [result.metrics[name] for name in ("includes/accuracy", "failed", "unanswered_rows")] == [0.75, 0.2, 1]
+    assert [sample["truncated"] for sample in result.samples] == [0, 0, 1, 0, 0]
     assert list(errors_of(result)) == ["bee"]
     assert len(result.samples[1]["transcript"]) == 3
 

@@ -21,7 +21,7 @@ from inspect_ai.scorer import (
     scorer,
     stderr,
 )
-from inspect_ai.solver import generate, solver, system_message, use_tools
+from inspect_ai.solver import generate, multiple_choice, solver, system_message, use_tools
 from inspect_ai.tool import ToolDef, ToolError, bash
 from inspect_ai.util import concurrency
 
@@ -165,6 +165,22 @@ def shuffled():
     dataset.shuffle()
     dataset.shuffle_choices()
     return Task(dataset=dataset, scorer=includes())
+
+
+@solver
+def add_a_random_number():
+    async def solve(state, generate):
+        state.user_prompt.text += f" {random.random()}"
+        state.choices.shuffle()
+        return state
+
+    return solve
+
+
+@task
+def draws_as_it_runs(words=WORDS):
+    samples = [Sample(word, id=word, choices=list("abcdefgh"), target="A") for word in words]
+    return Task(dataset=samples, solver=[add_a_random_number(), multiple_choice(shuffle=True)], scorer=includes())
 
 
 @task

@@ -7,12 +7,14 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from genexp.core import heartbeat
 from genexp.evaluators.agents import process
-from genexp.evaluators.agents.protocol import Describe, Episode, Outcome, Reply, Run, Started, Turn
+from genexp.evaluators.agents.protocol import Describe, Episode, Outcome, Reply, RunEpisodes, Started, Turn
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class Episodes:
     """Whether a batch waits for every tool, so that no tool's speed decides which turns are computed together."""
     _outcomes: dict[Episode, Outcome] = field(default_factory=dict)
 
-    def run(self, request: Run) -> list[Outcome]:
+    def run(self, request: RunEpisodes) -> list[Outcome]:
         """Return an outcome for each episode. If a tool takes the worker down, halving the episodes finds its own."""
         waiting = deque([request.episodes])
         fruitless_restarts = 0
@@ -54,7 +56,7 @@ class Episodes:
                 self._outcomes |= {episode: Outcome(episode, {"error": problem}) for episode in episodes}
         return [self._outcomes[episode] for episode in request.episodes]
 
-    def _attempt(self, request: Run) -> str:
+    def _attempt(self, request: RunEpisodes) -> str:
         """Run the episodes in one worker. Return why some may be unfinished."""
         process.ask(Describe(request.source))  # A new worker has to load the task first, which may take any time.
         worker = process.worker()
@@ -69,7 +71,7 @@ class Episodes:
             raise
         return "Inspect ended without finishing the sample"
 
-    def _serve(self, worker: process.Worker, request: Run) -> None:
+    def _serve(self, worker: process.Worker, request: RunEpisodes) -> None:
         unfinished, running = set(request.episodes), set[Episode]()
         pending: list[Turn] = []
         patience = _LEAST_PATIENCE_SECONDS
@@ -111,3 +113,16 @@ class Episodes:
                 last_message = last_news = time.monotonic()
                 # A turn that misses a batch needs another. So the slower the batches, the longer a tool is waited for.
                 patience = max(_LEAST_PATIENCE_SECONDS, (last_news - now) / 4)
+
+
+@contextmanager
+def own_progress(model: Any) -> Iterator[Callable[[float], None]]:
+    """Take over the model's progress bar, which would count each turn as a finished row."""
+    if not hasattr(model, "advance"):
+        yield lambda _: None
+        return
+    advance, model.advance = model.advance, lambda _: None
+    try:
+        yield advance
+    finally:
+        model.advance = advance

@@ -7,8 +7,7 @@ import logging
 import os
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -41,7 +40,7 @@ from genexp.evaluation.presentation import Presentation
 from genexp.evaluation.subsets import clusters_of
 from genexp.evaluation.unanswered import Unanswered
 from genexp.evaluators.agents import process, protocol
-from genexp.evaluators.agents.episodes import Episodes
+from genexp.evaluators.agents.episodes import Episodes, own_progress
 from genexp.evaluators.agents.protocol import Description, Episode, Measured, MetricKind, Outcome
 from genexp.evaluators.agents.turns import Answerer, context_length_of, options_of
 from genexp.metrics.row_mean import RowMean
@@ -138,6 +137,13 @@ class Inspect(
         for name in self.lower_is_better:
             if name not in self._kinds and not self.may_reveal(name):
                 raise SettingError("lower_is_better", unknown("metric", name, description.metrics))
+        if description.epochs > 1 and not self._options(codec).do_sample:
+            log.warning(
+                "%s has %d epochs, but decoding is greedy unless its solver sets a temperature, so they will all get "
+                "the same answers. To sample, set generate.do_sample: true.",
+                self.task,
+                description.epochs,
+            )
         examples: list[Example] = []
         for question in description.questions:
             asked = [message["content"] for message in question.messages if message["role"] == "user"]
@@ -159,7 +165,7 @@ class Inspect(
         return examples
 
     def requests(self, example: Example, codec: "Codec") -> Sequence[Request]:
-        options = options_of(self._description.decoding, self.generate, context_length_of(codec))
+        options = self._options(codec)
         prompt: Any = codec.prompt(example)
         if isinstance(codec, MessageCodec):
             codec.check(prompt, options)
@@ -172,8 +178,9 @@ class Inspect(
         examples = {request.example.context: request.example for request in requests}
         codec, description = requests[0].codec, self._description
         answer = Answerer(model, codec, examples, self.generate)
-        run = protocol.Run(self._source, list(examples), self.timeout, description.checksum, context_length_of(codec))
-        with _own_progress(model) as advance:
+        context_length = context_length_of(codec)
+        run = protocol.RunEpisodes(self._source, list(examples), self.timeout, description.checksum, context_length)
+        with own_progress(model) as advance:
             episodes = Episodes(answer, advance, description.concurrency, getattr(model, "reproducible", False))
             outcomes = episodes.run(run)
         for outcome in outcomes:
@@ -188,7 +195,8 @@ class Inspect(
         columns["failed"] = int("error" in columns)
         if "error" in columns:
             columns["error"] = secrets.scrub(columns["error"])
-        if self._description.epochs > 1:  # A sample's epochs are one draw.
+        # A sample's epochs are one draw. With `cluster_by`, they are in their sample's cluster already.
+        if self._description.epochs > 1 and not self.cluster_by:
             columns["in_cluster"] = example.index - prediction.episode.epoch + 1
         return columns
 
@@ -236,6 +244,10 @@ class Inspect(
     def task_datasets(self) -> list[tuple[str, str | None]]:
         return []  # Inspect doesn't say which revision it read. The fingerprint of the samples covers them.
 
+    def _options(self, codec: "Codec") -> Generate:
+        """Return how a turn is decoded, unless its solver has settings of its own."""
+        return options_of(self._description.decoding, self.generate, context_length_of(codec))
+
     def _metric(self, name: str, kind: MetricKind) -> Metric:
         if kind == "spread":
             return Metric(None)
@@ -274,16 +286,3 @@ class Inspect(
     @functools.cached_property
     def _kinds(self) -> dict[str, MetricKind]:
         return {name: kind for name, kind in self._description.metrics.items() if "*" not in name}
-
-
-@contextmanager
-def _own_progress(model: Any) -> Iterator[Callable[[float], None]]:
-    """Take over the model's progress bar, which would count each turn as a finished row."""
-    if not hasattr(model, "advance"):
-        yield lambda _: None
-        return
-    advance, model.advance = model.advance, lambda _: None
-    try:
-        yield advance
-    finally:
-        model.advance = advance

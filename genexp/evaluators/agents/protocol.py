@@ -48,7 +48,7 @@ class Describe(NamedTuple):
     source: Source
 
 
-class Run(NamedTuple):
+class RunEpisodes(NamedTuple):
     source: Source
     episodes: list[Episode]
     timeout: float
@@ -111,7 +111,7 @@ class Measured(NamedTuple):
     resampled: list[float] | None = None
 
 
-# During a `Run`
+# While episodes run
 
 
 class Started(NamedTuple):

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,11 @@ _INSPECTS_MAX_TOKENS = 2048
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p")
 # Inspect's name of a setting, and genexp's.
 _RENAMED = {"max_tokens": "max_new_tokens", "stop_seqs": "stop", "num_choices": "num_return_sequences"}
+# The protocol has no status for this. These are the words of vLLM, SGLang, llama.cpp and the large hosted APIs.
+_CONTEXT_IS_FULL = re.compile(
+    r"context[ _](length|size|window)|maximum model length|(prompt|input) is too long|maximum number of tokens allowed",
+    re.IGNORECASE,
+)
 
 
 def options_of(decoding: Mapping[str, Any], overrides: Mapping[str, Any], context_length: int | None) -> Generate:
@@ -110,6 +116,10 @@ class Answerer:
 
     def _reply(self, turn: Turn, prompt: Any, generation: Generation, options: Generate) -> Reply:
         if isinstance(generation, FailedGeneration):
+            # An agent that talks until its context is full is scored, as a local one is. To leave it out would raise
+            # the score. The first prompt is the task's alone, so there it is no fault of the model's.
+            if turn.number > 0 and _CONTEXT_IS_FULL.search(generation.error):
+                return Reply(turn.episode, turn.number, stop_reason="model_length")
             self.unanswered[turn.episode] = generation.error
             return Reply(turn.episode, turn.number, error=generation.error)
         answers = generation.answers

@@ -2,15 +2,12 @@
 
 import hashlib
 import importlib.util
-import random
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import inspect_ai
-import numpy as np
 from inspect_ai import Task
 from inspect_ai.dataset import MemoryDataset, Sample
 from inspect_ai.log import EvalLog
@@ -19,7 +16,7 @@ from inspect_ai.util import registry_info
 
 from genexp.core.errors import GenexpError, SettingError, describe, unknown
 from genexp.evaluators.agents.protocol import UNDER_TEST, Description, Question, Source
-from genexp.evaluators.agents.worker import conversion, metrics, provider, upstream
+from genexp.evaluators.agents.worker import conversion, metrics, provider, randomness, upstream
 
 _MOST_EPISODES_AT_ONCE = 1024
 
@@ -83,7 +80,7 @@ def _role_model(role: str, named: str | Mapping[str, Any], config: GenerateConfi
 
 def _build_task(source: Source) -> Task:
     try:
-        with _seeded():
+        with randomness.building_a_task():
             tasks = upstream.load_tasks([_as_inspect_names_it(source.task)], source.task_args)
     except (Exception, SystemExit) as error:
         raise SettingError("task", f"can't load {source.task}. {describe(error)}") from None
@@ -110,19 +107,6 @@ def _as_inspect_names_it(task: str) -> str:
         if module and module.origin:
             return f"{module.origin}@{name}"
     return task
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """Many tasks shuffle their samples or choices with no seed. Every rank and every run must get the same ones."""
-    random.seed(0)
-    np.random.seed(0)
-    shuffle_choices = MemoryDataset.shuffle_choices
-    MemoryDataset.shuffle_choices = lambda self, seed=None: shuffle_choices(self, seed or 0)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        MemoryDataset.shuffle_choices = shuffle_choices  # type: ignore[method-assign]
 
 
 def _chosen_samples(dataset: Any, limit: int | None) -> MemoryDataset:

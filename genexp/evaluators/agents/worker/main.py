@@ -27,7 +27,7 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        _Server(descriptor, scratch).serve()
+        _RequestLoop(descriptor, scratch).serve()
     except KeyboardInterrupt:
         pass
     except BaseException:
@@ -36,19 +36,20 @@ def main() -> None:
     _exit(scratch)
 
 
-class _Server:
+class _RequestLoop:
     def __init__(self, descriptor: int, scratch: Path) -> None:
         self._scratch = scratch
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._tasks: dict[str, Any] = {}
-        self._run: Any = None
+        self._runner: Any = None
         self._is_busy = True
         self._channel = protocol.Channel(descriptor, self._on_message)
 
     def serve(self) -> None:
-        from genexp.evaluators.agents.worker import upstream
+        from genexp.evaluators.agents.worker import randomness, upstream
 
         upstream.keep_files_in(self._scratch)
+        randomness.give_each_episode_a_generator()
         while True:
             self._is_busy = False
             message = self._requests.get()
@@ -84,14 +85,14 @@ class _Server:
             # This registers a hook. Inspect prints a banner for any that it finds when the first task loads.
             from genexp.evaluators.agents.worker import running
 
-            self._run = running.Run(loaded, request, self._channel.send, folder)
-            self._run.run()
+            self._runner = running.EpisodeRunner(loaded, request, self._channel.send, folder)
+            self._runner.run()
         return "finished"
 
     def _on_message(self, message: Any) -> None:
         """The channel's own thread calls this."""
         if isinstance(message, list):
-            self._run.deliver(message)
+            self._runner.deliver(message)
             return
         if message is None:
             threading.Timer(_SECONDS_TO_CLEAN_UP, _exit, [self._scratch]).start()

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import json
-import random
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -20,15 +19,17 @@ from inspect_ai.util import EarlyStop
 from genexp.core.errors import GenexpError
 from genexp.evaluators.agents import protocol
 from genexp.evaluators.agents.protocol import Episode, Outcome, Reply, Started, Turn
-from genexp.evaluators.agents.worker import conversion, logs, metrics, provider
+from genexp.evaluators.agents.worker import conversion, logs, metrics, provider, randomness
 from genexp.evaluators.agents.worker.clock import Clock, Progress, current_episode
 from genexp.evaluators.agents.worker.loading import Loaded, eval_options
 
 
-class Run:
-    current: "Run | None" = None
+class EpisodeRunner:
+    current: "EpisodeRunner | None" = None
 
-    def __init__(self, loaded: Loaded, request: protocol.Run, send: Callable[[Any], None], folder: Path) -> None:
+    def __init__(
+        self, loaded: Loaded, request: protocol.RunEpisodes, send: Callable[[Any], None], folder: Path
+    ) -> None:
         self._loaded, self._request, self._send, self._folder = loaded, request, send, folder
         self._clock = Clock(request.timeout, send, self._time_out)
         self._replies: dict[tuple[Episode, int], Future[Reply]] = {}
@@ -43,8 +44,7 @@ class Run:
         task.early_stopping = _OnlyThese(set(self._request.episodes))
         set_model_info(provider.NAME, ModelInfo(context_length=self._request.context_length))  # Compaction needs it.
         get_model_info(provider.NAME)  # The first call takes a second, which mustn't count against a sample.
-        random.seed(0)
-        Run.current, provider.RankAPI.ask_rank = self, self._ask_rank
+        EpisodeRunner.current, provider.RankAPI.ask_rank = self, self._ask_rank
         try:
             with self._clock.ticking():
                 logs_of_tasks = inspect_ai.eval(
@@ -59,7 +59,7 @@ class Run:
                     **eval_options(self._folder),
                 )
         finally:
-            Run.current = None
+            EpisodeRunner.current = None
         # A metric may fail on one rank's share and still work on all samples. Then every episode has ended.
         for log in logs_of_tasks:
             if log.error and not self._clock.has_started:
@@ -73,6 +73,7 @@ class Run:
 
     def started(self, episode: Episode) -> None:
         self._clock.start(episode)
+        randomness.seed_episode(episode)
         self._send(Started(episode))
 
     def progress(self) -> Progress | None:
@@ -190,20 +191,20 @@ class _OnlyThese:
 @hooks.hooks(name="genexp", description="Reports each sample's progress to the rank.")
 class _Hooks(hooks.Hooks):
     def enabled(self) -> bool:
-        return Run.current is not None
+        return EpisodeRunner.current is not None
 
     async def on_sample_attempt_start(self, data: hooks.SampleAttemptStart) -> None:
-        if Run.current:
-            Run.current.started(Episode(data.summary.id, data.summary.epoch))
+        if EpisodeRunner.current:
+            EpisodeRunner.current.started(Episode(data.summary.id, data.summary.epoch))
 
     async def on_sample_scoring(self, data: hooks.SampleScoring) -> None:
-        if Run.current and (progress := Run.current.progress()):
+        if EpisodeRunner.current and (progress := EpisodeRunner.current.progress()):
             progress.is_scoring, progress.busy_seconds = True, 0
 
     async def on_before_model_generate(self, data: hooks.BeforeModelGenerate) -> None:
-        if Run.current:
-            await Run.current.check_model(data.model_name)
+        if EpisodeRunner.current:
+            await EpisodeRunner.current.check_model(data.model_name)
 
     async def on_sample_end(self, data: hooks.SampleEnd) -> None:
-        if Run.current:
-            Run.current.ended(data.sample)
+        if EpisodeRunner.current:
+            EpisodeRunner.current.ended(data.sample)

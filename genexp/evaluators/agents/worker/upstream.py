@@ -12,6 +12,7 @@ from inspect_ai._util.registry import registry_params
 from inspect_ai._util.working import sample_waiting_time
 from inspect_ai.log._samples import sample_active
 from inspect_ai.scorer._scorer import unique_scorer_name
+from inspect_ai.solver import _multiple_choice as multiple_choice_module
 
 __all__ = [
     "TASK_ALL_PARAMS_ATTR",
@@ -22,6 +23,7 @@ __all__ = [
     "init_model_context",
     "keep_files_in",
     "load_tasks",
+    "multiple_choice_module",
     "registry_params",
     "sample_active",
     "sample_waiting_time",
