@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from genexp.codecs.chat.marks import Reasoning
 from genexp.core import files
 from genexp.core.appending import whole_lines
 from genexp.core.errors import GenexpError
@@ -29,6 +30,8 @@ class OtherAnswer(NamedTuple):
     """Why there is none."""
     failed: bool = False
     """Whether the other side was asked, and its server gave no answer."""
+    truncated: bool = False
+    """Whether it was cut off at the other side's `max_new_tokens`."""
 
 
 def find_answers(against: str, name: str, examples: Sequence[Example]) -> list[OtherAnswer]:
@@ -210,4 +213,7 @@ def _answer_in(sample: Row) -> OtherAnswer:
         return OtherAnswer(None, f"{sample.origin} failed", failed=True)
     if prediction is None or is_nan(prediction) or isinstance(prediction, list | dict):
         return OtherAnswer(None, f"{sample.origin} has no text as its `prediction`")
-    return OtherAnswer(answer_text(str(prediction), calls))
+    text = str(prediction)
+    if "truncated" not in values:  # Only in a samples file has the reasoning been split off already.
+        text = Reasoning().split(text)[1] or ""
+    return OtherAnswer(answer_text(text, calls), truncated=values.get("truncated") in (True, 1))

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,8 @@ from genexp.metrics.preferences import Winner, read_preference, win_of
 if TYPE_CHECKING:
     from genexp.codecs.codec import Codec
 
+log = logging.getLogger(__name__)
+
 Side = Literal["this", "against"]
 
 _INSTRUCTIONS = (
@@ -40,6 +43,7 @@ _DEFAULT_RUBRIC = "Which answer is more correct, and helps more with what was as
 _QUESTION = "\n\nThe question:\n{{ prompt }}"
 _ANSWERS = "\n\nAnswer A:\n{{ answer_a }}\n\nAnswer B:\n{{ answer_b }}"
 _ANSWER_VARIABLES = {"answer_a", "answer_b"}
+_TRUNCATED_SHARE_TO_WARN_OF = 0.1
 
 
 class PairVerdict(TypedDict):
@@ -88,6 +92,17 @@ class PairwiseJudge(ReadsExamples, LeavesOutRows, HasOtherInputs, Judge):
         examples = list(iter_examples(spec, for_scoring=True))
         with under_key("against"):
             answers = find_answers(str(self.against), name, examples)
+        # The other run may have generated with a far lower limit, and then loses to any model.
+        truncated = sum(answer.truncated for answer in answers)
+        if truncated and truncated >= _TRUNCATED_SHARE_TO_WARN_OF * len(answers):
+            log.warning(
+                "eval.%s: %d of the %d answers of %s were cut off at their `generate.max_new_tokens`, so `win_rate` "
+                "may overstate this model. Give both sides the same limit.",
+                name,
+                truncated,
+                len(answers),
+                self.against,
+            )
         return [replace(example, context=answer) for example, answer in zip(examples, answers, strict=True)]
 
     def left_out(self, examples: Sequence[Example], codec: "Codec | None") -> Mapping[int, str]:

@@ -70,6 +70,15 @@ def test_the_win_rate_counts_a_tie_as_half_in_any_order_of_the_rows(compared, se
     assert (len(asked), result.presentation.view) == (24, "pairwise")
 
 
+def test_the_other_sides_reasoning_is_not_judged_and_its_cut_answers_are_warned_of(compared, caplog):
+    theirs = answers("<think>Hm.</think>x", "<think>Hm")
+    result, _ = compared(answers("<think>So.</think>a", "b"), theirs)
+    assert [(row["prediction"], row["against"]) for row in result.samples] == [("a", "x"), ("b", "")]
+    assert "overstate" not in caplog.text
+    compared(answers("a", "b"), [row | {"truncated": number} for number, row in enumerate(answers("x", "y"))])
+    assert re.search("1 of the 2 answers of .* were cut off", caplog.text)
+
+
 def test_a_judge_that_likes_a_position_gives_ties_and_flips(compared):
     result, _ = compared(answers("a", "b"), answers("c", "d"), lambda text: "A")
     assert [result.metrics[name] for name in ("win_rate", "ties", "order_flips")] == [0.5, 1, 1]
