@@ -77,7 +77,8 @@ class ServedScorer(CheckpointScorer):
                 backend.forget_replies()  # They are kept only so that an unfinished step needn't ask again.
 
     def _connect(self, server: ServerProcess, model: Path, cache_id: str) -> ServerBackend:
-        options = {"api_key": api_key_in(self._serving["command"]), **self._serving["client"]}
+        api_key = api_key_in(self._serving["command"]) or self._serving["environment"].get("VLLM_API_KEY")
+        options = {"api_key": api_key, **self._serving["client"]}
 
         def backend_for(name: str) -> ServerBackend:
             settings = ServerSettings(base_url=server.base_url, name=name, tokenizer=str(model), **options)

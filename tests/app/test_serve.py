@@ -220,6 +220,20 @@ def test_a_path_stays_one_argument_and_a_key_stays_secret():
     assert (api_key_in(arguments), without_secrets(arguments).count("<redacted>")) == ("xyz", 2)
 
 
+@pytest.mark.parametrize("option", ["--api-key xyz", "--api-key='xyz'", "--api-key $SERVE_KEY"])
+def test_a_key_inside_a_shells_script_is_followed_and_stays_secret(monkeypatch, option):
+    monkeypatch.setenv("SERVE_KEY", "xyz")
+    arguments = parse_command(f'sh -c "export HF_TOKEN=abc; vllm serve {{model}} {option} --port {{port}}"')
+    shown = without_secrets(arguments)
+    assert (api_key_in(arguments), "xyz" in shown, "abc" in shown) == ("xyz", False, False)
+    assert "; vllm serve {model} --api-key" in shown
+
+
+def test_a_program_may_lie_under_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path(sys.executable).parent))
+    assert parse_command(f"~/{Path(sys.executable).name} {{model}} {{port}}")[0] == sys.executable
+
+
 @pytest.mark.parametrize(
     ("section", "changes", "message"),
     [
