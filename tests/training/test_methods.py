@@ -27,8 +27,10 @@ pytestmark = pytest.mark.slow
 
 JOBS = {"dpo": DPO, "grpo": GRPO}
 KL = {"beta": 0.1}
+METRICS = {"dpo": "dev/accuracy", "grpo": "dev/share_of_letters"}
 QUESTIONS = [{"prompt": pair["prompt"], "choices": ["no", "aaa"], "label": 1} for pair in PAIRS]
 CHOICES = {"rows": QUESTIONS, "prompt": "prompt", "choices": "choices", "label": "label"}
+SAMPLED = {"max_new_tokens": 8, "do_sample": True, "num_return_sequences": 8}
 SCORED = {
     "dpo": {
         "eval": {
@@ -37,14 +39,22 @@ SCORED = {
                 "data": CHOICES,
             }
         },
-        "select": "dev/accuracy",
         "trainer": {"max_steps": 8, "per_device_train_batch_size": 2},
     },
     "grpo": {
-        "eval": {"dev": {**LETTERS, "data": GRPO["data"], "generate": {"max_new_tokens": 8}}},
-        "select": "dev/share_of_letters",
+        "eval": {"dev": {**LETTERS, "data": GRPO["data"], "generate": SAMPLED}},
         # Two steps share each batch of completions, and an epoch has six steps.
-        "trainer": {"max_steps": 12, "num_iterations": 2, "learning_rate": 1e-2, **KL},
+        "trainer": {
+            "max_steps": 12,
+            "eval_steps": 12,
+            "num_iterations": 2,
+            "num_generations": 64,
+            "per_device_train_batch_size": 64,
+            "beta": 0.01,
+            "learning_rate": 2e-2,
+            "lr_scheduler_type": "constant",
+            "activation_checkpointing": False,
+        },
         "fsdp": {"eval_weights": "sharded"},
     },
 }
@@ -90,7 +100,7 @@ def test_every_step_equals_a_plain_trl_scripts(tmp_path, model_folder, method, o
 
 @pytest.fixture(scope="module", params=["dpo", "grpo"])
 def sharded(request, tmp_path_factory, model_folder):
-    """A job for two sharded ranks, and the folder of its uninterrupted run."""
+    """A job for two sharded ranks, and the folder of its uninterrupted run. It exports its last step."""
     method = request.param
     schedule = {"model": {"name": model_folder}, "trainer": {"eval_steps": 4, "save_steps": 7}}
     job = merged(JOBS[method], SHARDED, schedule, SCORED[method])
@@ -99,9 +109,9 @@ def sharded(request, tmp_path_factory, model_folder):
 
 def test_two_sharded_ranks_raise_the_metric(sharded):
     job, done = sharded
-    scores = list(curve(done, job["select"]).values())
+    scores = list(curve(done, METRICS[job["trainer"]["method"]]).values())
     assert done.results()["sharded"]
-    assert max(scores[1:]) > scores[0] + 0.3
+    assert scores[-1] > scores[0] + 0.3
 
 
 def test_evaluators_keep_their_fast_paths(sharded):
