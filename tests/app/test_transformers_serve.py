@@ -34,6 +34,7 @@ def test_the_pages_commands_give_a_table_and_the_local_models_answers(url, tmp_p
 
     local, remote = (RunFolder(tmp_path / "runs/baselines" / job).samples("gsm8k", 0) for job in "12")
     assert remote == local
+    assert all(sample.prediction for sample in local)
     table = (tmp_path / "runs/baselines/summary.md").read_text().replace("\\", "")
     assert all(f"| {name} |" in table for name in ("distilgpt2", "smollm2_instruct", "on_server"))
     assert "2 paired examples" in command("compare", "runs/baselines/1", "runs/baselines/2", cwd=tmp_path)
