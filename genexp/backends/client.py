@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import threading
 import time
 import weakref
@@ -17,6 +18,7 @@ from genexp.core.errors import GenexpError, describe
 Route = Literal["chat", "text"]
 """`/chat/completions` takes messages, and `/completions` takes a text to continue."""
 
+_LOOPBACK_URL = re.compile(r"http://(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:\d+)?(/|$)", re.IGNORECASE)
 _STATUSES_ABOUT_THE_REQUEST = (400, 413, 422)
 _STATUSES_TO_RETRY = (408, 409, 429)  # server errors are retried too
 _FORBIDDEN = 403
@@ -50,9 +52,13 @@ class Client:
 
         key = api_key or os.environ.get("OPENAI_API_KEY")
         secrets.remember(key, "api_key")
+        # Clusters set `http_proxy`, and a proxy can't reach a server that listens on this machine alone.
+        direct = openai.DefaultAsyncHttpxClient(trust_env=False) if _LOOPBACK_URL.match(base_url) else None
         # The library's timeout starts again with every byte, so a reply that trickles never reaches it. Only an
         # asynchronous request can be cancelled at a deadline, so the requests run on an event loop of their own.
-        self._openai = openai.AsyncOpenAI(base_url=base_url, api_key=key or "none", timeout=None, max_retries=0)
+        self._openai = openai.AsyncOpenAI(
+            base_url=base_url, api_key=key or "none", timeout=None, max_retries=0, http_client=direct
+        )
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_serve, args=(self._loop, self._openai), name="genexp-client", daemon=True).start()
         weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False

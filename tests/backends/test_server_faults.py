@@ -33,6 +33,14 @@ def scores(result):
     return {name: value for name, value in result.metrics.items() if name.rpartition("/")[2] not in left_out}
 
 
+def test_a_server_on_this_machine_is_not_asked_through_a_proxy(monkeypatch):
+    with mock_server(lambda body: "from the proxy") as proxy, mock_server(last_text) as server:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        monkeypatch.setenv("no_proxy", "localhost")
+        assert predictions(served(server.url, questions("a"))) == ["a"]
+    assert not proxy.headers
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_scores_and_intervals_are_those_of_the_answered_rows_alone(seed):
     generator = random.Random(seed)
