@@ -90,7 +90,7 @@ def require_packages(section: Mapping[str, Any]) -> None:
     """Raise if training needs a missing package. Reading a finished run's config needs none of them."""
     method = method_of(section)
     if method != "sft" and not trl_is_installed():
-        raise SettingError("trainer.method", f"{method} needs TRL. Install it with `pip install 'genexp[trl]'`.")
+        raise SettingError("trainer.method", f"{method} needs TRL. Install genexp with its `trl` extra.")
     if method == "grpo" and section.get("use_vllm") and importlib.util.find_spec("vllm") is None:
         raise SettingError("trainer.use_vllm", "needs vLLM. Install it with `pip install 'trl[vllm]'`.")
 

@@ -77,7 +77,7 @@ def test_without_trl_a_run_can_be_read_but_not_trained(monkeypatch):
     monkeypatch.setattr(method_fields, "method_fields", method_fields.method_fields.__wrapped__)
     monkeypatch.setattr("genexp.runs.trainer_fields.method_fields", method_fields.method_fields)
     config = parse_config(merged(DPO, trainer(beta=0.2, loss_type="ipo")))
-    with pytest.raises(SettingError, match=r"dpo needs TRL. Install it with `pip install 'genexp\[trl\]'`"):
+    with pytest.raises(SettingError, match=r"dpo needs TRL. Install genexp with its `trl` extra"):
         preflight(config)
 
 
