@@ -1,15 +1,21 @@
 """Completing an evaluator's data spec with its usual columns, and checking that it has the fields that it needs."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from genexp.core.errors import SettingError
+from genexp.core.errors import GenexpError, SettingError
 from genexp.data.loading import first_row, with_default_columns
+from genexp.data.row import matching_columns
 from genexp.data.spec import DataSpec
 from genexp.evaluation.base import Evaluator
 from genexp.evaluation.capabilities import UsualColumns, has
 
 # With saved predictions, nothing is put to a model, so these fields aren't needed.
 _MODEL_INPUTS = {"text", "prompt", "image"}
+_ADVICE_FOR_PAIRS = (
+    ". To score the better answers of preference pairs, set `prompt` and `target: chosen` here, "
+    "or `messages: chosen` if that column holds whole conversations."
+)
 
 
 def data_spec(evaluator: Evaluator, with_model: bool) -> DataSpec:
@@ -26,8 +32,15 @@ def data_spec(evaluator: Evaluator, with_model: bool) -> DataSpec:
 
     for alternatives in _needed_fields(evaluator, with_model):
         if not any(getattr(spec, name) for name in alternatives):
-            raise SettingError("data", f"needs {' or '.join(f'`{name}`' for name in alternatives)}")
+            advice = _ADVICE_FOR_PAIRS if "target" in alternatives and _holds_pairs(spec) else ""
+            raise SettingError("data", f"needs {' or '.join(f'`{name}`' for name in alternatives)}{advice}")
     return spec
+
+
+def _holds_pairs(spec: DataSpec) -> bool:
+    with suppress(GenexpError):  # Data that can't be read has its own error, later.
+        return bool(spec.chosen or matching_columns("chosen", first_row(spec).values))
+    return False
 
 
 def needs_references(evaluator: Evaluator) -> bool:

@@ -114,6 +114,8 @@ def check_trainer(values: Mapping[str, Any]) -> None:
 
 def unknown_key(name: str, method: Method, known: list[str]) -> SettingError:
     """Return the error for a key that this method doesn't have. It names the methods that do."""
+    if name == "max_prompt_length":  # Many recipes for TRL still have it.
+        return SettingError(f"trainer.{name}", "TRL has removed it. data.max_length limits a prompt with its answer.")
     if owners := methods_with(name):
         problem = f"is a key of trainer.method={' or '.join(owners)}, and this run's method is {method}."
         if name == "max_length":

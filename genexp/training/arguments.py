@@ -72,7 +72,11 @@ def training_arguments(
     try:
         return _arguments_class(config.method)(**values)
     except (ValueError, TypeError) as error:
-        raise SettingError("trainer", str(error)) from None
+        problem = str(error)
+        if "generation_batch_size" in problem and "generation_batch_size" not in values:
+            uses = "steps_per_generation" if "steps_per_generation" in values else "gradient_accumulation_steps"
+            problem += f" The generation batch is per_device_train_batch_size x {uses} x {ranks.world_size()} (ranks)."
+        raise SettingError("trainer", problem) from None
 
 
 def _arguments_class(method: Method) -> type[TrainingArguments]:

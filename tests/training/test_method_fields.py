@@ -30,6 +30,7 @@ def trainer(**fields):
         (TINY_JOB, trainer(reward={"type": "exact_match"}), "trainer.reward: is a key of trainer.method=grpo"),
         (DPO, trainer(num_generations=4), "trainer.num_generations: is a key of trainer.method=grpo"),
         (GRPO, trainer(max_length=64), "trainer.method=dpo.*set data.max_length"),
+        (DPO, trainer(max_prompt_length=64), "TRL has removed it. data.max_length"),
         (GRPO, trainer(num_generation=4), "Did you mean 'num_generations'"),
         (GRPO, trainer(num_generations="four"), "trainer.num_generations: expected a whole number"),
         (GRPO, trainer(num_generations=0), "trainer.num_generations: must be above 0"),
@@ -112,7 +113,7 @@ def test_a_resume_may_move_the_vllm_server_but_not_change_the_objective():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"num_generations": 3}, r"generation_batch_size \(4\) must be divisible by num_generations"),
+        ({"num_generations": 3}, r"generation_batch_size \(4\) must be divisible by num_gen.* is per_device_train"),
         ({"per_device_train_batch_size": 32}, "takes 8 prompts, and the data has 7"),
     ],
 )
