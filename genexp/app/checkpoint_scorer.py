@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from genexp.app import overlap_check
 from genexp.app.checkpoint_queue import CheckpointQueue, StepToScore
 from genexp.app.evaluate_command import Request, added_evaluators, evaluators_to_run
 from genexp.app.model_setup import blueprint_of, load_backend
@@ -38,6 +37,7 @@ from genexp.runs.folder import SET_ASIDE
 from genexp.runs.records import CodeHashes
 from genexp.tracking import console
 from genexp.tracking.recorder import RunRecorder, warn_of_overlap
+from genexp.training import overlap_check
 
 log = logging.getLogger(__name__)
 

@@ -62,7 +62,7 @@ def as_evaluation(run: RunFolder, values: dict[str, Any], request: Request) -> t
     A run's scores must stay comparable, so this refuses any change that a resume would refuse, apart from adding or
     leaving out evaluators.
     """
-    base = base_config(run)
+    base = resume.with_moved_parent(run, base_config(run), values.get("model", {}).get("name", ""))
     was_trained = base.get("mode", "train") == "train"
     has_or_awaits_checkpoints = was_trained and (request.watch or checkpoints.complete_checkpoints(run.path))
     if not has_or_awaits_checkpoints:

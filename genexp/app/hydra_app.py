@@ -71,7 +71,13 @@ def run_app(command_line: list[str], request: Request | None = None) -> None:
     config_name = "config"
     if arguments.resume_folder:
         run = RunFolder(Path(arguments.resume_folder))
-        config_name = _register_saved_config(config_to_evaluate(run, request) if request else saved_config(run))
+        saved = config_to_evaluate(run, request) if request else saved_config(run)
+        if saved.get("mode") == "script":
+            raise GenexpError(
+                f"{run.path} is a script's run, whose checkpoints are Trainer's own. To go on, have the script call "
+                "train(resume_from_checkpoint=True). To score a model that it saved, use mode=eval model.name=FOLDER."
+            )
+        config_name = _register_saved_config(saved)
     sys.argv[1:] = arguments.overrides + arguments.flags
     os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise Hydra prints errors itself, with a traceback
     task_function = evaluate if request else run_job

@@ -22,7 +22,11 @@ from genexp.training import precision
 
 
 def blueprint_of(
-    settings: ModelSettings, run: RunFolder, checkpoint: Checkpoint | None = None, labels: DataLabels | None = None
+    settings: ModelSettings,
+    run: RunFolder,
+    checkpoint: Checkpoint | None = None,
+    labels: DataLabels | None = None,
+    merge_parent: bool = True,
 ) -> Blueprint:
     """Describe the model without loading its weights.
 
@@ -30,7 +34,7 @@ def blueprint_of(
     which the run started, so that prompts stay the same on a later day.
     """
     generation_config = parent_model.generation_config_of(settings.name)
-    settings = parent_model.starting_settings(settings, run)
+    settings = parent_model.starting_settings(settings, run, merge_parent)
     if settings._target_:
         OwnModel(settings)  # a wrong name is refused before the data is read
     saved = checkpoint.info["model"] if checkpoint else {}

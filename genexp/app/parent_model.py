@@ -31,12 +31,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def starting_settings(settings: ModelSettings, run: RunFolder) -> ModelSettings:
-    """Return settings whose name is a model, also where `settings.name` is a run. Every rank must call this."""
+def starting_settings(settings: ModelSettings, run: RunFolder, merge: bool = True) -> ModelSettings:
+    """Return settings whose name is a model, also where `settings.name` is a run. Every rank must call this.
+
+    Without `merge`, they name a parent's adapter as it is. That reads no weights, and will do for checking the data.
+    """
     if run.exists():
         lineage.check_parent_unchanged(run, settings.name)
-    parent = lineage.run_named(settings.name)
-    if parent is None:
+    if lineage.run_named(settings.name) is None:
         return settings
     selected = lineage.with_selected_model(settings)
     if selected._target_ and not OwnModel(selected).can_load_weights:
@@ -46,10 +48,13 @@ def starting_settings(settings: ModelSettings, run: RunFolder) -> ModelSettings:
             "folder that it gets as `name`, or set model.name to one of that run's checkpoints.",
         )
     is_training_run = run.config().get("mode", "train") == "train"  # `evaluate` rebuilds such a run's model too.
-    if is_training_run and lineage.merges_parents_adapter(settings):
-        return replace(selected, name=str(_merged(Path(selected.name), settings, run)))
-    if is_training_run and lineage.is_adapter(Path(selected.name)):
-        _check_same_adapter(settings, lineage.adapters_settings(Path(selected.name))["lora"])
+    model_folder = Path(selected.name)
+    if not (is_training_run and lineage.is_adapter(model_folder)):
+        return selected
+    if not lineage.merges_parents_adapter(settings):
+        _check_same_adapter(settings, lineage.adapters_settings(model_folder)["lora"])
+    elif merge:
+        return replace(selected, name=str(_merged(model_folder, settings, run)))
     return selected
 
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 import transformers
 
-from genexp.app import overlap_check, parent_model
+from genexp.app import parent_model
 from genexp.app.kept_replies import claim_replies
 from genexp.app.model_setup import blueprint_of, load_backend
 from genexp.app.watchdog import Watchdog
@@ -38,6 +38,7 @@ from genexp.runs.results import selection_of
 from genexp.runs.served import has_failed_rows
 from genexp.tracking import console
 from genexp.tracking.recorder import RunRecorder
+from genexp.training import overlap_check
 
 log = logging.getLogger(__name__)
 
@@ -124,9 +125,14 @@ class Runner:
             raise SettingError("trainer._target_", "orders the rows itself, and would ignore the weights of data.mix")
         with under_key("data"):
             labels = ranks.from_first(labels_in(config) if ranks.rank() == 0 else None)
-        blueprint = blueprint_of(config.model, folder, checkpoint, labels)
+        # Merging a parent's adapter reads all its weights, so it waits until the data has been checked. A classifier
+        # can't wait, since it may need another head than the adapter has.
+        merges_later = lineage.merges_parents_adapter(config.model) and not (checkpoint or labels)
+        blueprint = blueprint_of(config.model, folder, checkpoint, labels, merge_parent=not merges_later)
         tasks = make_tasks(config.evaluators, blueprint.codec)
         data = read_training_data(config, blueprint.codec, arguments)
+        if merges_later:
+            blueprint = blueprint_of(config.model, folder)
         tasks = self._with_lineage(tasks, blueprint, data.key_files)
         self._start(tasks, blueprint, restart, data.fingerprint)
         watch(arguments, self._selection.objective)
@@ -171,14 +177,11 @@ class Runner:
 
     def _with_lineage(self, tasks: list[Task], blueprint: Blueprint, key_files: Sequence[Path] = ()) -> list[Task]:
         """Record a new run's parent. Return the tasks, knowing which rows this run or an ancestor trains on."""
-        folder, seen = self._folder, None
-        if ranks.rank() == 0:
-            if not ownership.holds_work(folder):
-                folder.update_manifest(parent=lineage.parent_record(folder, self._config.model.name))
-                overlap_check.save_training_keys(folder, key_files, blueprint.codec)
-            seen = overlap_check.rows_seen_in_training(folder, tasks, key_files)
-        seen = ranks.from_first(seen)
-        return tasks if seen is None else [task.having_seen(seen[task.name]) for task in tasks]
+        folder = self._folder
+        if ranks.rank() == 0 and not ownership.holds_work(folder):
+            folder.update_manifest(parent=lineage.parent_record(folder, self._config.model.name))
+            overlap_check.save_training_keys(folder, key_files, blueprint.codec)
+        return overlap_check.knowing_seen_rows(folder, tasks, key_files)
 
     def _start(
         self,

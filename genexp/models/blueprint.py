@@ -9,6 +9,7 @@ import dataclasses
 import datetime
 import functools
 import logging
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -106,9 +107,13 @@ class Blueprint:
         """The fewest embedding rows that cover `model.embedding_rows` and the added tokens. 0 if there are neither."""
         return max([self.settings.embedding_rows or 0, *(token_id + 1 for token_id in self.new_token_ids)])
 
-    def record(self) -> dict[str, Any]:
-        """Return the part of the blueprint that a checkpoint or an exported adapter stores."""
-        return {"model": self.saved_settings(), "decoding": self.decoding}
+    def record(self, folder: Path) -> dict[str, Any]:
+        """Return the part of the blueprint that the checkpoint or the exported adapter in `folder` stores."""
+        record: dict[str, Any] = {"model": self.saved_settings(), "decoding": self.decoding}
+        base = Path(self.settings.name)
+        if base.is_dir():  # This finds the base again after both folders were moved together.
+            record["relative_base"] = os.path.relpath(base.resolve(), folder.resolve())
+        return record
 
     def saved_settings(self) -> dict[str, Any]:
         """Return settings that rebuild this model's structure from any working folder: paths in them are absolute."""
@@ -152,6 +157,8 @@ def open_model(settings: ModelSettings, labels: DataLabels | None = None) -> Blu
         problem = describe(error).splitlines()[0]
         if "trust_remote_code" in str(error):
             problem = f"If you trust its code, set model.trust_remote_code=true. {problem}"
+        elif not Path(source.config_from).is_dir() and source.config_from != tiny.NAME:
+            problem = f"No folder has that name, so it was taken for a model on the hub. {problem}"
         raise SettingError("model.name", f"can't open {settings.name}. {problem}") from None
 
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -189,7 +196,7 @@ def _resolve(settings: ModelSettings) -> _Source:
                 "adapter on it, name its run's folder, or export it and name the export.",
                 folder,
             )
-        settings = _with_moved_base(_inherit(settings, checkpoint.info["model"]), folder.resolve().parent.parent)
+        settings = _inherit(settings, _saved_settings(checkpoint.info, folder, folder.resolve().parent.parent))
         return _Source(settings, config_from=location, processor_from=location, adapter=adapter, checkpoint=folder)
     if adapter is None:
         return _Source(replace(settings, name=location), config_from=location, processor_from=location)
@@ -197,21 +204,24 @@ def _resolve(settings: ModelSettings) -> _Source:
     saved_settings = {"name": files.read_json(adapter / "adapter_config.json")["base_model_name_or_path"]}
     if (adapter / ADAPTER_INFO_NAME).exists():  # genexp exported this adapter, and recorded all of the model's settings
         record = files.read_versioned(adapter / ADAPTER_INFO_NAME)
-        saved_settings = record["model"]
-        if "relative_base" in record and not Path(saved_settings["name"]).is_dir():
-            moved_base = (adapter.resolve() / record["relative_base"]).resolve()
-            if moved_base.is_dir():
-                saved_settings["name"] = str(moved_base)
-    settings = _with_moved_base(_inherit(settings, saved_settings), adapter.resolve().parent)
+        saved_settings = _saved_settings(record, adapter, adapter.resolve().parent)
+    settings = _inherit(settings, saved_settings)
     settings = replace(settings, embedding_rows=settings.embedding_rows or vocabulary.rows_in_adapter(adapter))
     processor_from = location if (adapter / "tokenizer_config.json").exists() else settings.name
     return _Source(settings, config_from=settings.name, processor_from=processor_from, adapter=adapter)
 
 
-def _with_moved_base(settings: ModelSettings, run_folder: Path) -> ModelSettings:
-    """A base model that lies in the run's own folder goes with that folder when it is moved or renamed."""
-    base = run_folder / files.MERGED_PARENT
-    return replace(settings, name=str(base)) if Path(settings.name).name == base.name and base.is_dir() else settings
+def _saved_settings(record: dict[str, Any], folder: Path, run_folder: Path) -> dict[str, Any]:
+    """Return the settings in the `Blueprint.record` of `folder`, with the base model's name updated if it has moved."""
+    saved: dict[str, Any] = record["model"]
+    base = Path(saved["name"])
+    if base.name == files.MERGED_PARENT and (run_folder / base.name).is_dir():
+        base = run_folder / base.name  # Also a copy of a run uses its own.
+    elif "relative_base" in record and not base.is_dir():
+        base = (folder.resolve() / record["relative_base"]).resolve()
+    else:
+        return saved
+    return saved | {"name": str(base)} if base.is_dir() else saved
 
 
 def _choose_kind(settings: ModelSettings, config: PreTrainedConfig, labels: DataLabels | None) -> Kind:

@@ -141,10 +141,7 @@ def _save_adapter(
     model.save_pretrained(partial, state_dict=weights, save_embedding_layers=bool(model.resized_weights))
     (partial / files.MODEL_CARD).unlink(missing_ok=True)  # PEFT's card is a blank form, with the base's local path.
     save_generation_config(generation, partial)
-    record = {"format_version": files.FORMAT_VERSION, **blueprint.record()}
-    if Path(blueprint.settings.name).is_dir():  # This finds the base again after both folders were moved together.
-        record["relative_base"] = os.path.relpath(Path(blueprint.settings.name).resolve(), folder.resolve())
-    files.write_json(partial / ADAPTER_INFO_NAME, record)
+    files.write_json(partial / ADAPTER_INFO_NAME, {"format_version": files.FORMAT_VERSION, **blueprint.record(folder)})
     record_base_model(base, blueprint, generation, partial, folder)
 
 

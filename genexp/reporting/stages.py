@@ -73,15 +73,28 @@ class Stage:
         return str(config.get("trainer", {}).get("method", "sft" if mode == "train" else mode))
 
     @property
+    def model_name(self) -> str:
+        return str(self.summary.run.config().get("model", {}).get("name", ""))
+
+    @property
     def started_from(self) -> str:
         if not self.ancestors:
-            return str(self.summary.run.config().get("model", {}).get("name", ""))
+            return self.model_name
         parent = self.ancestors[0]
         name = self.before.name if self.before and self.before.is_run(parent) else Path(parent["path"]).name
         return name if parent["step"] is None else f"{name} at step {parent['step']}"
 
     def is_run(self, record: Parent) -> bool:
         return self.summary.manifest["wandb_id"] == record["id"]
+
+    def descent_from(self, other: "Stage") -> Parent | None:
+        """Return the record of the other stage among this one's ancestors, or None if it is none of them."""
+        return next((record for record in self.ancestors if other.is_run(record)), None)
+
+    def follows(self, other: "Stage") -> bool:
+        """Whether the other stage is an ancestor, a step of the same run, or a score of the model it started from."""
+        scores_the_start = not was_trained(other.summary) and other.model_name == self.model_name
+        return bool(self.descent_from(other)) or other.summary.run == self.summary.run or scores_the_start
 
     def evaluation(self, name: str) -> SavedEvaluation | None:
         """Return the evaluation at the stage's step, or the evaluator's last if it didn't run there."""
@@ -132,7 +145,7 @@ def _ancestors(run: RunFolder) -> list[Parent]:
     child: RunFolder | None = run
     while child and (record := lineage.parent_of(child)) and record not in ancestors:
         ancestors.append(record)
-        child = lineage.find_parent(child, record)
+        child = child.find_parent(record)
     return ancestors
 
 
@@ -140,11 +153,18 @@ def _place(stage: Stage, stages: list[Stage], ordered: list[Stage], placing: lis
     """Append the stage to `ordered`, after its ancestors. `placing` names its descendants that wait for it."""
     if stage.name in placing or any(stage is placed for placed in ordered):
         return
-    listed = (other for record in stage.ancestors for other in stages if other.is_run(record))
-    if ancestor := next(listed, None):
+    if ancestor := _nearest_ancestor(stage, stages):
         _place(ancestor, stages, ordered, [*placing, stage.name])
     stage.before = ancestor or (ordered[-1] if ordered else None)
     ordered.append(stage)
+
+
+def _nearest_ancestor(stage: Stage, stages: list[Stage]) -> Stage | None:
+    """Of an ancestor that is listed with several steps, return the step that was started from, or else the last."""
+    for record in stage.ancestors:
+        if listed := [other for other in stages if other.is_run(record)]:
+            return next((other for other in listed if other.step == record["step"]), listed[-1])
+    return None
 
 
 def _score(stage: Stage) -> None:
@@ -160,12 +180,17 @@ def _score(stage: Stage) -> None:
                     f"eval.{name} has no score at step {stage.step}. It is of step {evaluation.weights_step}."
                 )
             stage.scores += _scores(evaluation, *_baseline(stage, name))
-    if before:
-        measured = {score.evaluator for score in stage.scores}
-        for name in dict.fromkeys(score.evaluator for score in before.scores if score.evaluator not in measured):
-            stage.notes.append(
-                f"It lacks eval.{name} of {before.name}, so any harm there is unknown. `evaluate` adds it."
-            )
+    if before is None:
+        return
+    measured = {score.evaluator for score in stage.scores}
+    advice = " `evaluate` adds it." if summary.run.config().get("mode", "train") == "train" else ""
+    for name in dict.fromkeys(score.evaluator for score in before.scores if score.evaluator not in measured):
+        stage.notes.append(f"It lacks eval.{name} of {before.name}, so any harm there is unknown.{advice}")
+    if was_trained(summary) and not stage.follows(before):
+        stage.notes.append(
+            f"It did not start from {before.name}, so a change from that is a difference between two models, "
+            "and not what its training did."
+        )
 
 
 def _baseline(stage: Stage, name: str) -> tuple[SavedEvaluation | None, str | None]:
@@ -180,7 +205,7 @@ def _baseline(stage: Stage, name: str) -> tuple[SavedEvaluation | None, str | No
     if before is None:
         return start
     theirs = before.evaluation(name)
-    descent = next((record for record in stage.ancestors if before.is_run(record)), None)
+    descent = stage.descent_from(before)
     can_be_paired = False
     if theirs is None:
         problem = f"{before.name} lacks eval.{name}"

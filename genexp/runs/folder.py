@@ -17,7 +17,7 @@ from genexp.core.appending import append_line, whole_lines
 from genexp.core.errors import GenexpError
 from genexp.evaluation.sample import Sample
 from genexp.runs import replacement
-from genexp.runs.records import Event, Manifest, Results, metrics_in
+from genexp.runs.records import Event, Manifest, Parent, Results, metrics_in
 
 SET_ASIDE = "set_aside"
 ADDED_SCORES = "evaluated_later"
@@ -46,6 +46,20 @@ class RunFolder:
             return False
         values = files.read_json(self / "run.json")
         return isinstance(values, dict) and {"format_version", "wandb_id"} <= values.keys()
+
+    def holds_run(self, run_id: str) -> bool:
+        """Whether the run with this `wandb_id` is here. A moved run keeps its id, and one that replaces it doesn't."""
+        with suppress(GenexpError):
+            return self.exists() and self.is_genexps() and self.manifest()["wandb_id"] == run_id
+        return False
+
+    def find_parent(self, parent: Parent) -> "RunFolder | None":
+        """Return the parent where it was, or where it is if both runs were moved together. None if it is in neither."""
+        for path in (Path(parent["path"]), self.path.resolve() / parent["relative_path"]):
+            folder = RunFolder(path.resolve())
+            if folder.holds_run(parent["id"]):
+                return folder
+        return None
 
     @contextmanager
     def lock(self) -> Iterator[int]:

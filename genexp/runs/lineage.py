@@ -162,7 +162,7 @@ def check_can_start_from(model_name: str) -> None:
         return
     has_adapter, parent = is_adapter(selected_model(run)), run.manifest().get("parent")
     if has_adapter and parent and not (run / files.MERGED_PARENT).is_dir():
-        where_it_is = find_parent(run, parent) or RunFolder(Path(parent["path"]))
+        where_it_is = run.find_parent(parent) or RunFolder(Path(parent["path"]))
         check_parent_unchanged(run, str(where_it_is / parent["weights"]))
 
 
@@ -173,14 +173,4 @@ def parent_of(run: RunFolder) -> Parent | None:
         return manifest["parent"]
     with suppress(GenexpError):
         return parent_record(run, saved_config(run).get("model", {}).get("name", ""))
-    return None
-
-
-def find_parent(child: RunFolder, parent: Parent) -> RunFolder | None:
-    """Return the parent where it was, or where it is if both runs were moved together. None if it is in neither."""
-    for path in (parent["path"], child.path.resolve() / parent["relative_path"]):
-        with suppress(GenexpError):
-            run = run_named(str(path))
-            if run and run.manifest()["wandb_id"] == parent["id"]:
-                return run
     return None

@@ -36,13 +36,16 @@ _LOG = re.compile(r"rank\d+\.log|server\.log|failure-rank\d+\.json|failed|heartb
 _STEP_FILE = re.compile(r"step-\d+\.(jsonl?|eval)")
 
 
-def check_no_clash(run: RunFolder) -> None:
-    """Refuse a folder in which a run would write over files that genexp didn't write."""
+def check_no_clash(run: RunFolder, exports: bool = True) -> None:
+    """Refuse a folder in which a run would write over files that genexp didn't write.
+
+    A run without `exports`, as a script's is, leaves model/ to the user.
+    """
     if not run.exists():
         clashes = [name for name in (*_WORK_NAMES, *_BOOKKEEPING_NAMES) if os.path.lexists(run / name)]
     elif not run.is_genexps():
         clashes = ["run.json"]
-    elif run.manifest().get("exported", True):
+    elif not exports or run.manifest().get("exported", True):
         clashes = []
     else:
         clashes = [name for name in _EXPORTS if files.saved_files(run / name)]

@@ -166,6 +166,8 @@ class Manifest(TypedDict, total=False):
     parent: Parent | None
     overlap_gaps: list[str]
     """A sentence for each ancestor whose training data the overlap check couldn't read."""
+    overlap_column: str | None
+    """Only in a script's run: the column of its training data that the overlap check read, if it found one."""
     checkpoint_steps: list[int]
     """Every step that has had a checkpoint, also if that has been rotated away."""
     provenance: Provenance

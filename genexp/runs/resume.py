@@ -17,6 +17,7 @@ from genexp.models.checkpoint import open_checkpoint
 from genexp.runs.checkpoints import checkpoint_path
 from genexp.runs.config import RunConfig, parse_config
 from genexp.runs.folder import RunFolder
+from genexp.runs.records import Parent
 from genexp.runs.served import has_failed_rows
 from genexp.runs.trainer_fields import trainer_field_may_change
 
@@ -26,9 +27,34 @@ _LENGTH_KEYS = ("trainer.max_steps", "trainer.num_train_epochs", "early_stopping
 
 
 def saved_config(run: RunFolder) -> dict[str, Any]:
-    """The run's config, with relative paths still pointing where they did if the working folder has changed."""
-    started_in = Path(run.manifest()["working_folder"])
-    return run.config() if started_in == Path.cwd() else relocated(run.config(), started_in)
+    """The run's config, with its paths still valid if the working folder has changed or its parent moved with it."""
+    manifest = run.manifest()
+    started_in = Path(manifest["working_folder"])
+    values = run.config() if started_in == Path.cwd() else relocated(run.config(), started_in)
+    record = manifest.get("parent")
+    if record and (parent := run.find_parent(record)):
+        return _with_parent_at(parent.path, record, values)
+    return values
+
+
+def with_moved_parent(run: RunFolder, saved: dict[str, Any], model_name: str) -> dict[str, Any]:
+    """Return the saved config with `model_name` as its model, if that is only a new place of the run's parent."""
+    if record := run.manifest().get("parent"):
+        named = Path(model_name).expanduser().resolve()
+        for folder in (named, *named.parents[:2]):  # It may be RUN, RUN/model or RUN/checkpoints/checkpoint-1.
+            if RunFolder(folder).holds_run(record["id"]):
+                return _with_parent_at(folder, record, saved)
+    return saved
+
+
+def _with_parent_at(folder: Path, record: Parent, values: dict[str, Any]) -> dict[str, Any]:
+    """Return the config with a `model.name` that names the parent in `folder`, or the same weights in it as before."""
+    named = Path(values["model"]["name"]).expanduser()
+    if named.resolve().is_relative_to(folder):
+        return values
+    names_the_weights = named.as_posix().endswith(f"/{record['weights']}") and named.name != Path(record["path"]).name
+    new_name = folder / record["weights"] if names_the_weights else folder
+    return values | {"model": values["model"] | {"name": str(new_name)}}
 
 
 def relocated(values: dict[str, Any], started_in: Path) -> dict[str, Any]:
@@ -68,7 +94,8 @@ def _is_path_under(folder: Path, key: str, value: str) -> bool:
 
 
 def check_compatible(run: RunFolder, config: RunConfig) -> None:
-    if changed := changes(parse_config(saved_config(run)), config):
+    saved = with_moved_parent(run, saved_config(run), config.model.name)
+    if changed := changes(parse_config(saved), config):
         raise GenexpError(
             f"can't resume {run.path} with a changed config: {', '.join(changed.values())}. Start a new run."
         )

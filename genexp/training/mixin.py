@@ -64,9 +64,8 @@ class EvaluatorsMixin(ShardedRollouts):
         self.add_callback(self._schedule)
         self._take_direction_from_evaluator()
         self._session = Session(self._tasks, self._backend)
-        self._script_run = ScriptRun(Path(run_folder), self, self._tasks, evaluators) if run_folder else None
+        self._script_run = ScriptRun(Path(run_folder), self, self._session, codec, evaluators) if run_folder else None
         if self._script_run:
-            self._session.recorder = self._script_run.recorder
             self.add_callback(self._script_run)
 
     def _validate_args(self) -> None:

@@ -29,7 +29,7 @@ def write_checkpoint(trainer: Trainer, blueprint: Blueprint, run: RunFolder, pat
             _save_trainer_state(trainer, partial)
             _save_configs(trainer.model, blueprint, partial)
             write_events(partial / "metrics.jsonl", run.events())
-            write_info(partial, info | blueprint.record())
+            write_info(partial, info | blueprint.record(path))
             files.publish_folder(path)
     except OSError as error:
         problem = files.write_error(path, error)

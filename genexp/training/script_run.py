@@ -3,7 +3,7 @@
 import json
 import numbers
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
@@ -11,11 +11,13 @@ from typing import Any, cast
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from genexp.codecs.codec import Codec
 from genexp.core import ranks, secrets
 from genexp.core.errors import GenexpError, describe
 from genexp.evaluation.rank_errors import attempt
 from genexp.evaluation.result import Result
-from genexp.evaluation.task import Task, fingerprints_of
+from genexp.evaluation.session import Session
+from genexp.evaluation.task import fingerprints_of
 from genexp.reporting.report import write_run_report
 from genexp.runs import lineage, ownership, provenance, recovery, scoring_code
 from genexp.runs.config import RunConfig, WandbSettings
@@ -24,7 +26,7 @@ from genexp.runs.manifest import start_manifest
 from genexp.runs.records import Outcome, SelectedMetric, Status
 from genexp.runs.results import selection_of
 from genexp.tracking.recorder import RunRecorder
-from genexp.training import script_facts
+from genexp.training import overlap_check, script_facts
 
 
 class _ScriptRecorder(RunRecorder):
@@ -42,14 +44,18 @@ class _ScriptRecorder(RunRecorder):
 
 
 class ScriptRun(TrainerCallback):
-    def __init__(self, path: Path, trainer: Trainer, tasks: Sequence[Task], configs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: Path, trainer: Trainer, session: Session, codec: Codec | None, configs: Mapping[str, Any]
+    ) -> None:
+        """From now on, the session's results go to the run folder. `codec` is None if there are no evaluators."""
         self._folder = RunFolder(path)
         self._trainer = trainer
-        self._tasks = tasks
+        self._session, self._codec = session, codec
         self._configs = configs
-        evaluators = {task.name: task.evaluator for task in tasks}
+        evaluators = {task.name: task.evaluator for task in session.tasks}
         self._config = RunConfig(mode="eval", eval=evaluators, wandb=WandbSettings(mode="disabled"))
         self.recorder = _ScriptRecorder(self._config, self._folder, trainer.args.device)
+        session.recorder = self.recorder
         self._was_opened_before = False
         self._is_locked = False
 
@@ -64,6 +70,8 @@ class ScriptRun(TrainerCallback):
             return
         with ExitStack() as stack:
             attempt(lambda: self._open(stack, resuming) if ranks.rank() == 0 else None).value_if_no_rank_failed()
+            if not self._was_opened_before:
+                self._declare_tasks()
             self._was_opened_before = True
             self._is_locked = True
             stack.callback(setattr, self, "_is_locked", False)
@@ -97,10 +105,11 @@ class ScriptRun(TrainerCallback):
 
     def _open(self, stack: ExitStack, resuming: bool) -> None:
         run = self._folder
-        ownership.check_no_clash(run)
+        ownership.check_no_clash(run, exports=False)
         stack.enter_context(run.lock())
         if not self._was_opened_before:
-            fingerprints = fingerprints_of(self._tasks)
+            tasks = self._session.tasks
+            fingerprints = fingerprints_of(tasks)
             is_resumed = ownership.holds_work(run)
             model_name = script_facts.model_name(self._trainer)
             if not is_resumed:
@@ -110,17 +119,18 @@ class ScriptRun(TrainerCallback):
                     parent=lineage.parent_record(run, model_name),
                     training_data=script_facts.training_counts(self._trainer),
                 )
+                self._save_training_keys()
             elif not resuming or run.manifest().get("fingerprints") != fingerprints:
                 raise GenexpError(
                     f"{run.path} already holds a run. Resume it with the same evaluators, or choose another run_folder."
                 )
             lineage.check_parent_unchanged(run, model_name)
-            code = scoring_code.hashes_of(self._tasks, run)
+            code = scoring_code.hashes_of(tasks, run)
             scoring_code.check_loaded(run, code, scoring_code.scored_by(run))
             run.update_manifest(fingerprints=fingerprints, world_size=ranks.world_size(), scoring_code=code)
-            origin = provenance.present_origin(run, self._tasks, [(model_name, None)], script=sys.modules["__main__"])
+            models = [(script_facts.base_name(self._trainer), None)]
+            origin = provenance.present_origin(run, tasks, models, script=sys.modules["__main__"])
             provenance.note_origin(run, origin, "resume" if is_resumed else None)
-            self.recorder.declare(self._tasks, None)
         arguments = self._trainer.args
         watched = arguments.metric_for_best_model or ""
         select: SelectedMetric = {
@@ -128,6 +138,18 @@ class ScriptRun(TrainerCallback):
             "better": "higher" if arguments.greater_is_better else "lower",
         }
         run.update_manifest(status="running", error=None, select=select if "/" in watched else None)
+
+    def _save_training_keys(self) -> None:
+        if self._codec:
+            with script_facts.training_key_files(self._trainer) as key_files:
+                overlap_check.save_training_keys(self._folder, key_files, self._codec)
+            self._folder.update_manifest(overlap_column=script_facts.question_column(self._trainer))
+
+    def _declare_tasks(self) -> None:
+        """Tell the tasks which rows this run or an ancestor trains on, and record them. Every rank must call this."""
+        session = self._session
+        session.tasks = overlap_check.knowing_seen_rows(self._folder, session.tasks)
+        attempt(lambda: self.recorder.declare(session.tasks, None)).value_if_no_rank_failed()
 
     def _saved_values(self) -> dict[str, Any]:
         """Return the config to save in the run folder.
@@ -152,7 +174,10 @@ class ScriptRun(TrainerCallback):
         run = self._folder
         if ranks.rank() == 0:
             if status == "finished":
-                outcome = {"step": self._trainer.state.global_step, **run.manifest().get("training_data", {})}
+                step = self._trainer.state.global_step
+                # Trainer may name a best step without loading it. What the script can save is what the model holds.
+                run.update_manifest(exported_step=self.recorder.loaded_best_step or step)
+                outcome = {"step": step, **run.manifest().get("training_data", {})}
                 self.recorder.finish(cast(Outcome, outcome), selection_of(run))
             run.update_manifest(status=status, error=error and secrets.scrub(error))
             write_run_report(run)

@@ -71,6 +71,13 @@ def test_a_sibling_is_compared_with_its_parent_or_else_with_its_step_0(family):
     ]
 
 
+def test_a_change_from_a_run_that_is_no_ancestor_is_not_put_down_to_training(family):
+    sft, second, sibling = family
+    assert stages_of([sibling.path, second.path])[1].notes[-1].startswith("It did not start from sibling")
+    stages = stages_of([sft.path.with_name("sft@0"), sft.path.with_name("sft@8"), second.path])
+    assert [(stage.before.name, stage.notes) for stage in stages[1:]] == [("sft@0", []), ("sft@8", [])]
+
+
 def test_unrelated_runs_stay_as_given_and_their_change_is_paired(tmp_path):
     answers = ["yes"] * 120 + ["no"] * 80
     a = scoring_run(tmp_path / "z/run", answers)

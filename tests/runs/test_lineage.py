@@ -11,8 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from genexp.app.preflight import preflight
 from genexp.core.errors import GenexpError
+from genexp.models.blueprint import open_model
+from genexp.models.options import ModelSettings
 from genexp.runs.config import parse_config
 from genexp.runs.folder import RunFolder
+from genexp.runs.resume import saved_config
 from tests.support.commands import command
 from tests.support.docs import commands_in
 from tests.support.jobs import ROOT, SHARDED, TINY_JOB, forbid_loading, merged, run
@@ -158,6 +161,31 @@ def test_a_released_run_is_a_parent_and_a_change_to_it_is_noticed(tmp_path):
         run(child.path, {"resume": "auto", "trainer": {"max_steps": 6}}, base=job, before=forbid_loading)
     with pytest.raises(GenexpError, match="parent has changed since"):  # The child's adapter lies on those weights.
         preflight(parse_config(job | {"model": {"name": str(child.path)}}))
+
+
+def test_a_parents_adapter_is_not_merged_for_data_that_is_refused(family, tmp_path):
+    data = {"rows": [{"question": "Sky?"}]}
+    with pytest.raises(GenexpError, match="data: a causal model trains on"):
+        run(tmp_path, {"model": {"name": str(family[0].path)}, "data": data}, base=STAGE)
+    assert not (tmp_path / "merged_parent").exists()
+
+
+@pytest.mark.parametrize("weights", ["", "model"])
+def test_a_run_resumes_after_its_parent_has_moved(family, tmp_path, weights):
+    parent = shutil.copytree(family[2 if weights else 0].path, tmp_path / "old/parent")  # A whole model, or an adapter.
+    job = STAGE | {"model": {"name": str(parent / weights), "lora": True}, "data": DEV}
+    run(tmp_path / "old/child", {"trainer": {"max_steps": 1, "save_steps": 1}}, base=job)
+    child = RunFolder((tmp_path / "old").rename(tmp_path / "new") / "child")
+    assert saved_config(child)["model"]["name"] == str(tmp_path / "new/parent" / weights)
+    checkpoint = open_model(ModelSettings(name=str(child / "checkpoints/checkpoint-1")))
+    assert checkpoint.settings.name == str(tmp_path / "new/parent/model" if weights else child / "merged_parent")
+
+    alone = (tmp_path / "new/parent").rename(tmp_path / "alone")
+    further = child.config() | {"resume": "auto"}
+    with pytest.raises(GenexpError, match="changed config: model.name"):
+        run(child.path, {"model": {"name": str(family[1].path / weights)}}, base=further)
+    run(child.path, {"model": {"name": str(alone / weights)}, "trainer": {"max_steps": 2}}, base=further)
+    assert child.results()["step"] == 2
 
 
 def test_an_ancestor_whose_data_cannot_be_read_is_named(tmp_path):

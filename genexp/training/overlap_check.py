@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from genexp.codecs.codec import Codec
-from genexp.core import files
+from genexp.core import files, ranks
 from genexp.core.errors import GenexpError
 from genexp.core.settings import build
 from genexp.data.overlap import seen_in
@@ -44,10 +44,19 @@ def save_training_keys(run: RunFolder, own_key_files: Sequence[Path], codec: Cod
     run.update_manifest(overlap_gaps=gaps)
 
 
-def rows_seen_in_training(
-    run: RunFolder, tasks: Sequence[Task], own_key_files: Sequence[Path]
+def knowing_seen_rows(run: RunFolder, tasks: Sequence[Task], own_key_files: Sequence[Path] | None = None) -> list[Task]:
+    """Return the tasks, each knowing which of its rows the run or an ancestor trains on. Every rank must call this.
+
+    With `own_key_files`, a warning counts the rows that only an ancestor trained on.
+    """
+    seen = ranks.from_first(_seen_rows(run, tasks, own_key_files) if ranks.rank() == 0 else None)
+    return [task if seen is None else task.having_seen(seen[task.name]) for task in tasks]
+
+
+def _seen_rows(
+    run: RunFolder, tasks: Sequence[Task], own_key_files: Sequence[Path] | None
 ) -> dict[str, frozenset[int]] | None:
-    """Return each task's rows that the run or an ancestor trained on, or None if the model has no known training."""
+    """Return None if the model has no known training."""
     # A run that an earlier release started has no file of keys.
     key_files = [run / TRAINING_KEYS] if (run / TRAINING_KEYS).is_file() else own_key_files
     if not key_files:
@@ -56,7 +65,7 @@ def rows_seen_in_training(
     for gap in manifest.get("overlap_gaps", []):
         log.warning("%s", gap)
     seen = {task.name: seen_in(key_files, task.examples) for task in tasks}
-    if parent := manifest.get("parent"):
+    if own_key_files is not None and (parent := manifest.get("parent")):
         for task in tasks:
             if inherited := seen[task.name] - seen_in(own_key_files, task.examples):
                 message = "eval.%s: %d of its rows were trained on in an earlier stage: %s, or a run before it."
@@ -74,20 +83,24 @@ def _append_ancestors(child: RunFolder, keys: IO[bytes], codec: Codec, visited: 
     record = lineage.parent_of(child)
     if record is None:
         return []
-    parent = lineage.find_parent(child, record)
+    parent = child.find_parent(record)
     if parent is None:
         return [_gap(record["path"], "that run is no longer there")]
     if parent.path in visited:
         return []
+    gaps = []
+    is_of_a_script = parent.config().get("mode") == "script"
+    if is_of_a_script and not parent.manifest().get("overlap_column"):
+        gaps.append(_gap(str(parent.path), "its script's run kept nothing of the training rows' text"))
     if (parent / TRAINING_KEYS).is_file():
         _append(parent / TRAINING_KEYS, keys)
-        return parent.manifest().get("overlap_gaps", [])
-    gaps = []
-    try:
-        with training_key_file(_unchanged_training_data(parent, codec), codec) as path:
-            _append(path, keys)
-    except GenexpError as error:
-        gaps.append(_gap(str(parent.path), str(error)))
+        return gaps + parent.manifest().get("overlap_gaps", [])
+    if not is_of_a_script:
+        try:
+            with training_key_file(_unchanged_training_data(parent, codec), codec) as path:
+                _append(path, keys)
+        except GenexpError as error:
+            gaps.append(_gap(str(parent.path), str(error)))
     return gaps + _append_ancestors(parent, keys, codec, visited | {parent.path})
 
 
@@ -95,10 +108,7 @@ def _unchanged_training_data(run: RunFolder, codec: Codec) -> DataSpec:
     """Return the data of a run that saved no keys. Raise if its files no longer hold what the run trained on."""
     from genexp.training.dataset import data_fingerprint  # It imports `datasets`, which evaluation may not need.
 
-    config = saved_config(run)
-    if config.get("mode") == "script":
-        raise GenexpError("a script's run doesn't keep its training rows")
-    spec = build(DataSpec, config.get("data", {}), "data")
+    spec = build(DataSpec, saved_config(run).get("data", {}), "data")
     fingerprint = "+".join(data_fingerprint(with_usual_columns(part.spec, codec)) for part in spec.parts)
     if run.manifest().get("fingerprints", {}).get("data", fingerprint) != fingerprint:
         raise GenexpError("that data has changed since")
