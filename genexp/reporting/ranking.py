@@ -111,7 +111,7 @@ def _named_if_need_be(settings: list[Setting]) -> list[Setting]:
     """Give the settings a first key, `run`, where overrides don't tell them apart, as with scripts' runs."""
     jobs = [job for setting in settings for job in setting.jobs]
     has_twins = len({setting.label for setting in settings}) < len(settings)
-    is_one_sweep = all(job.manifest["sweep"] for job in jobs)
+    is_one_sweep = all(job.manifest.get("sweep") for job in jobs)
     if not any(job.is_of_a_script for job in jobs) and (is_one_sweep or not has_twins):
         return settings
     names = run_names([job.run for job in jobs])
