@@ -15,16 +15,6 @@ from genexp.data.row import Row
 PREFIX = "generated:"
 
 _MONTHS = "January February March April May June July August September October November December".split()
-_HOLIDAYS = {
-    "New Year's Day": (1, 1),
-    "Valentine's Day": (2, 14),
-    "St Patrick's Day": (3, 17),
-    "April Fools' Day": (4, 1),
-    "May Day": (5, 1),
-    "Halloween": (10, 31),
-    "Christmas Day": (12, 25),
-    "New Year's Eve": (12, 31),
-}
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black", "pink")
 _PLACES = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
 _TOPICS = {
@@ -90,27 +80,26 @@ def _date_row(date: datetime.date, generator: random.Random) -> dict[str, Any]:
 
 
 def _all_calendar_entries() -> list[Any]:
-    """Return (form, date) for dates in words, for dates in digits that could be read either way, and for holidays."""
+    """Return (form, date) for dates in words, and for two forms that could be read in another way."""
     entries = []
     for date in _all_dates():
         entries.append(("words", date))
         if date.day <= 12 and date.day != date.month:
             entries.append(("digits", date))
-    for year, (month, day) in itertools.product(range(1930, 2030), _HOLIDAYS.values()):
-        entries.append(("holiday", datetime.date(year, month, day)))
+        if date.year > 2000:
+            entries.append(("short", date.replace(year=date.year - 100)))
     return entries
 
 
 def _calendar_row(entry: Any, generator: random.Random) -> dict[str, Any]:
     form, date = entry
-    if form == "words":
-        written = _date_row(date, generator)["date"]
-    elif form == "digits":
-        written = f"{date.day}/{date.month}/{date.year}"
+    if form == "digits":
+        written, misread = f"{date.day}/{date.month}/{date.year}", f"{date:%Y-%d-%m}"
+    elif form == "short":
+        written, misread = f"{date.day} {_MONTHS[date.month - 1]} '{date:%y}", f"20{date:%y-%m-%d}"
     else:
-        (name,) = (name for name, month_and_day in _HOLIDAYS.items() if month_and_day == (date.month, date.day))
-        written = f"{name} {date.year}"
-    return {"form": form, "date": written, "iso": date.isoformat(), "swapped": f"{date:%Y-%d-%m}"}
+        written, misread = _date_row(date, generator)["date"], None
+    return {"form": form, "date": written, "iso": date.isoformat(), "misread": misread}
 
 
 def _all_tickets() -> list[Any]:

@@ -51,15 +51,15 @@ def test_the_tutorial(tmp_path):
         outputs.append(command(*arguments, *quick, *tiny, cwd=tmp_path))
     _, previewed, _, _, reported = outputs
     sft, dpo, grpo = (RunFolder(tmp_path / "runs" / name) for name in ("sft", "dpo", "grpo"))
-    assert re.search(r"chosen: +⟦ ?\d{4}-(\d\d)-(\d\d).*\nrejected: ⟦ ?\d{4}-\2-\1", previewed)
+    assert re.search(r"chosen: +⟦ ?19([\d-]{8}).*\nrejected: ⟦ ?20\1", previewed)
     assert "train/rewards/margins" in set().union(*dpo.events())
     assert {"train/rewards/exact_match/mean", "train/rewards/parts_right/mean"} <= set().union(*grpo.events())
     assert list(grpo.results()["provenance"]["code"]) == ["metrics.py"]
     for run_folder in (sft, dpo, grpo):
-        for name in ("words", "digits", "holidays"):
+        for name in ("words", "short", "digits"):
             metrics = run_folder.latest_metrics()
             assert [metrics[f"eval/{name}/{count}"] for count in ("n", "ceiling", "seen_in_training")] == [48, 1, 0]
-    assert all(name in reported for name in ("sft", "dpo", "grpo", "holidays/exact_match"))
+    assert all(name in reported for name in ("sft", "dpo", "grpo", "digits/exact_match"))
     assert (grpo / "stages/report.html").is_file()
 
 
