@@ -93,12 +93,13 @@ def _all_calendar_entries() -> list[Any]:
 
 def _calendar_row(entry: Any, generator: random.Random) -> dict[str, Any]:
     form, date = entry
+    other_century = f"{'19' if date.year >= 2000 else '20'}{date:%y-%m-%d}"
     if form == "digits":
         written, misread = f"{date.day}/{date.month}/{date.year}", f"{date:%Y-%d-%m}"
     elif form == "short":
-        written, misread = f"{date.day} {_MONTHS[date.month - 1]} '{date:%y}", f"20{date:%y-%m-%d}"
+        written, misread = f"{date.day} {_MONTHS[date.month - 1]} '{date:%y}", other_century
     else:
-        written, misread = _date_row(date, generator)["date"], None
+        written, misread = _date_row(date, generator)["date"], other_century
     return {"form": form, "date": written, "iso": date.isoformat(), "misread": misread}
 
 
