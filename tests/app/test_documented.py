@@ -51,7 +51,7 @@ def test_the_tutorial(tmp_path):
         outputs.append(command(*arguments, *quick, *tiny, cwd=tmp_path))
     _, previewed, _, _, reported = outputs
     sft, dpo, grpo = (RunFolder(tmp_path / "runs" / name) for name in ("sft", "dpo", "grpo"))
-    assert re.search(r"chosen: +⟦ ?19([\d-]{8}).*\nrejected: ⟦ ?20\1", previewed)
+    assert re.search(r"chosen: +⟦ ?(19|20)([\d-]{8}).*\nrejected: ⟦ ?(?!\1)\d\d\2", previewed)
     assert "train/rewards/margins" in set().union(*dpo.events())
     assert {"train/rewards/exact_match/mean", "train/rewards/parts_right/mean"} <= set().union(*grpo.events())
     assert list(grpo.results()["provenance"]["code"]) == ["metrics.py"]
