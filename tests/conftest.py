@@ -61,6 +61,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("cuda_sim")]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The libraries are loaded by now, and every full collection would walk their millions of objects.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and os.environ.get("GENEXP_TEST_DEVICE") != "cpu":
         import torch

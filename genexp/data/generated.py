@@ -2,6 +2,7 @@
 
 import calendar
 import datetime
+import functools
 import io
 import itertools
 import random
@@ -40,19 +41,24 @@ def rows(path: str, split: str | None, seed: int) -> Iterator[Row]:
         raise GenexpError(f"{path}: {unknown('generated dataset', name, _DATASETS)}")
     if split not in (None, "train", "validation", "test"):
         raise GenexpError(f"{path}: {unknown('split', split, ('train', 'validation', 'test'))}")
-    subjects, make_row = _DATASETS[name]
-    # Splits are drawn without the seed, so they stay apart even when two specs give different seeds.
-    pool = subjects()
-    random.Random(0).shuffle(pool)
-    tenth = len(pool) // 10
-    splits = {"test": pool[:tenth], "validation": pool[tenth : 2 * tenth], "train": pool[2 * tenth :]}
-    chosen = splits[split or "train"]
+    _, make_row = _DATASETS[name]
+    chosen = list(_subjects_by_split(name)[split or "train"])
     generator = random.Random(seed)
     generator.shuffle(chosen)
     return (
         Row(make_row(subject, generator), f"{path}, row {number}", place=((path, repr(subject)), 0))
         for number, subject in enumerate(chosen, 1)
     )
+
+
+@functools.cache
+def _subjects_by_split(name: str) -> dict[str, list[Any]]:
+    """Splits are drawn without the seed, so they stay apart even when two specs give different seeds."""
+    subjects, _ = _DATASETS[name]
+    pool = subjects()
+    random.Random(0).shuffle(pool)
+    tenth = len(pool) // 10
+    return {"test": pool[:tenth], "validation": pool[tenth : 2 * tenth], "train": pool[2 * tenth :]}
 
 
 def _all_dates() -> list[Any]:
