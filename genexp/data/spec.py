@@ -169,7 +169,8 @@ class Fields(Settings):
         for name in NOT_IN_A_PAIR:
             if self.chosen and getattr(self, name):
                 raise SettingError(
-                    name, "has no place in a pair, which is `prompt` or `messages`, `chosen` and `rejected`"
+                    name,
+                    "has no place in a pair, which is `prompt` or `messages`, `chosen` and `rejected`. Set it to null",
                 )
 
 

@@ -128,7 +128,9 @@ class RunConfig(Settings):
                     f"is for trainer.method=dpo, and {method} would ignore it. Or give the better answer as `target`",
                 )
             if method == "dpo" and (unread := [name for name in NOT_IN_A_PAIR if getattr(part.spec, name)]):
-                raise SettingError(f"{part.key}.{unread[0]}", "trainer.method=dpo trains on `chosen` and `rejected`")
+                raise SettingError(
+                    f"{part.key}.{unread[0]}", "trainer.method=dpo trains on `chosen` and `rejected`. Set this to null"
+                )
 
     def _check_served(self) -> None:
         if self.mode != "eval":

@@ -270,7 +270,7 @@ PAIRS = {"path": "pairs.jsonl", "prompt": "prompt", "chosen": "chosen", "rejecte
         ({"data": PAIRS}, "data.chosen: is for trainer.method=dpo"),
         ({"data": {"mix": [{"path": "a.txt"}, PAIRS]}}, r"data.mix\[1\].chosen: is for trainer.method=dpo"),
         ({"data": {"path": "pairs.jsonl", "chosen": "chosen"}}, "data.chosen: needs `rejected`"),
-        ({"data": {**PAIRS, "target": "answer"}}, "data.target: has no place in a pair"),
+        ({"data": {**PAIRS, "target": "answer"}}, "data.target: has no place in a pair.*Set it to null"),
         (
             {"mode": "eval", "eval": {"loss": {"type": "perplexity", "data": PAIRS}}},
             "eval.loss.data.chosen: is for DPO",
