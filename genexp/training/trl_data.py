@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
+import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -136,7 +137,7 @@ def preference_data(spec: DataSpec, codec: Codec) -> PreferenceData:
 def prompt_data(spec: DataSpec, codec: Codec, rewards: Sequence[Reward], max_completion_length: int) -> PromptData:
     """Return GRPO's data. Every rank must call this, and keeps the examples in memory for the rewards."""
     data = prepare_dataset(spec, codec, PromptLayout(max_completion_length))
-    rows = data.rows.flatten_indices(keep_in_memory=True)
+    rows = datasets.Dataset(data.rows.with_format("arrow")[:])  # One table in memory, in the shuffled order.
     indexes = rows.data.column("index").to_pylist()
     cases: list[list[Case]] = [[] for _ in rewards]
     start = 0
