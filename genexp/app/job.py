@@ -1,5 +1,6 @@
 """Running one Hydra job: check its config, open its run folder, start its ranks, and return its objective."""
 
+import logging
 import math
 import os
 import signal
@@ -32,6 +33,8 @@ from genexp.runs.results import selection_of
 from genexp.runs.sweep_jobs import JOB_STATUS_FILE as JOB_STATUS_FILE
 from genexp.runs.sweep_jobs import record_job
 from genexp.tracking import console
+
+log = logging.getLogger(__name__)
 
 # These overrides say where and how a run is recorded, so they are left out of its name.
 _BOOKKEEPING_OVERRIDES = ("resume=", "overwrite=", "wandb.", "sweep=", "prune.", "prune=")
@@ -194,7 +197,8 @@ def _pruning(job: Job, config: RunConfig, sweep_folder: Path | None) -> Pruning 
         return {"after": config.prune.after, "sweep_folder": relative_folder}
     resumes_a_sweeps_job = config.resume and job.folder.exists() and job.folder.manifest().get("sweep")
     if not resumes_a_sweeps_job:
-        raise SettingError("prune.after", "compares a sweep's jobs, and this is one run. Add -m, or prune.after=null.")
+        # An experiment's file serves both its sweep and a trial run, so this is no error.
+        log.warning("prune.after compares a sweep's jobs. This is one run, so it trains to its end.")
     return None
 
 

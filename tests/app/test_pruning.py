@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from genexp.reporting.listing import list_runs
-from genexp.runs.folder import runs_in
+from genexp.runs.folder import RunFolder, runs_in
 from tests.support.browser import column
 from tests.support.commands import command
 from tests.support.jobs import QUICK_SMOKE, run
@@ -92,8 +92,6 @@ def test_sharded_ranks_stop_together_and_go_on_once_the_key_is_unset(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (JOB, "prune.after: compares a sweep's jobs"),
-        ([*JOB, "resume=auto"], "prune.after: compares a sweep's jobs"),
         ([*SWEEP, "select=null"], "prune.after: needs `select`"),
         ([*SWEEP, "mode=eval"], "prune.after: stops training"),
         ([*SWEEP, "prune.after=-1"], "prune.after: must be 0 or more"),
@@ -101,6 +99,12 @@ def test_sharded_ranks_stop_together_and_go_on_once_the_key_is_unset(tmp_path):
 )
 def test_it_is_refused_where_it_cannot_work(tmp_path, arguments, message):
     assert message in command(*arguments, cwd=tmp_path, status=1)
+
+
+def test_a_single_run_says_that_it_is_not_pruned(tmp_path):
+    printed = command(*JOB, "hydra.run.dir=run", cwd=tmp_path)
+    assert "warning: prune.after compares a sweep's jobs" in printed
+    assert RunFolder(tmp_path / "run").manifest()["status"] == "finished"
 
 
 @pytest.mark.reference
