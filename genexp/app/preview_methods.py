@@ -90,7 +90,10 @@ def _rows(layout: SequenceLayout, spec: DataSpec, codec: Codec, key: str) -> Ite
 
 
 def _show_reference(as_each_reward_reads_it: Iterable[Example]) -> None:
-    shown = (str(expected_calls(example) or list(example.references)) for example in as_each_reward_reads_it)
+    shown = []
+    for example in as_each_reward_reads_it:
+        calls = expected_calls(example)
+        shown.append(str(calls) if calls else str(list(example.references)))
     for reference in dict.fromkeys(shown):
         if reference != "[]":
             console.say(f"-> {shortened(reference)}")

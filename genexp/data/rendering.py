@@ -114,6 +114,7 @@ class Renderer:
                 row.origin, "chosen", "To leave such rows out, set `on_empty: skip`.", str(error)
             ) from None
         shared = {key: value for key, value in values.items() if key not in ("prompt", "messages", *pairs.SIDES)}
+        side_values: list[dict[str, Any]]
         if isinstance(pair, pairs.TextPair):
             side_values = [{"prompt": pair.prompt, "target": answer} for answer in pair.answers]
             answer_turns = 1
