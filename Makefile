@@ -2,18 +2,21 @@ PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-QUICK := bin/python -m pytest --numprocesses 2 --dist loadscope -m "not slow and not reference and not cluster"
+QUICK := bin/python -m pytest --numprocesses 2 --dist loadscope -m "not (slow or reference or exhaustive or cluster)"
 
-.PHONY: run test reference quick oldest lint bench cuda-sim gpu-check soak slurm
+.PHONY: run test reference exhaustive quick oldest lint bench cuda-sim gpu-check soak slurm
 
 run: .venv/.base
 	$(BIN)/python -m genexp +experiment=gpt2_fsdp $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not reference and not cluster" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not (reference or exhaustive or cluster)" $(ARGS)
 
 reference: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadscope -m reference $(ARGS)
+
+exhaustive: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 -m exhaustive $(ARGS)
 
 quick: .venv/.dev
 	.venv/$(QUICK) $(ARGS)

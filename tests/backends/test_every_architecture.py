@@ -97,7 +97,7 @@ def test_a_telling_architecture(architecture, scoring, generation):
     assert check(shrunk_model(architecture)) == (scoring, generation)
 
 
-@pytest.mark.reference
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore")
 def test_every_causal_architecture():
     """`pytest -s` shows the counts."""

@@ -92,7 +92,7 @@ def test_made_up_templates_give_back_the_reference():
     check_made_up(range(25))
 
 
-@pytest.mark.reference
+@pytest.mark.exhaustive
 def test_many_made_up_templates_give_back_the_reference():
     check_made_up(range(25, 300))
 

@@ -163,6 +163,7 @@ def test_ranks_prepare_the_data_once(tmp_path):
     assert sorted(on_ranks(3, work)) == [(4, 0), (4, 0), (4, 1)]
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 def test_ten_times_the_training_data_takes_no_more_memory(tmp_path):
     import pyarrow

@@ -22,7 +22,7 @@ from tests.support.docs import commands_in, save_files
 from tests.support.jobs import SHARDED, composed, run
 from tests.support.models import evaluated
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.reference]
 
 WORDS = ["ant", "bee", "cat", "dog", "eel"]
 FLIP = {
@@ -154,7 +154,6 @@ def inspect_command(*arguments, cwd):
     return subprocess.run([program, *arguments], cwd=cwd, env=environment, check=True, capture_output=True).stdout
 
 
-@pytest.mark.reference
 def test_scores_equal_those_of_inspects_own_provider(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     shutil.copy(TASKS, tmp_path)
@@ -175,7 +174,6 @@ def test_scores_equal_those_of_inspects_own_provider(tmp_path):
     assert {key: value for key, value in ours.metrics.items() if "/" in key} == expected
 
 
-@pytest.mark.reference
 def test_the_pages_command_leaves_a_log_that_inspect_opens(tmp_path):
     save_files("docs/agents.md", tmp_path)
     (arguments,) = commands_in("docs/agents.md")

@@ -145,6 +145,7 @@ def test_the_timeout_bounds_a_reply_that_trickles():
     assert (row["failed"], "`timeout` of 1 seconds" in row["reason"]) == (1, True)
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 def test_concurrency_holds_over_more_ranks_than_it_allows():
     busy, overlaps = threading.Lock(), []

@@ -141,7 +141,7 @@ def test_a_memorised_answer_is_written_whole_and_then_ends(tmp_path, adapter, ti
 
 
 @pytest.mark.slow
-@pytest.mark.reference
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("adapter", "tied", "added", "ranks"), MATRIX)
 def test_every_kind_of_export_gives_the_runs_loss_and_answers(tmp_path, adapter, tied, added, ranks):
     done = train(tmp_path, adapter, tied, added, ranks, BRIEF, {"eval": {"qa": {"generate": {"max_new_tokens": 6}}}})

@@ -166,7 +166,7 @@ def test_a_wrong_setting_is_named(tmp_path, layer, key):
         planned(job(tmp_path, SMALL), layer)
 
 
-@pytest.mark.reference
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_architecture_can_be_planned(tmp_path, architecture):
     sizes = {"model_type": architecture, "vocab_size": 257, "pad_token_id": None} | ARCHITECTURES[architecture]

@@ -104,6 +104,7 @@ def test_a_failed_run_gets_a_report(tmp_path, open_report):
     assert len(column(page, "samples", 1)) == 7
 
 
+@pytest.mark.reference
 def test_a_large_run_shows_a_subset_and_says_so(tmp_path, open_report):
     done = scoring_run(tmp_path, ["yes", "no"])
     (event,), (row, _) = done.events(), done.samples("qa", 0)

@@ -58,6 +58,7 @@ def test_answers(tmp_path, family):
     assert samples[0].get("reasoning") == (None if family in ("llama3_1", "gemma3") else "Add.")
 
 
+@pytest.mark.reference
 def test_tool_calls_on_two_sharded_ranks(tmp_path):
     one_each = {"trainer": {"per_device_train_batch_size": 1}}
     done, samples = overfitted(tmp_path, "qwen3", CALLS, "tool_calls", 130, SHARDED, one_each, ranks=2)

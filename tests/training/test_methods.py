@@ -143,6 +143,7 @@ def killed_in_step(step):
     return arrange
 
 
+@pytest.mark.reference
 def test_a_killed_run_resumes_exactly(tmp_path, sharded):
     """The checkpoint of step 7 is in a later epoch, and for GRPO between two steps that share their completions."""
     job, whole = sharded
