@@ -1,6 +1,7 @@
 """`torch.cuda`, for a card like an H100."""
 
 import os
+import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -122,3 +123,5 @@ def install() -> None:
         vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
     torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = staticmethod(_new_storage), _resize_storage
     torch.autograd.set_multithreading_enabled(False)
+    # bitsandbytes has CUDA kernels of its own, which can't run here. PEFT and TRL import it if they can find it.
+    sys.modules["bitsandbytes"] = None
