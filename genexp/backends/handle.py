@@ -6,7 +6,7 @@ import functools
 import gc
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -59,11 +59,21 @@ class ModelHandle:
     """False if each layer's weights are gathered anew for every pass."""
     _padding_probes: dict[Task, PaddingProbe] = field(default_factory=dict, init=False)
     """Probes are redone at every evaluation, since a layer that starts at zero can leak padding once it is trained."""
+    _between_turns: packed.BetweenTurns | None = field(default=None, init=False)
 
     @property
     def reproducible(self) -> bool:
         """Whether the data alone must fix the batches, also those that an evaluator makes as it goes."""
         return self.budget.fixed
+
+    @contextmanager
+    def keeping_kv_cache(self) -> Iterator[None]:
+        """Within this context, a prompt that continues an earlier prompt and its answer computes only what is new."""
+        self._between_turns = packed.BetweenTurns()
+        try:
+            yield
+        finally:
+            self._between_turns = None
 
     def generate(self, prompts: Sequence[Encoded], options: Generate) -> list[Generation]:
         if not prompts:
@@ -94,6 +104,7 @@ class ModelHandle:
                 max_new_tokens=options.max_new_tokens,
                 weights_stay=self.weights_stay,
                 note=self.paths.append,
+                between_turns=self._between_turns,
             )
 
         def run_plain(todo: list[int]) -> Iterator[tuple[int, list[int]]]:
@@ -228,6 +239,8 @@ class ModelHandle:
                     ) from error
             else:
                 break
+            if self._between_turns:
+                self._between_turns.prefixes = None
             gc.collect()
             torch.cuda.empty_cache()
         return [results[position] for position in range(count)]

@@ -10,8 +10,12 @@ _MIN_SHARED_FRACTION = 1 / 24
 
 def in_prefix_order(sequences: Sequence[np.ndarray]) -> list[int]:
     """Return the sequences' positions in lexicographic order, which puts those with a common prefix side by side."""
-    # Big-endian bytes sort as the token ids do.
-    return sorted(range(len(sequences)), key=lambda position: sequences[position].astype(">u4").tobytes())
+    return sorted(range(len(sequences)), key=lambda position: sort_key(sequences[position]))
+
+
+def sort_key(ids: np.ndarray) -> bytes:
+    """Return the token ids as big-endian bytes, which sort as the ids do."""
+    return ids.astype(">u4").tobytes()
 
 
 def shared_length(left: np.ndarray, right: np.ndarray) -> int:

@@ -271,6 +271,16 @@ def test_a_secret_that_a_tool_prints_is_not_saved(monkeypatch):
     assert "k3y0f" not in json.dumps(result.samples)
 
 
+def test_a_later_turn_does_not_compute_the_conversation_again():
+    model, tokenizer, tokens_read = letter_model(), tiny_tokenizer(chat_template=CHATML), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: tokens_read.append(inputs[0].numel()))
+    result = evaluated(model, inspect_task("talk", bootstrap=0), tokenizer)
+    conversations = [tokenizer.apply_chat_template(sample["transcript"], tokenize=False) for sample in result.samples]
+    # A character is a token. Conversations that start alike share that start.
+    distinct_starts = {text[:end] for text in conversations for end in range(1, len(text) + 1)}
+    assert 0.5 * len(distinct_starts) < sum(tokens_read) <= len(distinct_starts)
+
+
 def test_a_real_server_gives_the_local_models_transcripts(tmp_path):
     model = letter_model()
     with llama_server(write_gguf(model, tmp_path / "tiny.gguf")) as url:

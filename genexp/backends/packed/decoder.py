@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,6 +16,7 @@ from genexp.backends.packed.decode_step import DecodeStep
 from genexp.backends.packed.kv_cache import PagedKVCache
 from genexp.backends.packed.paged_attention import KERNEL_PAGE_SIZE, Kernel
 from genexp.backends.packed.prefill import Prefill, in_parts, in_passes
+from genexp.backends.packed.prefix_cache import BetweenTurns, PrefixCache
 from genexp.backends.packed.scheduler import Row, Scheduler
 from genexp.backends.sampling import DecodingStrategy, Draw
 from genexp.backends.stopping import StopConditions
@@ -45,11 +47,12 @@ def generate(
     max_new_tokens: int,
     weights_stay: bool,
     note: Callable[[str], None],
+    between_turns: BetweenTurns | None = None,
 ) -> Iterator[tuple[int, list[int]]]:
     """Generate the draws whose indices are in `todo`, and yield (index, new tokens) as each one finishes.
 
     `weights_stay` says that the weights keep their addresses between forward passes, which CUDA graphs need. `note`
-    is told how the decoding ran, for the log.
+    is told how the decoding ran, for the log. Calls that are given the same `between_turns` share one KV cache.
     """
     with packed_attention(model, device) as packed_model:
         tuning = tuning_for(packed_model, weights_stay)
@@ -60,7 +63,7 @@ def generate(
         if strategy.runs_on_host:
             tuning = tuning._replace(steps_per_sync=1, capture=None)
         decoder = PackedDecoder(packed_model, budget, strategy, stopping, max_new_tokens, tuning, note)
-        yield from decoder.run(draws, todo)
+        yield from decoder.run(draws, todo, between_turns)
 
 
 class Tuning(NamedTuple):
@@ -126,7 +129,9 @@ class PackedDecoder:
         self._tuning, self._note = tuning, note
         self._on_gpu = model.device.type == "cuda"
 
-    def run(self, draws: Sequence[Draw], todo: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+    def run(
+        self, draws: Sequence[Draw], todo: Sequence[int], between_turns: BetweenTurns | None = None
+    ) -> Iterator[tuple[int, list[int]]]:
         """Yield each draw's position and new tokens as it finishes."""
         tuning = self._tuning
         # In this order, prompts with a common prefix follow each other.
@@ -134,9 +139,20 @@ class PackedDecoder:
         rows = [Row(position, draws[position], self._strategy.sampler.key(draws[position])) for position in positions]
         max_rows = min(self._budget.rows, len(rows))
         prompt_length = max(row.length for row in rows)
-        cache = self._cache_for(rows, max_rows, prompt_length)
+        if between_turns is None:
+            prefixes, cache = None, self._cache_for(rows, max_rows)
+        else:
+            # A generation that fails leaves pages in use, so the cache is handed on only at the end.
+            prefixes, between_turns.prefixes = between_turns.prefixes, None
+            prefixes = self._prefix_cache_for(rows, prefixes)
+            cache = prefixes.cache
         scheduler = Scheduler(
-            rows, cache, max_rows=max_rows, max_new_tokens=self._max_new_tokens, cheap_prefill=tuning.cheap_prefill
+            rows,
+            cache,
+            max_rows=max_rows,
+            max_new_tokens=self._max_new_tokens,
+            cheap_prefill=tuning.cheap_prefill,
+            prefixes=prefixes,
         )
         del rows  # A finished row is freed, with its logits processors.
         with closing(GraphCache(tuning.capture)) as graphs:
@@ -156,6 +172,8 @@ class PackedDecoder:
                 self._note_gpu_paths(graphs)
         if scheduler.drops:
             self._note("some rows computed again")
+        if between_turns:
+            between_turns.prefixes = prefixes
 
     def _decode(self, scheduler: Scheduler, step: DecodeStep, cache: PagedKVCache) -> Iterator[tuple[int, list[int]]]:
         tuning = self._tuning
@@ -189,25 +207,48 @@ class PackedDecoder:
             span = min(span, scheduler.mean_answer // 2)
         return min(self._tuning.steps_per_sync, 1 + int(_MAX_WASTED_SHARE * span))
 
-    def _cache_for(self, rows: Sequence[Row], max_rows: int, prompt_length: int) -> PagedKVCache:
+    def _cache_for(self, rows: Sequence[Row], max_rows: int) -> PagedKVCache:
         """Return a cache for the `max_rows` largest rows at their full length, or as large as the budget allows."""
+        wanted = sum(sorted(self._unshared_pages(rows))[-max_rows:])
+        pages = self._pages_to_hold(rows, wanted, affordable=self._budget.cache_bytes // self._page_bytes)
+        return PagedKVCache(pages, self._tuning.page_size, for_kernel=self._tuning.kernel is not None)
+
+    def _prefix_cache_for(self, rows: Sequence[Row], prefixes: PrefixCache | None) -> PrefixCache:
+        """Return the last turn's prefix cache, or a new one, grown to hold all the rows as far as the budget allows."""
+        if prefixes is None:
+            empty = PagedKVCache(0, self._tuning.page_size, for_kernel=self._tuning.kernel is not None)
+            prefixes = PrefixCache(empty, affordable_pages=self._budget.cache_bytes // self._page_bytes)
+        # A row copies the last, partly filled page of its earlier turn, and so both are held for a while.
+        wanted = sum(self._unshared_pages(rows)) + len(rows)
+        prefixes.cache.grow(self._pages_to_hold(rows, wanted, prefixes.affordable_pages, held=prefixes.cache.pages))
+        return prefixes
+
+    def _unshared_pages(self, rows: Sequence[Row]) -> list[int]:
+        """Return how many pages each row has at its full length, without those that the row before it has too."""
         page_size = self._tuning.page_size
-        page_bytes = page_size * self._model.measure_cache()
         prefix_lengths = shared_lengths([row.shareable for row in rows])
-        unshared_pages = sorted(
+        return [
             pages_for(row.length + self._max_new_tokens, page_size) - shared // page_size
             for row, shared in zip(rows, prefix_lengths, strict=True)
-        )
+        ]
+
+    def _pages_to_hold(self, rows: Sequence[Row], wanted: int, affordable: int, held: int = 0) -> int:
+        """Return the size of a cache for `wanted` pages of these rows, of which `held` are allocated already."""
+        page_size, prompt_length = self._tuning.page_size, max(row.length for row in rows)
         full_row = pages_for(prompt_length + self._max_new_tokens, page_size)
-        pages = cache_pages(
-            wanted=sum(unshared_pages[-max_rows:]) + full_row,  # The previous row is kept for the next to start from.
-            affordable=self._budget.cache_bytes // page_bytes,
+        follows_free_memory = self._on_gpu and not self._budget.fixed
+        return cache_pages(
+            wanted=wanted + full_row,  # The previous row is kept for the next to start from.
+            affordable=affordable,
             short_row=pages_for(prompt_length + 1, page_size),
             full_row=full_row,
             on_gpu=self._on_gpu,
-            free=free_bytes(self._model.device) // page_bytes if self._on_gpu and not self._budget.fixed else None,
+            free=held + free_bytes(self._model.device) // self._page_bytes if follows_free_memory else None,
         )
-        return PagedKVCache(pages, page_size, for_kernel=self._tuning.kernel is not None)
+
+    @functools.cached_property
+    def _page_bytes(self) -> int:
+        return self._tuning.page_size * self._model.measure_cache()
 
     def _refill(self, scheduler: Scheduler, cache: PagedKVCache) -> Prefill | None:
         """Start as many waiting rows as fit. Return the last prefill if it is left to share the next step's pass."""

@@ -69,6 +69,18 @@ class PagedKVCache:
         self._ref_counts[added] += 1
         return np.concatenate([pages, added])
 
+    def grow(self, pages: int) -> None:
+        """Make room for this many pages in all. What is cached stays in its slots."""
+        if pages <= self.pages:
+            return
+        self._free_pages[:0] = range(pages, self.pages, -1)
+        self._ref_counts = np.pad(self._ref_counts, (0, pages - self.pages))
+        self.pages = pages
+        for layer, (keys, values) in self.layers.items():  # Only one layer at a time is held twice.
+            self.layers[layer] = self._allocate(keys.transpose(0, 1), values.transpose(0, 1))
+            for larger, smaller in zip(self.layers[layer], (keys, values), strict=True):
+                larger[:, : smaller.shape[1]] = smaller
+
     def continue_from(self, pages: np.ndarray, length: int) -> None:
         """Make the `length` tokens that are already computed in these pages the previous sequence."""
         self._superseded.append(self._previous_pages)

@@ -1,7 +1,8 @@
 """Deciding which rows are decoded, and which pages of the KV cache they hold. This runs on the host alone.
 
-A row gets pages as it grows. When none is left, the youngest row is dropped: it keeps its tokens, gives up its
-pages, and is prefilled again when there is room. The oldest row is never dropped, so decoding always moves on.
+A row gets pages as it grows. When none is left, finished rows that were kept for a later turn give up theirs. After
+that the youngest row is dropped: it keeps its tokens, gives up its pages, and is prefilled again when there is room.
+The oldest row is never dropped, so decoding always moves on.
 """
 
 from collections import deque
@@ -13,6 +14,7 @@ import numpy as np
 
 from genexp.backends.batching import pages_for
 from genexp.backends.packed.kv_cache import PagedKVCache, Piece
+from genexp.backends.packed.prefix_cache import PrefixCache
 from genexp.backends.sampling import Draw
 from genexp.core.errors import GenexpError
 from genexp.core.prefixes import shared_length
@@ -56,9 +58,19 @@ class Scheduler:
     """Before each run of up to `_MIN_HEADROOM` steps, call `make_room` and then `admit`."""
 
     def __init__(
-        self, rows: Iterable[Row], cache: PagedKVCache, *, max_rows: int, max_new_tokens: int, cheap_prefill: bool
+        self,
+        rows: Iterable[Row],
+        cache: PagedKVCache,
+        *,
+        max_rows: int,
+        max_new_tokens: int,
+        cheap_prefill: bool,
+        prefixes: PrefixCache | None = None,
     ) -> None:
-        """With `cheap_prefill` the cache is filled, at the price of dropping more rows later."""
+        """With `cheap_prefill` the cache is filled, at the price of dropping more rows later.
+
+        With `prefixes`, which must be those of `cache`, rows start from the finished ones in it and are added to it.
+        """
         self.waiting = deque(rows)
         self.live: list[Row] = []
         self.drops = 0
@@ -67,6 +79,11 @@ class Scheduler:
         self._finished_rows = self._finished_tokens = 0
         # These are the shareable tokens of the cache's previous sequence, which the next one can start from.
         self._previous = _NO_TOKENS
+        self._prefixes = prefixes
+        if prefixes is not None:
+            self._forget_previous()  # The cache still holds the last row of the generation before.
+            for row in reversed(self.waiting):  # The prefixes that are needed soonest will be evicted last.
+                prefixes.shared_with(row.shareable)
 
     def make_room(self, steps: int) -> None:
         """Give every live row the pages for `steps` more tokens, dropping rows if need be."""
@@ -79,6 +96,8 @@ class Scheduler:
                 if missing:
                     row.pages = self._cache.extended(row.pages, missing)
                 index += 1
+            elif self._prefixes:
+                self._prefixes.evict_oldest()
             elif not previous_is_live:  # The oldest row's prompt takes no extra pages, and outlasts the other rows.
                 self._continue_from(self.live[0])
                 self._cache.finish_prefill()
@@ -98,9 +117,13 @@ class Scheduler:
             # In the queue's order the previous row is the best one to start from, unless a drop came between them.
             if not admitted or row.tokens or admitted[-1][0].tokens:
                 self._continue_closest(row, computed)
+            self._continue_earlier_turn(row)
             shared = shared_length(self._previous, row.shareable)
             new_tokens = self._expected_tokens(row) - len(row.tokens)
             piece = self._cache.add(row.ids[:-1], shared, new_tokens, keep_free=promised)
+            while piece is None and self._prefixes:
+                self._prefixes.evict_oldest()
+                piece = self._cache.add(row.ids[:-1], shared, new_tokens, keep_free=promised)
             if piece is None and not self.live:
                 piece = self._add_to_empty_cache(row)
             if piece is None:
@@ -115,7 +138,8 @@ class Scheduler:
         """Whether enough of the batch and of the cache is free. Small prefills are slow."""
         min_rows = max(1, self._max_rows // (16 if self._cheap_prefill else 4))
         has_free_rows = self._max_rows - len(self.live) >= min(len(self.waiting), min_rows)
-        return not self.live or (has_free_rows and self._cache.free >= self._cache.pages // 8)
+        has_free_pages = self._cache.free >= self._cache.pages // 8 or bool(self._prefixes)
+        return not self.live or (has_free_rows and has_free_pages)
 
     @property
     def mean_answer(self) -> int | None:
@@ -124,13 +148,18 @@ class Scheduler:
 
     def finish(self, row: Row) -> None:
         self.live.remove(row)
-        self._cache.release(row.pages)
+        if self._prefixes is None:
+            self._cache.release(row.pages)
+        else:
+            self._prefixes.keep(row.ids[:-1], row.pages)  # The newest token has no keys and values.
         self._finished_rows += 1
         self._finished_tokens += len(row.tokens)
 
     def drop_all(self) -> None:
         """Drop every row, so that nothing in the cache is used again."""
         self._forget_previous()
+        while self._prefixes:
+            self._prefixes.evict_oldest()
         while self.live:
             self._drop_youngest()
 
@@ -160,6 +189,13 @@ class Scheduler:
                 best, longest = other, shared
         if best:
             self._continue_from(best)
+
+    def _continue_earlier_turn(self, row: Row) -> None:
+        """If a finished row shares more with `row` than the previous sequence does, put it in its place."""
+        prefix = self._prefixes.shared_with(row.shareable) if self._prefixes else None
+        if prefix and len(prefix.ids) > shared_length(self._previous, row.shareable):
+            self._cache.continue_from(prefix.pages, len(prefix.ids))
+            self._previous = prefix.ids
 
     def _continue_from(self, row: Row) -> None:
         self._cache.continue_from(row.pages, len(row.shareable))

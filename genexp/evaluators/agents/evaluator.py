@@ -8,6 +8,7 @@ import os
 import sys
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -180,7 +181,9 @@ class Inspect(
         answer = Answerer(model, codec, examples, self.generate)
         context_length = context_length_of(codec)
         run = protocol.RunEpisodes(self._source, list(examples), self.timeout, description.checksum, context_length)
-        with own_progress(model) as advance:
+        # Only a model in this process has a KV cache to keep. A server has its own.
+        keeping_kv_cache = getattr(model, "keeping_kv_cache", nullcontext)
+        with own_progress(model) as advance, keeping_kv_cache():
             episodes = Episodes(answer, advance, description.concurrency, getattr(model, "reproducible", False))
             outcomes = episodes.run(run)
         for outcome in outcomes:
