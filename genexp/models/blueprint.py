@@ -201,7 +201,11 @@ def _resolve(settings: ModelSettings) -> _Source:
     if adapter is None:
         return _Source(replace(settings, name=location), config_from=location, processor_from=location)
 
-    saved_settings = {"name": files.read_json(adapter / "adapter_config.json")["base_model_name_or_path"]}
+    peft_config = files.read_json(adapter / "adapter_config.json")
+    saved_settings = {
+        "name": peft_config["base_model_name_or_path"],
+        "revision": settings.revision or peft_config.get("revision"),  # Both mean the base's, as the adapter is local.
+    }
     if (adapter / ADAPTER_INFO_NAME).exists():  # genexp exported this adapter, and recorded all of the model's settings
         record = files.read_versioned(adapter / ADAPTER_INFO_NAME)
         saved_settings = _saved_settings(record, adapter, adapter.resolve().parent)

@@ -17,6 +17,7 @@ from genexp.backends.local import LocalBackend
 from genexp.codecs.vision import PlaceholderCodec
 from genexp.core import heartbeat
 from genexp.core.errors import GenexpError
+from genexp.core.wrappers import replaced
 from genexp.models import saved_weights
 from genexp.models.checkpoint import Checkpoint
 from genexp.models.gathering import is_sharded
@@ -50,6 +51,9 @@ class BaseRunTrainer(transformers.Trainer):
         self.run_callback = RunCallback(self, self._context, self._resumed)
         for callback in (*callbacks, self.run_callback):
             self.add_callback(callback)
+        # Trainer's constructor has announced its end already, before these were added.
+        with replaced(self.callback_handler, callbacks=list(callbacks)):
+            self.control = self.callback_handler.on_init_end(self.args, self.state, self.control)
 
     def run(self) -> None:
         session = self._context.session

@@ -42,6 +42,19 @@ class Counting(transformers.TrainerCallback, ExportableState):
         return {"args": {"folder": self.folder}, "attributes": {"steps": self.steps}}
 
 
+class Announcing(transformers.TrainerCallback):
+    def __init__(self, file):
+        self.file = file
+
+    def on_init_end(self, *_, model, **__):
+        with open(self.file, "a") as file:
+            print("init", type(model).__name__, file=file)
+
+    def on_train_begin(self, *_, **__):
+        with open(self.file, "a") as file:
+            print("train", file=file)
+
+
 def scaled_loss(outputs, labels, factor):
     assert outputs.logits.shape[:2] == labels.shape
     return factor * torch.nn.functional.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:])

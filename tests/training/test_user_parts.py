@@ -34,6 +34,12 @@ def test_twice_the_loss_at_half_the_rate_takes_the_same_steps(tmp_path, plain, o
     assert_same_weights(done, plain, atol=1e-6)
 
 
+def test_a_callback_hears_once_that_the_trainer_is_built(tmp_path):
+    callback = {"_target_": f"{OWN}:Announcing", "file": str(tmp_path / "events")}
+    run(tmp_path / "run", {"trainer": {"callbacks": [callback], "max_steps": 1}})
+    assert (tmp_path / "events").read_text().splitlines() == ["init GPT2LMHeadModel", "train"]
+
+
 def test_own_parts_run_on_every_rank_and_across_a_resume(tmp_path):
     layer = {
         "model": {"_target_": f"{OWN}:Tempered", "temperature": 1000},
