@@ -9,7 +9,8 @@ from genexp.reporting.listing import list_runs
 from genexp.runs.folder import RunFolder, runs_in
 from tests.support.browser import column
 from tests.support.commands import command
-from tests.support.jobs import QUICK_SMOKE, run
+from tests.support.jobs import QUICK_SMOKE, merged, run
+from tests.support.stages import DPO, GRPO, LETTERS
 from tests.support.weights import assert_same_weights, losses
 
 pytestmark = pytest.mark.slow
@@ -114,3 +115,22 @@ def test_the_report_marks_a_pruned_setting(tmp_path, open_report):
     assert "2 of 4 jobs finished · 2 pruned" in page.locator("header").text_content()
     assert column(page, "settings", 3) == ["2", "0, and 2 pruned"]
     assert column(page, "jobs", 5) == ["finished", "finished", "pruned", "pruned"]
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("job", [DPO, GRPO], ids=["dpo", "grpo"])
+def test_a_dpo_or_grpo_job_is_pruned_and_resumes(tmp_path, job):
+    rows = [{"prompt": f"Say {number}:"} for number in range(40)]
+    sampled = {"max_new_tokens": 8, "do_sample": True, "num_return_sequences": 4}
+    letters = LETTERS | {"data": {"rows": rows, "prompt": "prompt"}, "generate": sampled}
+    trainer = {"max_steps": 12, "eval_steps": 4, "lr_scheduler_type": "constant"}
+    if job is GRPO:
+        trainer |= {"num_generations": 32, "per_device_train_batch_size": 32}
+    layer = {"eval": {"dev": letters}, "select": "dev/share_of_letters", "trainer": trainer, "prune": {"after": 8}}
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/stage.yaml").write_text("# @package _global_\n" + yaml.safe_dump(merged(job, layer)))
+    sweep = ["--config-dir", "conf", "-m", "+experiment=stage", "fsdp=none", "hydra.sweep.dir=sweep"]
+    command(*sweep, "trainer.learning_rate=2e-2,1e-7", cwd=tmp_path)
+    assert statuses(tmp_path / "sweep") == {"0": ("finished", 12), "1": ("pruned", 8)}
+    assert "Resuming from step 8" in command("resume=sweep/1", cwd=tmp_path)
+    assert RunFolder(tmp_path / "sweep/1").results()["step"] == 12
