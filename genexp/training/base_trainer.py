@@ -30,6 +30,7 @@ class BaseRunTrainer(transformers.Trainer):
     """A subclass calls `_before_init` and `_after_init` around Trainer's constructor."""
 
     processing_class: Any
+    control: transformers.TrainerControl
 
     def _before_init(
         self, model: PreTrainedModel, args: TrainingArguments, context: RunContext, resumed: Checkpoint | None

@@ -94,6 +94,8 @@ def check(model):
 def test_a_telling_architecture(architecture, scoring, generation):
     if architecture not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         pytest.skip(f"this transformers has no {architecture}")
+    if architecture == "gemma4_unified_assistant" and transformers.__version__.startswith("5.17."):
+        pytest.skip("this transformers fails to build it from the shrunk config")
     assert check(shrunk_model(architecture)) == (scoring, generation)
 
 

@@ -17,6 +17,7 @@ from genexp.planning.optimizers import optimizer_memory
 from genexp.planning.skeleton import Weight
 from genexp.planning.summary import summarise_plan
 from genexp.runs.config import parse_config
+from genexp.runs.trainer_fields import as_installed
 from tests.planning.jobs import LLAMA_70B, LORA, QWEN3_8B, SHARDED, SMALL, job
 from tests.support.jobs import composed, merged
 from tests.support.models import ARCHITECTURES
@@ -71,7 +72,7 @@ def test_70b_is_evaluated_sharded_and_needs_no_training_data(tmp_path):
     [
         ([], 8, {"memory_gb": 3.7}, ["trainer.per_device_train_batch_size=4", "trainer.gradient_accumulation_steps=2"]),
         ([], 1, {"memory_gb": 1.8, "gpus": 4}, ["fsdp.strategy=full_shard"]),
-        ([LORA], 1, {"memory_gb": 0.6}, ["trainer.activation_checkpointing=true"]),
+        ([LORA], 1, {"memory_gb": 0.6}, [f"trainer.{as_installed('activation_checkpointing')}=true"]),
         ([], 1, {"memory_gb": 1.4}, ["model.lora=true"]),
     ],
 )
