@@ -76,6 +76,7 @@ def test_under_nccl_the_rank_with_an_idle_gpu_is_blamed(tmp_path, driver_answers
 
 
 @pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="a rehearsal on the CPU has no stream to ask")
 def test_the_watchdog_can_tell_that_a_gpu_is_idle(monkeypatch):
     from genexp.app.watchdog import _GpuQuery
 
