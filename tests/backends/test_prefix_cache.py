@@ -1,7 +1,6 @@
 """A conversation's earlier turns stay in the KV cache, and its answers are those of a model that reads it all anew."""
 
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,14 +15,14 @@ from genexp.backends.packed import decoder
 from genexp.backends.packed.decoder import Tuning
 from genexp.backends.packed.kv_cache import PagedKVCache
 from genexp.backends.packed.prefix_cache import PrefixCache
-from genexp.backends.packed.scheduler import Row, Scheduler
-from genexp.backends.sampling import Draw
+from genexp.backends.packed.scheduler import Scheduler
 from genexp.codecs.causal import CausalCodec
 from genexp.core.requests import Encoded, Generate
 from genexp.models.packed_forward import PackedModel
 from genexp.models.tiny import tiny_tokenizer
 from tests.support.graphs import Recorder
 from tests.support.models import causal_model, plain_generations, texts
+from tests.support.scheduling import finish_all, rows_of
 
 OPENINGS = [texts([21])[0] + question for question in texts([3, 9, 1, 14, 30], seed=1)]
 REPLIES = ["what?", "go on, and say some more", "."]
@@ -148,36 +147,19 @@ TURN = st.lists(st.tuples(st.integers(0, 99), st.integers(0, 5), TOKENS, st.inte
 @settings(max_examples=150)
 @given(st.lists(TURN, min_size=2, max_size=4), st.integers(0, 40), st.integers(1, 8), st.booleans())
 def test_rows_find_their_own_tokens_whatever_was_kept_or_evicted(turns, spare_pages, steps, cheap_prefill):
-    """Here a slot holds the whole prefix that was computed into it."""
     limit, cache = 20, PagedKVCache(0, 4)
     prefixes, conversations, stored = PrefixCache(cache, affordable_pages=0), [[]], {}
     for requests in turns:
-        rows = []
-        for position, (choice, left_out, new_tokens, _) in enumerate(requests):
+        prompts = []
+        for choice, left_out, new_tokens, _ in requests:
             earlier = conversations[choice % len(conversations)]
-            prompt = np.array(earlier[: max(0, len(earlier) - left_out)] + new_tokens)
-            rows.append(Row(position, Draw(SimpleNamespace(ids=prompt, origin="row 1"), 0), key=0))
+            prompts.append(earlier[: max(0, len(earlier) - left_out)] + new_tokens)
+        rows = rows_of(prompts)
         cache.grow(batching.pages_for(max(row.length for row in rows) + limit, 4) + spare_pages)
         scheduler = Scheduler(
             rows, cache, max_rows=4, max_new_tokens=limit, cheap_prefill=cheap_prefill, prefixes=prefixes
         )
-        while scheduler.waiting or scheduler.live:
-            scheduler.make_room(steps)
-            admitted = scheduler.admit()
-            for row, piece in admitted:
-                for place in range(piece.start, piece.start + len(piece.ids)):
-                    stored[cache.slots(row.pages)[place]] = row.ids[: place + 1].tolist()
-            stored |= {target: stored[source] for _, piece in admitted for source, target in piece.copies.T}
-            assert scheduler.live, "deadlock"
-            for row in list(scheduler.live):
-                slots, length = cache.slots(row.pages), requests[row.position][-1]
-                for _ in range(min(steps, length - len(row.tokens))):
-                    stored[slots[row.length - 1]] = row.ids.tolist()
-                    row.tokens.append(row.position % 2)
-                ids = row.ids.tolist()
-                assert all(stored[slots[place]] == ids[: place + 1] for place in range(row.length - 1))
-                if len(row.tokens) == length:
-                    scheduler.finish(row)
-                    conversations.append(ids)
+        finish_all(scheduler, cache, stored, steps, [length for *_, length in requests], lambda row: row.position % 2)
+        conversations += [row.ids.tolist() for row in rows]
     scheduler.drop_all()
     assert cache.free == cache.pages

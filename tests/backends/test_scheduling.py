@@ -1,7 +1,5 @@
 """Pages are handed out as rows grow, and a row that is dropped and computed again gives the same answer."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -12,13 +10,13 @@ from genexp.backends import batching
 from genexp.backends.packed import decoder, paged_attention
 from genexp.backends.packed.decoder import Tuning
 from genexp.backends.packed.kv_cache import PagedKVCache
-from genexp.backends.packed.scheduler import Row, Scheduler
-from genexp.backends.sampling import Draw
+from genexp.backends.packed.scheduler import Scheduler
 from genexp.core.errors import GenexpError
 from genexp.models.packed_forward import PackedModel
 from tests.support.graphs import Recorder
 from tests.support.lengths import answers_of
 from tests.support.models import causal_model, evaluated, generation_of, plain_generations, predictions, texts
+from tests.support.scheduling import finish_all, rows_of
 
 SUBJECTS = texts([37, 20], seed=1)
 PROMPTS = [SUBJECTS[index % 2] + question for index, question in enumerate(texts([3, 9, 1, 14, 5, 7]))] + ["a", "b"]
@@ -37,11 +35,6 @@ def passes(monkeypatch):
     sizes, hidden = [], PackedModel.hidden
     monkeypatch.setattr(PackedModel, "hidden", lambda model, step: sizes.append(len(step.ids)) or hidden(model, step))
     return sizes
-
-
-def rows_of(prompts):
-    draws = [Draw(SimpleNamespace(ids=np.array(prompt), origin="row 1"), 0) for prompt in prompts]
-    return [Row(position, draw, key=0) for position, draw in enumerate(draws)]
 
 
 @pytest.mark.parametrize(
@@ -85,28 +78,11 @@ def test_dropped_rows_keep_their_samples(reproducible, bad_words, monkeypatch):
     st.booleans(),
 )
 def test_every_row_finishes_and_always_finds_its_own_tokens(requests, spare_pages, steps, cheap_prefill):
-    """The cache may be as small as one row. Here a slot holds the whole prefix that was computed into it."""
+    """The cache may be as small as one row."""
     limit, prompts = 60, [prompt for prompt, _ in requests]
     cache = PagedKVCache(batching.pages_for(max(map(len, prompts)) + limit, 4) + spare_pages, 4)
     scheduler = Scheduler(rows_of(prompts), cache, max_rows=6, max_new_tokens=limit, cheap_prefill=cheap_prefill)
-    stored = {}
-    while scheduler.waiting or scheduler.live:
-        scheduler.make_room(steps)
-        admitted = scheduler.admit()
-        for row, piece in admitted:
-            for place in range(piece.start, piece.start + len(piece.ids)):
-                stored[cache.slots(row.pages)[place]] = row.ids[: place + 1].tolist()
-        stored |= {target: stored[source] for _, piece in admitted for source, target in piece.copies.T}
-        assert scheduler.live, "deadlock"
-        for row in list(scheduler.live):
-            slots, length = cache.slots(row.pages), requests[row.position][1]
-            for _ in range(min(steps, length - len(row.tokens))):
-                stored[slots[row.length - 1]] = row.ids.tolist()
-                row.tokens.append(row.position + 2)
-            ids = row.ids.tolist()
-            assert all(stored[slots[place]] == ids[: place + 1] for place in range(row.length - 1))
-            if len(row.tokens) == length:
-                scheduler.finish(row)
+    finish_all(scheduler, cache, {}, steps, [length for _, length in requests], lambda row: row.position + 2)
     scheduler.drop_all()
     assert cache.free == cache.pages
 
