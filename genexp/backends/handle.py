@@ -239,7 +239,7 @@ class ModelHandle:
                     ) from error
             else:
                 break
-            if self._between_turns:
+            if self._between_turns:  # The kept cache takes memory, and may still hold the pages of unfinished rows.
                 self._between_turns.prefixes = None
             gc.collect()
             torch.cuda.empty_cache()

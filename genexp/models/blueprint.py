@@ -204,7 +204,8 @@ def _resolve(settings: ModelSettings) -> _Source:
     peft_config = files.read_json(adapter / "adapter_config.json")
     saved_settings = {
         "name": peft_config["base_model_name_or_path"],
-        "revision": settings.revision or peft_config.get("revision"),  # Both mean the base's, as the adapter is local.
+        # The adapter is a local folder, so a revision can only be that of its base.
+        "revision": settings.revision or peft_config.get("revision"),
     }
     if (adapter / ADAPTER_INFO_NAME).exists():  # genexp exported this adapter, and recorded all of the model's settings
         record = files.read_versioned(adapter / ADAPTER_INFO_NAME)

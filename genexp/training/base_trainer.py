@@ -52,7 +52,7 @@ class BaseRunTrainer(transformers.Trainer):
         self.run_callback = RunCallback(self, self._context, self._resumed)
         for callback in (*callbacks, self.run_callback):
             self.add_callback(callback)
-        # Trainer's constructor has announced its end already, before these were added.
+        # Trainer's constructor called `on_init_end` before these callbacks were added, so it is called for them alone.
         with replaced(self.callback_handler, callbacks=list(callbacks)):
             self.control = self.callback_handler.on_init_end(self.args, self.state, self.control)
 

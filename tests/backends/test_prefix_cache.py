@@ -30,7 +30,10 @@ OPTIONS = {"max_new_tokens": 12, "min_new_tokens": 12}
 
 
 def writing_letters(name="llama", **config):
-    """Other bytes wouldn't survive being decoded and tokenised again, so no next prompt would continue them."""
+    """Return a model of any architecture that writes only letters. `letter_model` does that for Llama alone.
+
+    Other bytes wouldn't survive being decoded and tokenised again, so no next prompt would continue them.
+    """
     model = causal_model(name, **config)
     head = model.get_output_embeddings()
     is_letter = torch.zeros(head.out_features, dtype=torch.bool)
@@ -82,13 +85,11 @@ def test_every_turn_is_answered_as_plain_transformers_does(name, tuning, is_cram
 
 
 @pytest.mark.parametrize("batch_size", ["auto", 2])
-def test_each_token_is_computed_once(batch_size, monkeypatch):
-    sizes, hidden = [], PackedModel.hidden
-    monkeypatch.setattr(PackedModel, "hidden", lambda model, step: sizes.append(len(step.ids)) or hidden(model, step))
+def test_each_token_is_computed_once(batch_size, passes):
     openings = [first + rest for first, rest in zip("abcde", texts([30] * 5), strict=True)]
     conversations = talk_through_genexp(writing_letters(), openings, batch_size)
     # The last reply and the token before it are never read. One more token measures the cache.
-    assert sum(sizes) == sum(len(text) - len(REPLIES[-1]) - 1 for text in conversations) + 1
+    assert sum(passes) == sum(len(text) - len(REPLIES[-1]) - 1 for text in conversations) + 1
 
 
 @pytest.mark.parametrize("failing_pass", [17, 22])

@@ -12,7 +12,6 @@ from genexp.backends.packed.decoder import Tuning
 from genexp.backends.packed.kv_cache import PagedKVCache
 from genexp.backends.packed.scheduler import Scheduler
 from genexp.core.errors import GenexpError
-from genexp.models.packed_forward import PackedModel
 from tests.support.graphs import Recorder
 from tests.support.lengths import answers_of
 from tests.support.models import causal_model, evaluated, generation_of, plain_generations, predictions, texts
@@ -27,14 +26,6 @@ def with_few_pages(monkeypatch, **tuning):
     monkeypatch.setattr(decoder, "tuning_for", lambda *_: Tuning(page_size=8, cheap_prefill=True, **tuning))
     monkeypatch.setattr(batching.Budget, "cache_bytes", 0)
     monkeypatch.setattr(batching.Budget, "tokens", 24)
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The number of tokens in each packed forward pass."""
-    sizes, hidden = [], PackedModel.hidden
-    monkeypatch.setattr(PackedModel, "hidden", lambda model, step: sizes.append(len(step.ids)) or hidden(model, step))
-    return sizes
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from genexp.planning.optimizers import optimizer_memory
 from genexp.planning.skeleton import Weight
 from genexp.planning.summary import summarise_plan
 from genexp.runs.config import parse_config
-from genexp.runs.trainer_fields import as_installed
 from tests.planning.jobs import LLAMA_70B, LORA, QWEN3_8B, SHARDED, SMALL, job
 from tests.support.jobs import composed, merged
 from tests.support.models import ARCHITECTURES
@@ -67,12 +66,17 @@ def test_70b_is_evaluated_sharded_and_needs_no_training_data(tmp_path):
     assert plan["eval"]["dev"]["parts_gb"]["weights"] == pytest.approx(2 * 70_553_706_496 / 8 / GB)
 
 
+CHECKPOINTING = "trainer.activation_checkpointing=true"
+if transformers.__version__.startswith("5.17."):
+    CHECKPOINTING = "trainer.gradient_checkpointing=true"
+
+
 @pytest.mark.parametrize(
     ("layers", "rows", "machine", "first_keys"),
     [
         ([], 8, {"memory_gb": 3.7}, ["trainer.per_device_train_batch_size=4", "trainer.gradient_accumulation_steps=2"]),
         ([], 1, {"memory_gb": 1.8, "gpus": 4}, ["fsdp.strategy=full_shard"]),
-        ([LORA], 1, {"memory_gb": 0.6}, [f"trainer.{as_installed('activation_checkpointing')}=true"]),
+        ([LORA], 1, {"memory_gb": 0.6}, [CHECKPOINTING]),
         ([], 1, {"memory_gb": 1.4}, ["model.lora=true"]),
     ],
 )

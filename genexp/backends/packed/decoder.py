@@ -142,9 +142,7 @@ class PackedDecoder:
         if between_turns is None:
             prefixes, cache = None, self._cache_for(rows, max_rows)
         else:
-            # A generation that fails leaves pages in use, so the cache is handed on only at the end.
-            prefixes, between_turns.prefixes = between_turns.prefixes, None
-            prefixes = self._prefix_cache_for(rows, prefixes)
+            prefixes = between_turns.prefixes = self._prefix_cache_for(rows, between_turns.prefixes)
             cache = prefixes.cache
         scheduler = Scheduler(
             rows,
@@ -172,8 +170,6 @@ class PackedDecoder:
                 self._note_gpu_paths(graphs)
         if scheduler.drops:
             self._note("some rows computed again")
-        if between_turns:
-            between_turns.prefixes = prefixes
 
     def _decode(self, scheduler: Scheduler, step: DecodeStep, cache: PagedKVCache) -> Iterator[tuple[int, list[int]]]:
         tuning = self._tuning

@@ -31,17 +31,20 @@ class PrefixCache:
         self._oldest_first: OrderedDict[bytes, Prefix] = OrderedDict()
         self._sorted_keys: list[bytes] = []
 
-    def __len__(self) -> int:
-        return len(self._sorted_keys)
+    @property
+    def is_empty(self) -> bool:
+        return not self._oldest_first
 
     def keep(self, ids: np.ndarray, pages: np.ndarray) -> None:
         """Take over a finished row's reference to its pages, which hold the keys and values of `ids`."""
         key = sort_key(ids)
-        used = 0 if key in self._oldest_first else pages_for(len(ids), self.cache.page_size)
+        if key in self._oldest_first:  # An equal row is kept already.
+            self.cache.release(pages)
+            return
+        used = pages_for(len(ids), self.cache.page_size)
         self.cache.release(pages[used:])
-        if used:
-            self._oldest_first[key] = Prefix(ids, pages[:used])
-            bisect.insort(self._sorted_keys, key)
+        self._oldest_first[key] = Prefix(ids, pages[:used])
+        bisect.insort(self._sorted_keys, key)
 
     def shared_with(self, ids: np.ndarray) -> Prefix | None:
         """Return the longest start of `ids` that a kept row has, and make that row the last to be evicted."""
@@ -62,7 +65,7 @@ class PrefixCache:
 
 
 class BetweenTurns:
-    """Where one call of `generate` leaves its prefix cache for the next."""
+    """Where one call of `generate` leaves its prefix cache for the next. Set it to None if a call fails."""
 
     def __init__(self) -> None:
         self.prefixes: PrefixCache | None = None

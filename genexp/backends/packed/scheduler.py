@@ -69,7 +69,8 @@ class Scheduler:
     ) -> None:
         """With `cheap_prefill` the cache is filled, at the price of dropping more rows later.
 
-        With `prefixes`, which must be those of `cache`, rows start from the finished ones in it and are added to it.
+        With `prefixes`, a row starts from a finished row that is kept there, and is kept there when it finishes.
+        `prefixes.cache` must be `cache`.
         """
         self.waiting = deque(rows)
         self.live: list[Row] = []
@@ -81,8 +82,9 @@ class Scheduler:
         self._previous = _NO_TOKENS
         self._prefixes = prefixes
         if prefixes is not None:
-            self._forget_previous()  # The cache still holds the last row of the generation before.
-            for row in reversed(self.waiting):  # The prefixes that are needed soonest will be evicted last.
+            self._forget_previous()  # The cache still holds the previous sequence of the last `generate` call.
+            # Looking a prefix up makes it the last to be evicted. So the first waiting row's is looked up last.
+            for row in reversed(self.waiting):
                 prefixes.shared_with(row.shareable)
 
     def make_room(self, steps: int) -> None:
@@ -96,8 +98,8 @@ class Scheduler:
                 if missing:
                     row.pages = self._cache.extended(row.pages, missing)
                 index += 1
-            elif self._prefixes:
-                self._prefixes.evict_oldest()
+            elif self._evict_kept_row():
+                continue
             elif not previous_is_live:  # The oldest row's prompt takes no extra pages, and outlasts the other rows.
                 self._continue_from(self.live[0])
                 self._cache.finish_prefill()
@@ -121,8 +123,7 @@ class Scheduler:
             shared = shared_length(self._previous, row.shareable)
             new_tokens = self._expected_tokens(row) - len(row.tokens)
             piece = self._cache.add(row.ids[:-1], shared, new_tokens, keep_free=promised)
-            while piece is None and self._prefixes:
-                self._prefixes.evict_oldest()
+            while piece is None and self._evict_kept_row():
                 piece = self._cache.add(row.ids[:-1], shared, new_tokens, keep_free=promised)
             if piece is None and not self.live:
                 piece = self._add_to_empty_cache(row)
@@ -138,7 +139,8 @@ class Scheduler:
         """Whether enough of the batch and of the cache is free. Small prefills are slow."""
         min_rows = max(1, self._max_rows // (16 if self._cheap_prefill else 4))
         has_free_rows = self._max_rows - len(self.live) >= min(len(self.waiting), min_rows)
-        has_free_pages = self._cache.free >= self._cache.pages // 8 or bool(self._prefixes)
+        can_evict = self._prefixes is not None and not self._prefixes.is_empty
+        has_free_pages = can_evict or self._cache.free >= self._cache.pages // 8
         return not self.live or (has_free_rows and has_free_pages)
 
     @property
@@ -158,8 +160,8 @@ class Scheduler:
     def drop_all(self) -> None:
         """Drop every row, so that nothing in the cache is used again."""
         self._forget_previous()
-        while self._prefixes:
-            self._prefixes.evict_oldest()
+        while self._evict_kept_row():
+            pass
         while self.live:
             self._drop_youngest()
 
@@ -214,6 +216,13 @@ class Scheduler:
         self._cache.continue_from(_NO_TOKENS, 0)
         self._cache.finish_prefill()
         self._previous = _NO_TOKENS
+
+    def _evict_kept_row(self) -> bool:
+        """Release the pages of one finished row. Return False if none is kept."""
+        if self._prefixes is None or self._prefixes.is_empty:
+            return False
+        self._prefixes.evict_oldest()
+        return True
 
     def _drop_youngest(self) -> None:
         row = self.live.pop()
